@@ -1,0 +1,1 @@
+"""The defaults of the built-in recipes, and launch files."""

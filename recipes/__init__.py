@@ -1,0 +1,1 @@
+"""The built-in recipes. Each has `build(cfg)`, and its defaults in configs/."""

@@ -1,0 +1,76 @@
+"""The order of an epoch: the user's sampler, drawn as a function of (seed, epoch)."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from trainkit.seeding import derive, reseed
+
+# Drawing a chunk at a time keeps memory flat and lets a sampler be endless. The number is part of
+# what a seed means: changing it would change the order in which old checkpoints resume.
+CHUNK = 256
+
+
+class Order:
+    def __init__(self, loader: DataLoader[Any], seed: int, split: str, ranks: int) -> None:
+        self._seed, self._purpose = seed, f"{split}/order"
+        self.batched = loader.batch_sampler is not None
+        self.sampler: Any = loader.batch_sampler if self.batched else loader.sampler
+        if ranks > 1:
+            self.sampler = _unsharded(self.sampler)
+
+    def draw(self, epoch: int) -> Iterator[list[Any]]:
+        """The dataset indices of each batch, for all ranks together. Reseeds the global generators."""
+        samplers = _nested(self.sampler)
+        generators = [
+            s.generator for s in samplers if isinstance(getattr(s, "generator", None), torch.Generator)
+        ]
+        batches: Iterator[Any] | None = None
+        for number in itertools.count():
+            reseed(self._seed, self._purpose, epoch, number)
+            states = [generator.get_state() for generator in generators]
+            for generator in generators:
+                generator.manual_seed(derive(self._seed, self._purpose, epoch, number)[3])
+            try:
+                if batches is None:
+                    for sampler in samplers:
+                        if hasattr(sampler, "set_epoch"):
+                            sampler.set_epoch(epoch)
+                    batches = iter(self.sampler)
+                chunk = [self._as_list(indices) for indices in itertools.islice(batches, CHUNK)]
+            finally:
+                for generator, state in zip(generators, states, strict=True):
+                    generator.set_state(state)
+            yield from chunk
+            if len(chunk) < CHUNK:
+                return
+
+    def _as_list(self, indices: Any) -> list[Any]:
+        if not self.batched:
+            return [indices]
+        # Always a copy, since a sampler may reuse the list that it yields.
+        return indices.tolist() if hasattr(indices, "tolist") else list(indices)
+
+
+def _nested(sampler: Any) -> list[Any]:
+    inner = getattr(sampler, "sampler", None)
+    return [sampler] if inner is None else [sampler, *_nested(inner)]
+
+
+def _unsharded(sampler: Any) -> Any:
+    """We deal batches to ranks ourselves, so a DistributedSampler must cover everything, unpadded."""
+    if not any(isinstance(nested, DistributedSampler) for nested in _nested(sampler)):
+        return sampler
+    whole = copy.copy(sampler)
+    if isinstance(whole, DistributedSampler):
+        whole.num_replicas, whole.rank = 1, 0
+        whole.num_samples = whole.total_size = len(whole.dataset)  # type: ignore[arg-type]
+    else:
+        whole.sampler = _unsharded(sampler.sampler)
+    return whole

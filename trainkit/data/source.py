@@ -1,0 +1,72 @@
+"""What the trainer sees of the data, whichever kind of dataset is behind it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+from trainkit.cluster import Cluster
+
+
+class Position(NamedTuple):
+    """The next batch to train on. Batches are numbered over all ranks, from 0 in each epoch."""
+
+    epoch: int = 0
+    batch: int = 0
+    mark: Any = None  # what the source needs to pick up here, and to check that it has
+
+
+class Batch(NamedTuple):
+    epoch: int
+    number: int
+    indices: list[Any] | None  # None for a stream
+    data: Any = None
+    error: Any = None  # in place of data; an ExceptionWrapper on its way from a worker
+    failed_index: Any = None  # the sample that was being loaded, where that is known
+
+
+class Window(NamedTuple):
+    """One rank's share of the batches of one update."""
+
+    batches: list[Batch]
+    size: int  # batches on all ranks together
+    after: Position
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.after.batch == 0
+
+
+class Source(ABC):
+    def __init__(self, loader: Any, cluster: Cluster, seed: int, split: str) -> None:
+        self.loader, self.cluster, self.seed, self.split = loader, cluster, seed, split
+        self.dataset: Any = getattr(loader, "dataset", loader)
+        batcher = getattr(loader, "batch_sampler", None) or loader
+        self.batch_size: int | None = getattr(batcher, "batch_size", None)
+
+    @abstractmethod
+    def windows(self, start: Position, accumulate: int) -> Generator[Window, None, None]:
+        """The rest of the epoch. Every rank must iterate it."""
+
+    @abstractmethod
+    def peek(self, count: int) -> list[Batch]:
+        """Copies of up to `count` batches from the start of the first epoch. Needs no other rank."""
+
+    def batches_per_epoch(self) -> int | None:
+        return length(self.loader)
+
+    def close(self) -> None:  # noqa: B027
+        """Ends any workers."""
+
+    def _set_epoch(self, epoch: int, *owners: Any) -> None:
+        for owner in owners:
+            if hasattr(owner, "set_epoch"):
+                owner.set_epoch(epoch)
+
+
+def length(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None

@@ -1,0 +1,128 @@
+"""Iterable datasets and any other iterable of batches: read in order, with no indices."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import zlib
+from collections import deque
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from trainkit import batches
+from trainkit.cluster import Cluster
+from trainkit.data.source import Batch, Position, Source, Window
+from trainkit.data.workers import WorkerInit
+from trainkit.seeding import derive, reseed
+
+_Read = tuple[Batch, Any]  # a batch, and the stream's state just after it
+
+
+class StreamSource(Source):
+    """Every rank reads the whole stream and keeps its share, unless the stream shards itself."""
+
+    def __init__(self, loader: Any, cluster: Cluster, seed: int, split: str) -> None:
+        super().__init__(loader, cluster, seed, split)
+        in_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
+        if in_workers:
+            self.loader = copy.copy(loader)
+            self.loader.worker_init_fn = WorkerInit(loader.worker_init_fn)
+        # The state of a dataset that is read in workers is in their copies, out of reach.
+        owners = [self.loader] if in_workers else [self.loader, self.dataset]
+        self.stateful = next(
+            (o for o in owners if hasattr(o, "state_dict") and hasattr(o, "load_state_dict")), None
+        )
+        self._peeked: deque[_Read] = deque()
+        self._after_peeked: Iterator[_Read] | None = None
+
+    def peek(self, count: int) -> list[Batch]:
+        # A stream may be readable only once, so what is read here is kept for training.
+        if self._after_peeked is None:
+            self._after_peeked = self._read(0, 0)
+        self._peeked.extend(itertools.islice(self._after_peeked, max(0, count - len(self._peeked))))
+        return [batch._replace(data=batches.clone(batch.data)) for batch, _ in list(self._peeked)[:count]]
+
+    def windows(self, start: Position, accumulate: int) -> Generator[Window, None, None]:
+        rank, ranks = self.cluster.rank, self.cluster.size
+        reads, number = self._open(start), start.batch
+        following = next(reads, None)
+        sharded = ranks > 1 and len(set(self.cluster.gather(_fingerprint(following)))) > 1
+        share = accumulate if sharded else accumulate * ranks
+        while True:
+            group = [following, *itertools.islice(reads, share - 1)] if following else []
+            following = next(reads, None) if len(group) == share else None
+            mine = [batch for batch, _ in group]
+            marks = [(mine[-1].number + 1, group[-1][1]) if group else None]
+            size, more = len(group), following is not None
+            if sharded:
+                sizes, mores, marks = map(
+                    list, zip(*self.cluster.gather((size, more, marks[0])), strict=True)
+                )
+                size, more = sum(sizes), any(mores)
+                mine = [batch._replace(number=batch.number * ranks + rank) for batch in mine]
+            else:
+                mine = mine[rank::ranks]
+            if not size:
+                return
+            number += size
+            yield Window(
+                mine, size, Position(start.epoch, number, marks) if more else Position(start.epoch + 1)
+            )
+            if not more:
+                return
+
+    def close(self) -> None:
+        self._peeked.clear()
+        self._after_peeked = None
+
+    def _open(self, start: Position) -> Iterator[_Read]:
+        """`start.mark` has (batches read, state) for the stream, or for each rank's shard of it."""
+        peeked, rest = self._peeked, self._after_peeked
+        self._peeked, self._after_peeked = deque(), None
+        mark = start.mark[self.cluster.rank % len(start.mark)] if start.mark else (0, None)
+        if mark is None:  # this rank's shard had ended
+            return iter(())
+        done, state = mark
+        if state is not None and self.stateful is not None:
+            return self._read(start.epoch, done, state)
+        if rest is not None and start.epoch == 0:
+            return itertools.islice(itertools.chain(_drain(peeked), rest), done, None)
+        return itertools.islice(self._read(start.epoch, 0), done, None)
+
+    def _read(self, epoch: int, first: int, state: Any = None) -> Iterator[_Read]:
+        self._set_epoch(epoch, self.dataset, getattr(self.loader, "sampler", None))
+        if state is not None:
+            self.stateful.load_state_dict(copy.deepcopy(state))  # type: ignore[union-attr]
+        reseed(self.seed, f"{self.split}/order", epoch)
+        if isinstance(generator := getattr(self.loader, "generator", None), torch.Generator):
+            generator.manual_seed(derive(self.seed, f"{self.split}/order", epoch)[3])
+        iterator = None
+        for number in itertools.count(first):
+            try:
+                iterator = iter(self.loader) if iterator is None else iterator
+                reseed(self.seed, f"{self.split}/fetch", epoch, number)
+                batch = Batch(epoch, number, None, next(iterator))
+            except StopIteration:
+                return
+            except Exception as error:
+                batch = Batch(epoch, number, None, None, error)
+            yield batch, copy.deepcopy(self.stateful.state_dict()) if self.stateful is not None else None
+
+
+def _drain(queue: deque[_Read]) -> Iterator[_Read]:
+    while queue:
+        yield queue.popleft()
+
+
+def _fingerprint(read: _Read | None) -> int | None:
+    if read is None:
+        return None
+    digest = 0
+    for tensor in batches.tensors(read[0].data).values():
+        digest = zlib.crc32(
+            tensor.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().data, digest
+        )
+    return digest

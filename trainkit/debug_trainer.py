@@ -1,0 +1,73 @@
+"""The stages of preflight, then the ordinary fit with the Babysitter on."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from trainkit.babysitter import Babysitter
+from trainkit.checks.preflight import run_preflight
+from trainkit.findings import PreflightError, Report
+from trainkit.journal import to_json
+from trainkit.report import console, terminal
+from trainkit.trainer import Trainer
+
+
+class DebugTrainer(Trainer):
+    """A Trainer that looks for bugs before the first step, and keeps watching. It takes the same arguments."""
+
+    def __init__(self, *arguments: Any, callbacks: Sequence[Any] = (), **keywords: Any) -> None:
+        if not any(isinstance(callback, Babysitter) for callback in callbacks):
+            callbacks = (*callbacks, Babysitter())
+        super().__init__(*arguments, callbacks=callbacks, **keywords)
+        self.config.debug = self.config.debug or True
+        self._report: Report | None = None
+        self._report_written = False
+
+    def preflight(self) -> Report:
+        """Runs every check and leaves no trace on the run. Writes files only if `run_dir` is set."""
+        session = self._session
+        with session.opened(write=self.config.run_dir is not None):
+            # One rank checks and all get its verdict.
+            report = session.cluster.on_main(
+                lambda: run_preflight(
+                    session.step, session.train, session.val, self.config, session.planned_steps()
+                )
+            )
+            self._report, self._report_written = report, False
+            if session.cluster.is_main:
+                alarming = any(finding.severity != "info" for finding in report.findings)
+                console.show(terminal.render_report(report), logging.WARNING if alarming else logging.INFO)
+            self._write_report()
+        return report
+
+    def fit(self) -> None:
+        """Raises PreflightError, before the first step, if preflight finds an error."""
+        session = self._session
+        with session.opened():
+            if self._report is None and (
+                session.origin is None or self.config.checks.on_resume or self.config.debug == "only"
+            ):
+                self.preflight()
+            self._write_report()
+            if self._report is not None and not self._report.ok:
+                raise PreflightError(self._report.findings)
+            if self.config.debug != "only":
+                super().fit()
+
+    def _write_report(self) -> None:
+        session = self._session
+        if (
+            self._report is None
+            or self._report_written
+            or session.folder is None
+            or not session.cluster.is_main
+        ):
+            return
+        self._report_written = True
+        for finding in self._report.findings:
+            session.journal.record(finding, show=False)
+        stages = [asdict(stage) for stage in self._report.stages]
+        (session.folder.path / "preflight.json").write_text(to_json({"stages": stages}))

@@ -1,0 +1,1 @@
+"""From a failed step to its sample, its line and a replay."""

@@ -1,0 +1,1 @@
+"""Views of findings and run folders: for the terminal, as HTML and as plots."""

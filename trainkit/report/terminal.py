@@ -1,0 +1,65 @@
+"""Findings and preflight's table as styled text. Users' text is never read as markup or escapes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from rich.text import Text
+
+from trainkit.findings import Finding, Report
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_STYLES = {
+    "error": "bold red",
+    "failed": "bold red",
+    "warning": "bold yellow",
+    "passed": "green",
+    "info": "cyan",
+}
+_MOST_LISTED = 8
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def render_finding(finding: Finding) -> Text:
+    text = Text()
+    text.append(f"{finding.severity}[{finding.code}]", _STYLES[finding.severity])
+    text.append(f" {printable(finding.message)}", "bold" if finding.severity != "info" else "")
+    rows = {"where": finding.where, "samples": finding.samples, **finding.evidence, "help": finding.help}
+    rows = {
+        label.replace("_", " "): value for label, value in rows.items() if value not in ([], {}, "", None)
+    }
+    width = max(map(len, rows), default=0) + 2
+    for label, value in rows.items():
+        text.append(f"\n  {printable(label):<{width}}", "dim")
+        text.append(printable(_shown(value)).replace("\n", "\n" + " " * (width + 2)))
+    return text
+
+
+def render_report(report: Report) -> Text:
+    text = Text("Preflight", "")
+    width = max((len(stage.name) for stage in report.stages), default=0)
+    for stage in report.stages:
+        text.append(f"\n  {stage.name:<{width}}  ")
+        text.append(f"{stage.status:<12}", _STYLES.get(stage.status, "dim"))
+        text.append(f"{stage.seconds:5.1f} s", "dim")
+        text.append(f"  {printable(stage.summary)}")
+    for finding in report.findings:
+        text.append("\n\n")
+        text.append(render_finding(finding))
+    return text
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, dict):
+        value = [f"{key}: {_shown(item)}" for key, item in value.items()]
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        more = f", and {len(value) - _MOST_LISTED} more" if len(value) > _MOST_LISTED else ""
+        return ", ".join(map(_shown, value[:_MOST_LISTED])) + more
+    return str(value)

@@ -1,0 +1,69 @@
+"""Random state as a function of (seed, purpose, position), so that none of it needs saving."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import random
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+_CPU = torch.device("cpu")
+_FOUR_SEEDS = struct.Struct("<4I")
+
+
+def derive(seed: int, purpose: str, epoch: int = 0, number: int = 0) -> tuple[int, int, int, int]:
+    """Seeds for Python, NumPy, torch and one private generator. Equal seeds would share a stream."""
+    key = f"{seed}/{purpose}/{epoch}/{number}".encode()
+    return _FOUR_SEEDS.unpack(hashlib.blake2s(key, digest_size=16).digest())
+
+
+def reseed(seed: int, purpose: str, epoch: int = 0, number: int = 0, device: torch.device = _CPU) -> None:
+    for_python, for_numpy, for_torch, _ = derive(seed, purpose, epoch, number)
+    random.seed(for_python)
+    np.random.seed(for_numpy)
+    torch.default_generator.manual_seed(for_torch)  # torch.manual_seed costs a hundred times more
+    if device is not _CPU and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(for_torch)
+
+
+@contextmanager
+def generators_kept(device: torch.device = _CPU) -> Iterator[None]:
+    """Puts Python's, NumPy's and torch's global generators back afterwards."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    backend = None if device.type == "cpu" else torch.get_device_module(device)
+    on_device = backend.get_rng_state(device) if backend else None
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if backend:
+            backend.set_rng_state(on_device, device)
+
+
+@contextmanager
+def deterministic_kernels(enabled: bool) -> Iterator[None]:
+    """Everything that PyTorch's notes on reproducibility ask for, undone afterwards."""
+    if not enabled:
+        yield
+        return
+    cudnn = torch.backends.cudnn
+    was_on, warned = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    flags = cudnn.benchmark, cudnn.deterministic
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it once, so it stays
+    torch.use_deterministic_algorithms(True)
+    cudnn.benchmark, cudnn.deterministic = False, True
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=warned)
+        cudnn.benchmark, cudnn.deterministic = flags

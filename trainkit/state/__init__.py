@@ -1,0 +1,1 @@
+"""The training state: kept aside in memory, written to disk, and put back."""

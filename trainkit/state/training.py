@@ -1,0 +1,191 @@
+"""The training state as one dictionary, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from trainkit.data import Position
+from trainkit.findings import SettingsError
+from trainkit.state.codec import Encoder, fill_unsaved
+from trainkit.step import Step
+
+
+@dataclass
+class Progress:
+    step: int = 0  # updates made
+    position: Position = field(default_factory=Position)
+    skips: list[int] = field(default_factory=list)  # the steps at which on_failure=skip dropped a window
+
+
+class TrainingState:
+    def __init__(self, step: Step, callbacks: Sequence[Any] = ()) -> None:
+        self.step, self.callbacks, self.progress = step, callbacks, Progress()
+        self._as_built = self._hyperparameters()
+        # A mask may be -inf from the start; only a value that turns non-finite is a failure.
+        self._born_non_finite = set(non_finite(step.model.state_dict().items()))
+
+    def state_dict(self) -> dict[str, Any]:
+        step, progress = self.step, self.progress
+        weights = step.model.state_dict()
+        return {
+            "step": progress.step,
+            "position": list(progress.position),
+            "skips": list(progress.skips),
+            "model": dict(weights),
+            "model_versions": dict(getattr(weights, "_metadata", {})),
+            "other_parameters": self._other_parameters(),
+            "optimizer": step.optimizer.state_dict(),
+            "optimizer_type": type(step.optimizer).__name__,
+            "as_built": self._as_built,
+            "parts": {name: part.state_dict() for name, part in self._parts().items()},
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> list[str]:
+        """Returns the names of the hyperparameters in which today's program overrides the saved ones."""
+        step = self.step
+        if saved["optimizer_type"] != type(step.optimizer).__name__:
+            raise SettingsError(
+                f"the optimizer was {saved['optimizer_type']}, not {type(step.optimizer).__name__}"
+            )
+        changed = self._changed_since(saved["as_built"])
+        self._load_weights(saved)
+        self._load_optimizer(saved, changed)
+        for name, part in self._parts().items():
+            if name in saved["parts"] and not (
+                name == "scheduler" and changed and self._can_replay_schedule()
+            ):
+                part.load_state_dict(fill_unsaved(saved["parts"][name], part.state_dict()))
+        self.progress = Progress(saved["step"], Position(*saved["position"]), list(saved["skips"]))
+        return changed
+
+    def spoiled_weights(self) -> list[str]:
+        """The parameters and buffers that have turned non-finite."""
+        found = non_finite(self.step.model.state_dict().items())
+        return [name for name in found if name not in self._born_non_finite]
+
+    def _parts(self) -> dict[str, Any]:
+        step = self.step
+        parts = {"scheduler": step.scheduler, "scaler": step.scaler}
+        parts |= {"loss_fn": step.objective.loss_fn, "step_fn": step.objective.step_fn}
+        for callback in self.callbacks:  # by type, so that adding one does not shift the others
+            name = f"callback {type(callback).__name__}"
+            parts[name + "+" * sum(key.rstrip("+") == name for key in parts)] = callback
+        return {
+            name: p for name, p in parts.items() if hasattr(p, "state_dict") and hasattr(p, "load_state_dict")
+        }
+
+    def _other_parameters(self) -> list[Tensor]:
+        inside = set(self.step.model.parameters())
+        return [parameter for parameter in self.step.optimized if parameter not in inside]
+
+    def _load_weights(self, saved: dict[str, Any]) -> None:
+        model = self.step.model
+        weights = model.state_dict()  # filled in place, to keep the type that carries `_metadata`
+        if problem := _mismatch(saved["model"], weights):
+            raise SettingsError(f"the model is not the one that was saved: {problem}")
+        weights.update(fill_unsaved(saved["model"], weights))
+        weights._metadata = saved["model_versions"]  # type: ignore[attr-defined]
+        model.load_state_dict(weights)
+        with torch.no_grad():
+            for parameter, value in zip(self._other_parameters(), saved["other_parameters"], strict=False):
+                parameter.copy_(value)
+
+    def _load_optimizer(self, saved: dict[str, Any], changed: list[str]) -> None:
+        optimizer, scheduler = self.step.optimizer, self.step.scheduler
+        replayed = bool(changed) and self._can_replay_schedule()
+        if replayed:  # the schedule that today's settings would have followed from the start
+            optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch warns about the order
+            for _ in range(saved["step"]):
+                scheduler.step()
+        live = optimizer.state_dict()
+        stored = fill_unsaved(saved["optimizer"], live)
+        if [len(g["params"]) for g in stored["param_groups"]] != [
+            len(g["params"]) for g in live["param_groups"]
+        ]:
+            raise SettingsError("the optimizer does not hold the same groups of parameters as the saved one")
+        if replayed:
+            stored["param_groups"] = live["param_groups"]
+        elif changed:
+            groups = zip(
+                stored["param_groups"], saved["as_built"]["groups"], self._as_built["groups"], strict=False
+            )
+            for group, before, now in groups:
+                decay = group["lr"] / before["lr"] if before.get("lr") else 1
+                group.update(
+                    {key: now[key] * decay if key == "lr" else now[key] for key in changed if key in now}
+                )
+        optimizer.load_state_dict(stored)
+
+    def _can_replay_schedule(self) -> bool:
+        return self.step.scheduler is not None and not isinstance(self.step.scheduler, ReduceLROnPlateau)
+
+    def _hyperparameters(self) -> dict[str, Any]:
+        step = self.step
+        groups = [
+            {k: _setting(v) for k, v in g.items() if k != "params"} for g in step.optimizer.param_groups
+        ]
+        schedule = step.scheduler.state_dict() if hasattr(step.scheduler, "state_dict") else {}
+        return {"groups": groups, "scheduler": {k: _setting(v) for k, v in schedule.items()}}
+
+    def _changed_since(self, before: dict[str, Any]) -> list[str]:
+        now = self._as_built
+        if before["scheduler"] and now["scheduler"].get("last_epoch", 0) not in (
+            0,
+            before["scheduler"].get("last_epoch"),
+        ):
+            return []  # these objects have been trained with, so they no longer show how they were built
+        pairs = [*zip(before["groups"], now["groups"], strict=False), (before["scheduler"], now["scheduler"])]
+        # Only keys on both sides count, since torch's versions differ in theirs.
+        keys = [
+            key
+            for old, new in pairs
+            for key in new
+            if key in old and Encoder()(old[key]) != Encoder()(new[key])
+        ]
+        if bool(before["scheduler"]) != bool(now["scheduler"]):
+            keys.append("scheduler")
+        return list(dict.fromkeys(key for key in keys if not key.startswith("_")))
+
+
+def non_finite(named: Iterable[tuple[str, Any]]) -> list[str]:
+    """The names of the tensors that hold NaN or infinity."""
+    dense = [
+        (name, tensor)
+        for name, tensor in named
+        if isinstance(tensor, Tensor) and not is_lazy(tensor) and tensor.is_floating_point()
+        if tensor.layout == torch.strided and tensor.numel()
+    ]
+    return [name for name, tensor in dense if not torch.stack(tensor.detach().aminmax()).isfinite().all()]
+
+
+def _setting(value: Any) -> Any:
+    """A copy of a hyperparameter in plain values, with None for what cannot be compared."""
+    if isinstance(value, dict):
+        return {str(key): _setting(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_setting, value)) if type(value) in (list, tuple) else None
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if isinstance(value, bool | int | float | str) else None
+
+
+def _mismatch(saved: dict[str, Any], live: dict[str, Any]) -> str | None:
+    for name in (*live, *saved):
+        if name not in saved or name not in live:
+            return f"{name} is {'new' if name in live else 'gone'}"
+        old, new = saved[name], live[name]
+        if (
+            isinstance(old, Tensor)
+            and isinstance(new, Tensor)
+            and not is_lazy(new)
+            and old.shape != new.shape
+        ):
+            return f"{name} had shape {list(old.shape)}, and now has {list(new.shape)}"
+    return None
