@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainkit.babysitter import Babysitter as Babysitter
+    from trainkit.babysitter.callback import Babysitter as Babysitter
+    from trainkit.babysitter.watching import watch as watch
     from trainkit.callbacks import Run as Run
     from trainkit.config import Config as Config
     from trainkit.debug_trainer import DebugTrainer as DebugTrainer
@@ -14,13 +15,30 @@ if TYPE_CHECKING:
     from trainkit.findings import Report as Report
     from trainkit.findings import SettingsError as SettingsError
     from trainkit.findings import TrainingFailure as TrainingFailure
+    from trainkit.report.html import write_report as write_report
+    from trainkit.report.plots import plot_history as plot_history
+    from trainkit.tools.checks import check_dead_neurons as check_dead_neurons
+    from trainkit.tools.checks import check_flow as check_flow
+    from trainkit.tools.checks import check_gradients as check_gradients
+    from trainkit.tools.checks import overfit as overfit
+    from trainkit.tools.checks import validate_data as validate_data
+    from trainkit.tools.checks import validate_model as validate_model
+    from trainkit.tools.checks import verify_step as verify_step
+    from trainkit.tools.diagram import visualize_model as visualize_model
+    from trainkit.tools.inspection import inspect_batch as inspect_batch
+    from trainkit.tools.inspection import inspect_tensor as inspect_tensor
+    from trainkit.tools.layers import summary as summary
+    from trainkit.tools.line_shapes import shape as shape
+    from trainkit.tools.memory import memory_report as memory_report
+    from trainkit.tools.memory import profile_memory as profile_memory
+    from trainkit.tools.timing import profile_training as profile_training
     from trainkit.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
 
 # The whole public surface. Each name loads on first use, so that `--help` need not wait for torch.
 _HOMES = {
-    "Babysitter": "babysitter",
+    "Babysitter": "babysitter.callback",
     "Config": "config",
     "DebugTrainer": "debug_trainer",
     "Finding": "findings",
@@ -31,6 +49,24 @@ _HOMES = {
     "SettingsError": "findings",
     "Trainer": "trainer",
     "TrainingFailure": "findings",
+    "check_dead_neurons": "tools.checks",
+    "check_flow": "tools.checks",
+    "check_gradients": "tools.checks",
+    "inspect_batch": "tools.inspection",
+    "inspect_tensor": "tools.inspection",
+    "memory_report": "tools.memory",
+    "overfit": "tools.checks",
+    "plot_history": "report.plots",
+    "profile_memory": "tools.memory",
+    "profile_training": "tools.timing",
+    "shape": "tools.line_shapes",
+    "summary": "tools.layers",
+    "validate_data": "tools.checks",
+    "validate_model": "tools.checks",
+    "verify_step": "tools.checks",
+    "visualize_model": "tools.diagram",
+    "watch": "babysitter.watching",
+    "write_report": "report.html",
 }
 __all__ = list(_HOMES)
 

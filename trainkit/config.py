@@ -68,6 +68,7 @@ class Config:
     validate_every: int | None = _setting(None, "steps between validations; null is every epoch", least=1)
     val_batches: int | None = _setting(None, "validate on at most this many batches", least=1)
     log_every: int = _setting(20, "steps between TensorBoard points; metrics.jsonl has every step", least=1)
+    report: bool = _setting(True, "write report.html")
     resume: str | None = _setting(None, "a run or checkpoint folder; auto continues run_dir or starts it")
     resume_step: int | None = _setting(None, "resume from the newest checkpoint at or before it", least=0)
     replay: str | None = _setting(None, "re-run the failed step of this run or failure folder")

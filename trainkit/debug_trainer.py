@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from trainkit.babysitter import Babysitter
+from trainkit.babysitter.callback import Babysitter
 from trainkit.checks.preflight import run_preflight
 from trainkit.findings import PreflightError, Report
 from trainkit.journal import to_json

@@ -42,8 +42,8 @@ class Source(ABC):
     def __init__(self, loader: Any, cluster: Cluster, seed: int, split: str) -> None:
         self.loader, self.cluster, self.seed, self.split = loader, cluster, seed, split
         self.dataset: Any = getattr(loader, "dataset", loader)
-        batcher = getattr(loader, "batch_sampler", None) or loader
-        self.batch_size: int | None = getattr(batcher, "batch_size", None)
+        batcher = getattr(loader, "batch_sampler", None)
+        self.batch_size: int | None = getattr(loader if batcher is None else batcher, "batch_size", None)
 
     @abstractmethod
     def windows(self, start: Position, accumulate: int) -> Generator[Window, None, None]:

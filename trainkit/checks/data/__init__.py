@@ -1,0 +1,1 @@
+"""The data scan: checks that need only the samples."""

@@ -1,0 +1,49 @@
+"""Finds the file behind a sample, in datasets that keep a list of their files."""
+
+from __future__ import annotations
+
+import bisect
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Dataset, Subset
+
+from trainkit.data.source import length
+
+
+def file_of(dataset: Any, index: Any) -> str | None:
+    """Looks for a list as long as the dataset whose entry is, or holds, the name of a file."""
+    size = length(dataset)
+    if not isinstance(index, int | np.integer) or size is None or not 0 <= index < size:
+        return None
+    if isinstance(dataset, Subset):
+        return file_of(dataset.dataset, int(dataset.indices[int(index)]))
+    if isinstance(dataset, ConcatDataset):
+        part = bisect.bisect_right(dataset.cumulative_sizes, index)
+        return file_of(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
+    held = list(getattr(dataset, "__dict__", {}).values())
+    folders = [value for value in held if isinstance(value, str | os.PathLike) and os.path.isdir(value)]
+    for value in held:
+        if length(value) != size:
+            continue
+        if isinstance(value, Dataset) and value is not dataset:  # a wrapper that adds a transform
+            found = file_of(value, index)
+        else:
+            found = _file_in(value[int(index)], folders) if isinstance(value, Sequence | np.ndarray) else None
+        if found:
+            return found
+    return None
+
+
+def _file_in(entry: Any, folders: list[Any]) -> str | None:
+    parts = entry.values() if isinstance(entry, dict) else entry if isinstance(entry, tuple | list) else [entry]
+    for part in parts:
+        if isinstance(part, os.PathLike):
+            return os.fsdecode(part)
+        if isinstance(part, str):
+            for path in (part, *(os.path.join(folder, part) for folder in folders)):
+                if os.path.isfile(path):
+                    return path
+    return None

@@ -1,0 +1,1 @@
+"""The toolbox: each check on its own, for plain PyTorch objects."""
