@@ -1,0 +1,143 @@
+"""Writes samples.json: a few samples as the model saw them, so that the report needs no dataset."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainkit.batches import describe, leaves, named_parts, row_count
+from trainkit.data import Batch
+from trainkit.data.files import file_of
+from trainkit.report import thumbnails
+from trainkit.state import store
+
+SAMPLES = "samples.json"
+_MOST_SAMPLES, _MOST_FIELDS, _MOST_VALUES = 24, 8, 6
+_TARGET = re.compile(r"\b(y|labels?|targets?)\W*$")
+
+
+class _Place(NamedTuple):
+    sample: Any  # the dataset index; None in a stream
+    data: Any = None
+    row: int = 0
+    rows: int = 1
+
+
+def save_samples(folder: Path, batches: Sequence[Batch], dataset: Any, guilty: Sequence[Any] = ()) -> None:
+    """The `guilty` dataset indices come first. Reads no sample from `dataset`, only its names and files."""
+    failed = [batch.failed_index for batch in batches if batch.failed_index is not None]
+    blamed = {_plain(index): index for index in (*guilty, *failed)}
+    places = [place for batch in batches for place in _places(batch)]
+    present = {_plain(place.sample) for place in places}
+    places += [_Place(index) for key, index in blamed.items() if key not in present]
+    shown = sorted(places, key=lambda place: _plain(place.sample) not in blamed)[:_MOST_SAMPLES]
+
+    classes, records, images = _classes(dataset), [], {}
+    for number, (index, data, row, rows) in enumerate(shown):
+        fields = {} if data is None else dict(_fields(data, row, rows))
+        records.append(
+            {
+                "index": _plain(index),
+                "guilty": _plain(index) in blamed,
+                "label": _label(fields, classes),
+                "file": file_of(dataset, index),
+                "fields": {name: _describe(value) for name, value in list(fields.items())[:_MOST_FIELDS]},
+            }
+        )
+        pictures = (pixels for pixels in map(thumbnails.as_image, fields.values()) if pixels is not None)
+        if (pixels := next(pictures, None)) is not None:
+            images[number] = pixels
+    scale = thumbnails.shared_scale(list(images.values())) if images else None
+    for number, pixels in images.items():
+        assert scale is not None
+        records[number] |= {
+            "thumbnail": thumbnails.thumbnail(pixels, *scale),
+            "range": thumbnails.value_range(pixels),
+            "non_finite": int((~np.isfinite(pixels)).sum()),
+        }
+    with store.replacing(Path(folder) / SAMPLES) as staging:
+        staging.write_text(json.dumps({"total": len(places), "scale": scale, "samples": records}))
+
+
+def _places(batch: Batch) -> list[_Place]:
+    indices = batch.indices or [None] * (0 if batch.data is None else row_count(batch.data))
+    return [_Place(index, batch.data, row, len(indices)) for row, index in enumerate(indices)]
+
+
+def _fields(value: Any, row: int, rows: int, name: str = "batch") -> Iterator[tuple[str, Any]]:
+    """One sample's part of each field. A field that has no part for each sample is given whole."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
+        value = torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
+    if isinstance(value, Tensor):
+        yield name, value[row] if _has_rows(value, rows) and not value.is_sparse else value
+    elif (parts := value._asdict() if hasattr(value, "_fields") else named_parts(value)) is not None:
+        for key, part in parts.items():
+            step = f"[{key!r}]" if hasattr(value, "keys") else f".{key}"
+            yield from _fields(part, row, rows, name + step)
+    elif not isinstance(value, list | tuple):
+        yield name, value
+    elif len(value) == rows and not all(_has_rows(part, rows) for part in value):
+        yield from leaves(value[row], name)  # a list of samples: strings, or images of different sizes
+    else:
+        for number, part in enumerate(value):
+            yield from _fields(part, row, rows, f"{name}[{number}]")
+
+
+def _has_rows(value: Any, rows: int) -> bool:
+    if isinstance(value, Tensor | np.ndarray):
+        return value.ndim > 0 and len(value) == rows
+    if isinstance(value, list | tuple):
+        return len(value) == rows
+    return any(_has_rows(part, rows) for part in (named_parts(value) or {}).values())
+
+
+def _label(fields: dict[str, Any], classes: Sequence[Any]) -> str | None:
+    """The field that is named as a target, or else the first whole number after the input."""
+    values = {name: _values(value) for name, value in list(fields.items())}
+    scalars = {name: found[0] for name, found in values.items() if found is not None and len(found) == 1}
+    named = [value for name, value in scalars.items() if _TARGET.search(name)]
+    by_position = [value for name, value in scalars.items() if name == "batch[1]"]
+    label = next(iter(named + by_position), None)
+    if isinstance(label, int) and len(classes):
+        return str(classes[label]) if 0 <= label < len(classes) else f"{label} (no such class)"
+    return None if label is None else _describe(label)
+
+
+def _classes(dataset: Any) -> Sequence[Any]:
+    """Looks through Subset, ConcatDataset and other wrappers."""
+    for _ in range(10):
+        if isinstance(classes := getattr(dataset, "classes", None), list | tuple | np.ndarray):
+            return list(classes)
+        dataset = (
+            getattr(dataset, "dataset", None) if not hasattr(dataset, "datasets") else dataset.datasets[0]
+        )
+    return []
+
+
+def _values(value: Any) -> list[Any] | None:
+    """The content of a field that is short enough to quote."""
+    if isinstance(value, str | int | float):
+        return [value]
+    readable = isinstance(value, Tensor) and not value.is_meta and value.layout == torch.strided
+    return value.flatten().tolist() if readable and 0 < value.numel() <= _MOST_VALUES else None
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, str):
+        return value if len(value) <= 120 else f"{value[:119]}…"
+    if (values := _values(value)) is None:
+        return describe(value)
+    return ", ".join(f"{number:.4g}" if isinstance(number, float) else str(number) for number in values)
+
+
+def _plain(index: Any) -> int | str | None:
+    """A sampler may give NumPy or torch integers, or keys of any kind."""
+    index = index.tolist() if hasattr(index, "tolist") else index
+    return index if isinstance(index, int | None) else str(index)
