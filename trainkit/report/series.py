@@ -1,0 +1,115 @@
+"""Metrics as curves of bounded size: a log of any length is read once, in flat memory, and keeps its spikes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Points = NDArray[np.float64]  # a row of (step, value) for each point
+
+COUNTERS = ("step", "epoch")
+_CHUNK = 4096
+_HUGE = 1e300  # differences between values must not overflow
+
+
+class Series:
+    """Exact up to `size` points. Past that, steps fall into buckets that keep their extremes and their mean."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.count, self.non_finite = size, 0, 0
+        self.last = math.nan
+        self.points: Points = np.empty((0, 2))
+        self.gaps = np.empty(0)  # steps whose value is not finite
+        self._sums = np.empty((0, 3))  # of steps, of values, and how many
+        self._width = 1.0
+
+    @classmethod
+    def of(cls, values: Sequence[Any], size: int) -> Series:
+        """Values at steps 1, 2, 3 and so on."""
+        series = cls(size)
+        series.add(range(1, len(values) + 1), values)
+        return series
+
+    def add(self, steps: Iterable[float], values: Iterable[Any]) -> None:
+        new = np.column_stack([np.fromiter(steps, float), np.fromiter(map(number, values), float)])
+        if not len(new):
+            return
+        finite = np.isfinite(new[:, 1])
+        self.count, self.last = self.count + len(new), float(new[-1, 1])
+        self.non_finite += int((~finite).sum())
+        self.gaps = np.concatenate([self.gaps, new[~finite, 0]])
+        new = new[finite].clip(-_HUGE, _HUGE)
+        self.points = np.concatenate([self.points, new])
+        self._sums = np.concatenate([self._sums, np.column_stack([new, np.ones(len(new))])])
+        if self.count > self.size:
+            self._shrink()
+
+    def trend(self, size: int) -> Points:
+        """The means of about `size` stretches of steps."""
+        stretch = np.arange(len(self._sums)) * size // max(len(self._sums), 1)
+        sums = _sum_by(stretch, self._sums)
+        return sums[:, :2] / sums[:, 2:]
+
+    def _shrink(self) -> None:
+        # A doubled bucket is two whole old ones, so what was dropped earlier could not have been kept now.
+        span = np.ptp(np.concatenate([self.points[:, 0], self.gaps]))
+        while span > self._width * self.size / 2:
+            self._width *= 2
+        self.gaps = self.gaps[np.unique(self.gaps // self._width, return_index=True)[1]]
+        if not len(self.points):
+            return
+        self._sums = _sum_by(self._sums[:, 0] / self._sums[:, 2] // self._width, self._sums)
+        buckets = self.points[:, 0] // self._width
+        order = np.lexsort((self.points[:, 1], buckets))
+        firsts = np.flatnonzero(np.diff(buckets[order], prepend=-np.inf))
+        lowest, highest = order[firsts], order[np.append(firsts[1:], len(order)) - 1]
+        self.points = self.points[np.unique([0, *lowest, *highest, len(order) - 1])]
+
+
+def collect(rows: Iterable[Any], size: int) -> dict[str, Series]:
+    """A series for each name in the rows, in order of first appearance. A row with no step is numbered."""
+    found: dict[str, Series] = {}
+    numbered = (
+        (step if math.isfinite(step := number(row.get("step", position))) else position, row)
+        for position, row in enumerate(rows, 1)
+        if isinstance(row, dict | Mapping)  # dict first, which is much the quicker test
+    )
+    while chunk := list(itertools.islice(numbered, _CHUNK)):
+        for name in dict.fromkeys(itertools.chain.from_iterable(row for _, row in chunk)):
+            having = [pair for pair in chunk if name in pair[1]]
+            series = found.setdefault(str(name), Series(size))
+            series.add([step for step, _ in having], [row[name] for _, row in having])
+    return found
+
+
+def panels(names: Iterable[str]) -> dict[str, list[str]]:
+    """Groups the names that share a chart: `val/loss` goes with `loss`."""
+    grouped: dict[str, list[str]] = {}
+    for name in names:
+        grouped.setdefault(name.removeprefix("val/"), []).append(name)
+    return grouped
+
+
+def wants_log(values: NDArray[np.float64]) -> bool:
+    """Whether a linear axis would press most of these values flat against zero."""
+    if not len(values) or values.min() < 0 or not values.any():
+        return False
+    return bool(values.max() > 10 * np.median(values[values > 0]))
+
+
+def number(value: Any) -> float:
+    """Run folders write a non-finite number as null, "nan" or "inf"."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def _sum_by(keys: NDArray[Any], rows: NDArray[np.float64]) -> NDArray[np.float64]:
+    groups = np.unique(keys, return_inverse=True)[1]
+    return np.column_stack([np.bincount(groups, column) for column in rows.T])
