@@ -1,6 +1,7 @@
 """A PyTorch trainer on Accelerate with a built-in debug mode."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -35,6 +36,10 @@ if TYPE_CHECKING:
     from trainkit.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
+
+# A wheel has recipes/ and configs/ inside this package. A checkout has them beside it.
+if not Path(__file__).with_name("recipes").is_dir():
+    __path__.append(str(Path(__file__).parent.parent))
 
 # The whole public surface. Each name loads on first use, so that `--help` need not wait for torch.
 _HOMES = {

@@ -31,6 +31,13 @@ def reseed(seed: int, purpose: str, epoch: int = 0, number: int = 0, device: tor
         torch.get_device_module(device).manual_seed(for_torch)
 
 
+def seed_everything(seed: int) -> None:
+    """As a script would, before it builds its model."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**64)
+
+
 @contextmanager
 def generators_kept(device: torch.device = _CPU) -> Iterator[None]:
     """Puts Python's, NumPy's and torch's global generators back afterwards."""

@@ -23,6 +23,7 @@ HEADER = "# The resolved settings of a trainkit run.\n"
 _MAX_FILE_BYTES = 1_000_000
 _MAX_VALUES = 200_000
 _LIMITS = ("max_steps", "epochs")
+_HEADINGS = (*RECIPE_SECTIONS, "checkpoint", "checks")  # YAML may have one with nothing under it
 _NOT_INHERITED = ("run_dir", "resume", "resume_step", "replay", "refetch", "checks.on_resume")
 # What `accelerate launch` was told, where it has a setting of ours.
 _LAUNCHER = {
@@ -86,9 +87,20 @@ def from_saved(folder: Path) -> Layer:
     return layer
 
 
+def lookup(layer: Layer, key: str) -> Any:
+    """One of the trainer's own settings, as this layer has it, or None."""
+    return _convert(key, _interpolate(layer).get(key) if "${" in str(layer.get(key)) else layer.get(key))
+
+
+def overlay(below: Layer, above: Layer) -> Layer:
+    """Whoever names one limit means it: an inherited other limit must not end the run first."""
+    names_a_limit = any(infer(above.get(key)) is not None for key in _LIMITS)
+    return below | (dict.fromkeys(_LIMITS) if names_a_limit else {}) | above
+
+
 def resumed_folder(layer: Layer) -> Path | None:
     """The folder that these settings continue, if any."""
-    resume, run_dir = (_convert(key, layer.get(key)) for key in ("resume", "run_dir"))
+    resume, run_dir = lookup(layer, "resume"), lookup(layer, "run_dir")
     if resume is None:
         return None
     if resume == "auto":
@@ -115,14 +127,10 @@ def resolve(given: Layer, *, saved: Layer | None = None, recipe: Layer | None = 
     declared = {k: infer(v) for k, v in (recipe or {}).items() if k.split(".")[0] in RECIPE_SECTIONS}
     merged = dict(flatten(Config().to_dict()))
     for layer in (recipe or {}, launcher, saved or {}, given):
-        # Whoever names one limit means it: an inherited other limit must not end the run first.
-        if any(infer(layer.get(key)) is not None for key in _LIMITS):
-            merged |= dict.fromkeys(_LIMITS)
-        for key, value in layer.items():
-            if key in (*RECIPE_SECTIONS, "checkpoint", "checks") and infer(value) is None:
-                continue  # a YAML heading with nothing under it
+        filled = {key: item for key, item in layer.items() if key not in _HEADINGS or infer(item) is not None}
+        for key in filled:
             _refuse_unknown(key, declared if layer is given else {})
-            merged[key] = value
+        merged = overlay(merged, filled)
     values = {key: _convert(key, value, declared.get(key)) for key, value in _interpolate(merged).items()}
     if values["resume"] not in (None, "auto") and "debug" in given and values["debug"]:
         values["checks.on_resume"] = True

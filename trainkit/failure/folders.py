@@ -1,0 +1,44 @@
+"""The folders in a run's failures/: their names, and which is the newest."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+from trainkit.failure import inflight
+from trainkit.findings import SettingsError
+
+SUMMARY = "failure.json"
+
+
+def unused(run_dir: Path, step: int) -> Path:
+    """step-N, or step-N.1 and so on if that step has failed before."""
+    names = (f"step-{step}.{repeat}" if repeat else f"step-{step}" for repeat in itertools.count())
+    return next(path for name in names if not (path := run_dir / "failures" / name).exists())
+
+
+def was_killed(folder: Path) -> bool:
+    return bool(inflight.read(folder))
+
+
+def newest_failure(folder: Path) -> Path:
+    """A failure's folder. If the run last ended in a kill, which leaves none, the run's own folder."""
+    if (folder / "manifest.json").exists() and folder.resolve().parent.name == "checkpoints":
+        raise SettingsError(f"replay: {folder} is a checkpoint, not a failure; see resume")
+    if (folder / SUMMARY).exists() or was_killed(folder):
+        return folder
+    failures = [path.parent for path in folder.glob(f"failures/step-*/{SUMMARY}")]
+    failures += [path.parent for path in folder.glob(f"step-*/{SUMMARY}")]
+    if not failures:
+        raise SettingsError(f"replay: {folder} {'holds no failure' if folder.exists() else 'does not exist'}")
+    return max(failures, key=lambda failure: summary(failure)["time"])
+
+
+def summary(failure: Path) -> dict[str, Any]:
+    try:
+        found = json.loads((failure / SUMMARY).read_bytes())
+        return found | {"time": float(found["time"])}
+    except (OSError, ValueError, KeyError, TypeError):
+        raise SettingsError(f"{failure} is damaged: {SUMMARY} is unreadable") from None

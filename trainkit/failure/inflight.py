@@ -1,0 +1,59 @@
+"""What each rank is working on, kept where it outlives a kill: in a memory-mapped file."""
+
+from __future__ import annotations
+
+import json
+import mmap
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+FOLDER = "in-flight"
+_SIZE = 1 << 16
+_encode = json.JSONEncoder(check_circular=False, default=str).encode
+
+
+class InFlight:
+    """Writing a record costs no system call, and the kernel keeps it however the process ends."""
+
+    def __init__(self, run_dir: Path, rank: int, ranks: int) -> None:
+        self._path = run_dir / FOLDER / f"rank-{rank}.json"
+        self._who, self._length = f'"rank": {rank}, "ranks": {ranks}', 0
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            self._path.write_bytes(b" " * _SIZE)
+            with self._path.open("r+b") as file:
+                self._memory = mmap.mmap(file.fileno(), _SIZE)
+        except OSError:  # a file system that cannot map files is no reason not to train
+            self._memory = mmap.mmap(-1, _SIZE)
+
+    def write(self, step: int, phase: str, epoch: int, batch: int, samples: Any = None) -> None:
+        """`epoch` and `batch` are the position in the training data, and count from 0."""
+        record = (
+            f'{{"step": {step}, "phase": "{phase}", "epoch": {epoch}, "batch": {batch}, {self._who}, '
+            f'"samples": {"null" if samples is None else _encode(samples)}}}'
+        ).encode()
+        if len(record) > _SIZE:
+            self.write(step, phase, epoch, batch)
+            return
+        padded = record.ljust(self._length)
+        self._memory[: len(padded)], self._length = padded, len(record)
+
+    def remove(self) -> None:
+        self._memory.close()
+        with suppress(OSError):
+            self._path.unlink()
+
+
+def read(run_dir: Path) -> list[dict[str, Any]]:
+    """The records of the ranks that are running, or that died without a word. The earliest step first."""
+    records = []
+    for path in (run_dir / FOLDER).glob("rank-*.json"):
+        with suppress(OSError, ValueError):  # it died before its first step, or in the middle of a record
+            records.append(json.loads(path.read_bytes()))
+    return sorted(records, key=lambda record: (record["step"], record["rank"]))
+
+
+def stacks_file(run_dir: Path, rank: int) -> Path:
+    """Where a rank's stacks go when it crashes or stalls."""
+    return run_dir / FOLDER / f"rank-{rank}.stacks"
