@@ -1,0 +1,78 @@
+"""A small CNN that classifies drawn shapes, or your own folder of images."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from trainkit import Config, SettingsError
+from trainkit.recipes.drawn_shapes import DrawnShapes
+from trainkit.recipes.image_folder import read_splits
+from trainkit.recipes.images import Images, Standardised, pixel_statistics
+from trainkit.recipes.planted_bugs import plant
+
+
+def build(cfg: Config) -> dict[str, Any]:
+    check_settings(cfg)
+    train_images, val_images = load_images(cfg)
+    mean, deviation = pixel_statistics(train_images)
+    train: Any = Standardised(train_images, mean, deviation, shift=cfg.data.size // 16)
+    val = Standardised(val_images, mean, deviation)
+    model = small_cnn(len(train.classes), cfg.model.dropout)
+    if cfg.model.bug is not None:
+        train = plant(str(cfg.model.bug), model, train, cfg.data.batch_size)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=cfg.optim.lr)
+    batching = {"batch_size": cfg.data.batch_size, "num_workers": cfg.data.workers}
+    return {
+        "model": model,
+        "optimizer": optimizer,
+        # The schedule does not know where the run ends, so a finished run can be resumed for longer.
+        "scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (1 + step / 100) ** -0.5),
+        "train_loader": DataLoader(train, shuffle=True, **batching),
+        "val_loader": DataLoader(val, **batching),
+        "loss_fn": nn.CrossEntropyLoss(),
+    }
+
+
+def load_images(cfg: Config) -> tuple[Images, Images]:
+    if cfg.data.root is None:
+        return DrawnShapes("train", 2409, cfg.data.size), DrawnShapes("val", 600, cfg.data.size)
+    root = Path(str(cfg.data.root)).expanduser().absolute()
+    cfg.data.root = str(root)  # as the run saves it, so that it resumes from any folder
+    train, val = read_splits(root, cfg.data.size)
+    if cfg.on_failure == "stop" and cfg.replay is None:
+        train.check(skip=set(cfg.skip_samples))
+        val.check()
+    return train, val
+
+
+def small_cnn(classes: int, dropout: float) -> nn.Sequential:
+    def block(inputs: int, outputs: int) -> nn.Sequential:
+        conv = nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False)
+        return nn.Sequential(OrderedDict(conv=conv, norm=nn.GroupNorm(4, outputs), relu=nn.ReLU()))
+
+    layers = OrderedDict(
+        block1=block(3, 16),
+        block2=block(16, 32),
+        block3=block(32, 64),
+        pool=nn.AdaptiveMaxPool2d(1),
+        flatten=nn.Flatten(),
+        dropout=nn.Dropout(dropout),
+        head=nn.Linear(64, classes),
+    )
+    return nn.Sequential(layers)
+
+
+def check_settings(cfg: Config) -> None:
+    for key, least in (("batch_size", 1), ("workers", 0), ("size", 8)):
+        if not isinstance(cfg.data[key], int) or cfg.data[key] < least:
+            raise SettingsError(f"data.{key}={cfg.data[key]}: expected a whole number, {least} or more")
+    if cfg.optim.lr is None or cfg.optim.lr <= 0:
+        raise SettingsError(f"optim.lr={cfg.optim.lr}: expected more than 0")
+    if cfg.model.dropout is None or not 0 <= cfg.model.dropout < 1:
+        raise SettingsError(f"model.dropout={cfg.model.dropout}: expected 0 or more, and less than 1")
