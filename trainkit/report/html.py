@@ -1,19 +1,151 @@
-"""Builds report.html from a run folder."""
+"""Builds report.html: one file, with no script and nothing to fetch, from the run folder alone."""
 
 from __future__ import annotations
 
+import json
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from trainkit import settings
-from trainkit.findings import SettingsError
+import jinja2
+
+import trainkit
+from trainkit.config import Config, flatten
+from trainkit.findings import Finding, SettingsError
+from trainkit.report import bars, terminal
+from trainkit.report.charts import Chart, line_chart, short
+from trainkit.report.plots import sweep_title
+from trainkit.report.record import Failure, Json, Record
+from trainkit.report.samples import SAMPLES
+from trainkit.report.series import COUNTERS, Series, number, panels
+from trainkit.report.verdict import Verdict, judge, plural
 from trainkit.state import store
+
+_MOST_FINDINGS, _MOST_OF_A_CODE, _MOST_CHARTS, _MOST_FAILURES = 40, 3, 13, 3
+_WIDE, _NARROW = 700, 240  # pixels
+
+
+class Card(NamedTuple):
+    number: int
+    finding: Finding
 
 
 def write_report(run_dir: str | Path) -> Path:
-    """Writes `report.html` in `run_dir`, from that folder alone, and returns its path."""
-    run_dir = Path(run_dir)
-    if not settings.holds_settings(run_dir):
-        raise SettingsError(f"{run_dir} is not a run folder")
-    with store.replacing(run_dir / "report.html") as staging:
-        staging.write_text("<!doctype html><title>trainkit</title>")
-    return run_dir / "report.html"
+    """Writes `report.html` into a run's folder, from what is in that folder, and returns its path."""
+    run = Record(Path(run_dir))
+    page = _templates().get_template("page.html").render(_content(run))
+    path = run.path / "report.html"
+    try:
+        with store.replacing(path) as staging:
+            staging.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise SettingsError(f"cannot write {path}: {error.strerror}") from error
+    return path
+
+
+def _content(run: Record) -> Json:
+    verdict = judge(run)
+    scanned = run.details("data scan").get("class_counts")
+    inspection = run.details("batch inspection")
+    blamed = [place for finding in verdict.findings if finding.severity != "info" for place in finding.where]
+    defaults = dict(flatten(Config().to_dict()))
+    changed = {
+        key: value for key, value in run.settings.items() if key not in defaults or defaults[key] != value
+    }
+    return {
+        "run": run,
+        "name": run.path.resolve().name,
+        "version": trainkit.__version__,
+        "verdict": verdict,
+        "figures": _figures(run),
+        "cards": _cards(verdict.findings),
+        "earlier_cards": _cards(verdict.earlier),
+        "fields": inspection.get("fields", []),
+        "classes": bars.class_bars(scanned or inspection.get("class_counts") or {}),
+        "scanned": bool(scanned),
+        "sweep": [(trial, _sweep_chart(trial)) for trial in run.details("overfit sweep").get("runs", [])],
+        "gradients": bars.gradient_bars(run.details("check_flow").get("parameters", [])),
+        "dead": bars.dead_bars(run.details("dead neurons").get("layers", []), blamed),
+        "alerts": [f for f in verdict.findings if f.step is not None and f.severity != "info"],
+        **_history(run, verdict),
+        "failures": [(failure, run.read(failure.path / SAMPLES)) for failure in _failures(run, verdict)],
+        "changed": changed,
+        "unchanged": {key: value for key, value in run.settings.items() if key not in changed},
+    }
+
+
+def _figures(run: Record) -> dict[str, str]:
+    """The last value of the few numbers that sum up a run."""
+    names = [name for name in ("step", "epoch", "loss", "val/loss", "val/accuracy") if name in run.series]
+    last = {name: run.series[name].last for name in names}
+    return {name: f"{value:,.0f}" if name in COUNTERS else short(value) for name, value in last.items()}
+
+
+def _cards(findings: Sequence[Finding]) -> list[Card]:
+    """The gravest first. A code that repeats must not crowd out the others."""
+    seen: Counter[tuple[str, str]] = Counter()
+    kept = []
+    for finding in sorted(findings, key=lambda f: (f.severity != "error", f.severity != "warning")):
+        seen[finding.code, finding.severity] += 1
+        if seen[finding.code, finding.severity] <= _MOST_OF_A_CODE:
+            kept.append(finding)
+    return [Card(*numbered) for numbered in enumerate(kept[:_MOST_FINDINGS], 1)]
+
+
+def _history(run: Record, verdict: Verdict) -> Json:
+    groups = panels(name for name in run.series if name not in COUNTERS)
+    # The loss leads, and many metrics of the user's must not push out those of the optimizer.
+    titles = sorted(groups, key=lambda title: (title != "loss", title not in ("accuracy", "grad_norm", "lr")))
+    end = max([run.step, *(finding.step for finding in verdict.findings if finding.step == run.step + 1)])
+    charts = [
+        line_chart(
+            title, {name: run.series[name] for name in groups[title]}, end, _NARROW if place else _WIDE
+        )
+        for place, title in enumerate(titles[:_MOST_CHARTS])
+    ]
+    return {"history": charts, "undrawn": titles[_MOST_CHARTS:]}
+
+
+def _sweep_chart(trial: Json) -> Chart:
+    losses = trial.get("losses", [])
+    return line_chart(sweep_title(trial), {"loss": Series.of(losses, 2 * _NARROW)}, len(losses), _NARROW)
+
+
+def _failures(run: Record, verdict: Verdict) -> list[Failure]:
+    """The one that ended the run, then the latest of the others."""
+    return sorted(reversed(run.failures), key=lambda failure: failure is not verdict.failure)[:_MOST_FAILURES]
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=_finalize,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "clip": _clip,
+        "plural": plural,
+        "setting": lambda value: value if isinstance(value, str) else json.dumps(value, default=str),
+        "short": lambda value, digits=3: short(number(value), digits),
+        "shown": terminal._shown,
+        "thousands": "{:,}".format,
+    }
+    return environment
+
+
+def _finalize(value: Any) -> Any:
+    """Every value passes through here, so no control character or lone surrogate reaches the page."""
+    if isinstance(value, float):
+        return f"{value:.2f}".rstrip("0").rstrip(".")  # a place in a chart; measurements come as text
+    return value if hasattr(value, "__html__") else terminal.printable("" if value is None else str(value))
+
+
+def _clip(value: Any, most: int = 2000) -> str:
+    """Drops the middle, since paths and tracebacks end in what matters."""
+    text = str(value)
+    return text if len(text) <= most else f"{text[: most // 3]}…{text[-(2 * most // 3) :]}"

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trainkit.findings import SettingsError
-from trainkit.history import read_lines
-from trainkit.report.series import COUNTERS, Series, collect, panels, wants_log
+from trainkit.report.series import COUNTERS, Series, collect, panels, read_log, wants_log
 from trainkit.report.terminal import printable
 from trainkit.run_folder import METRICS
 from trainkit.values import nearest
@@ -71,7 +70,7 @@ def _rows(history: Any) -> Iterable[Any]:
         path = Path(history) if Path(history).is_file() else Path(history, METRICS)
         if not path.is_file():
             raise SettingsError(f"{history} is not a run folder with a {METRICS}")
-        return read_lines(path)
+        return read_log(path)
     if isinstance(history, Mapping) or not isinstance(history, Iterable):
         raise SettingsError(
             f"history must be a trainer, a list of rows or a run folder, not {type(history).__name__}"

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,11 +36,11 @@ class Series:
     def of(cls, values: Sequence[Any], size: int) -> Series:
         """Values at steps 1, 2, 3 and so on."""
         series = cls(size)
-        series.add(range(1, len(values) + 1), values)
+        series.add(np.arange(1, len(values) + 1), values)
         return series
 
-    def add(self, steps: Iterable[float], values: Iterable[Any]) -> None:
-        new = np.column_stack([np.fromiter(steps, float), np.fromiter(map(number, values), float)])
+    def add(self, steps: NDArray[Any], values: Collection[Any]) -> None:
+        new = np.column_stack([steps, _numbers(values)])
         if not len(new):
             return
         finite = np.isfinite(new[:, 1])
@@ -68,23 +72,34 @@ class Series:
         order = np.lexsort((self.points[:, 1], buckets))
         firsts = np.flatnonzero(np.diff(buckets[order], prepend=-np.inf))
         lowest, highest = order[firsts], order[np.append(firsts[1:], len(order)) - 1]
-        self.points = self.points[np.unique([0, *lowest, *highest, len(order) - 1])]
+        self.points = self.points[np.unique(np.concatenate([lowest, highest, [0, len(order) - 1]]))]
 
 
 def collect(rows: Iterable[Any], size: int) -> dict[str, Series]:
     """A series for each name in the rows, in order of first appearance. A row with no step is numbered."""
     found: dict[str, Series] = {}
-    numbered = (
-        (step if math.isfinite(step := number(row.get("step", position))) else position, row)
-        for position, row in enumerate(rows, 1)
-        if isinstance(row, dict | Mapping)  # dict first, which is much the quicker test
-    )
-    while chunk := list(itertools.islice(numbered, _CHUNK)):
-        for name in dict.fromkeys(itertools.chain.from_iterable(row for _, row in chunk)):
-            having = [pair for pair in chunk if name in pair[1]]
+    remaining, seen = (row for row in rows if type(row) is dict or isinstance(row, Mapping)), 0
+    while chunk := list(itertools.islice(remaining, _CHUNK)):
+        steps = _numbers([row.get("step") for row in chunk])
+        steps = np.where(np.isfinite(steps), steps, seen + 1 + np.arange(len(chunk)))
+        seen += len(chunk)
+        for name, count in Counter(itertools.chain.from_iterable(chunk)).items():
+            having = slice(None) if count == len(chunk) else [name in row for row in chunk]
             series = found.setdefault(str(name), Series(size))
-            series.add([step for step, _ in having], [row[name] for _, row in having])
+            series.add(steps[having], [row[name] for row in chunk if name in row])
     return found
+
+
+def read_log(path: Path) -> Iterator[Any]:
+    """As `history.read_lines`, but it parses many lines at a time, which a million steps make worth while."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        while lines := file.readlines(1 << 18):
+            try:
+                yield from json.loads(b"[%b]" % b",".join(lines))
+            except ValueError:
+                for line in lines:
+                    with suppress(ValueError):
+                        yield json.loads(line)
 
 
 def panels(names: Iterable[str]) -> dict[str, list[str]]:
@@ -108,6 +123,13 @@ def number(value: Any) -> float:
         return float(value)
     except (TypeError, ValueError, OverflowError):
         return math.nan
+
+
+def _numbers(values: Collection[Any]) -> NDArray[np.float64]:
+    try:
+        return np.fromiter(values, float)
+    except (TypeError, ValueError, OverflowError):
+        return np.fromiter(map(number, values), float)
 
 
 def _sum_by(keys: NDArray[Any], rows: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -1,0 +1,110 @@
+"""The geometry of the page's line charts. SVG draws the lines and HTML sets the text, so both fit any width."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainkit.report.series import Points, Series, wants_log
+
+_TREND_POINTS, _MOST_DOTS, _MOST_DECADES = 150, 30, 16
+
+
+@dataclass(frozen=True)
+class Axis:
+    """`low` and `high` are exponents of ten on a logarithmic axis."""
+
+    low: float
+    high: float
+    log: bool = False
+
+    @classmethod
+    def around(cls, values: Any) -> Axis:
+        if not len(values):
+            return cls(0, 1)
+        if wants_log(values):
+            high = math.log10(values.max())
+            low = max(math.log10(values[values > 0].min()), high - _MOST_DECADES)
+            return cls(low - (high - low) / 20, high + (high - low) / 20, log=True)
+        low, high = float(values.min()), float(values.max())
+        if high - low <= max(abs(high) * 1e-9, 1e-300):  # constant, but for rounding
+            return cls(*sorted((0, 2 * high))) if abs(high) > 1e-290 else cls(0, 1)
+        return cls(0 if 0 <= low < high / 3 else low - (high - low) / 20, high + (high - low) / 20)
+
+    def place(self, value: Any) -> Any:
+        """From 0 to 100. What lies off the axis, as zero does on a logarithmic one, goes to its end."""
+        value = np.log10(np.maximum(value, 1e-320)) if self.log else value
+        return np.clip((value - self.low) / (self.high - self.low), 0, 1) * 100
+
+    def ticks(self, most: int = 5, whole: bool = False) -> list[tuple[float, str]]:
+        """The places and labels of round values."""
+        rough = max((self.high - self.low) / most, 1 if whole or self.log else 0)
+        unit = 10.0 ** math.floor(math.log10(rough))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+        values = [n * step for n in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
+        if self.log:
+            factors = (1, 3) if self.high - self.low < 2.5 else (1,)
+            values = [f * 10.0**power for power in (values[0] - step, *values) for f in factors]
+            values = [value for value in values if value and self.low <= math.log10(value) <= self.high]
+        return [(float(self.place(value)), short(value, 10)) for value in values]
+
+
+class Line(NamedTuple):
+    name: str
+    last: float
+    path: str
+    spread: str  # under a `path` that is a mean: every step, or each bucket's extremes
+    dots: str
+
+
+class Chart(NamedTuple):
+    title: str
+    x: Axis
+    y: Axis
+    lines: list[Line]
+    gaps: list[float]  # places where a value is not finite
+    non_finite: int
+
+    def places(self, steps: Iterable[int]) -> dict[float, int]:
+        """The steps that are on the chart, by place, less those that an earlier one would hide."""
+        visible = (step for step in sorted(steps, reverse=True) if self.x.low <= step <= self.x.high)
+        return dict(reversed({round(2 * float(self.x.place(step))) / 2: step for step in visible}.items()))
+
+
+def line_chart(title: str, curves: Mapping[str, Series], last_step: float, detail: int = 700) -> Chart:
+    """`detail` is about the chart's width in pixels."""
+    x = Axis(0, max(last_step, 1))
+    y = Axis.around(np.concatenate([series.points[:, 1] for series in curves.values()]))
+    lines = []
+    for name, series in curves.items():
+        drawn = Series(2 * detail)
+        drawn.add(*series.points.T)
+        path = _path(drawn.points, x, y, "L{:.0f} {:.0f}")
+        if series.count > 2 * _TREND_POINTS and len(series.points):
+            trend = _path(series.trend(_TREND_POINTS), x, y, "L{:.0f} {:.0f}")
+            lines.append(Line(name, series.last, trend, path, ""))
+        else:
+            dots = _path(series.points, x, y, "M{:.0f} {:.0f}h0") if len(series.points) <= _MOST_DOTS else ""
+            lines.append(Line(name, series.last, path, "", dots))
+    gaps = {round(float(x.place(step))) for series in curves.values() for step in series.gaps}
+    return Chart(title, x, y, lines, sorted(gaps), sum(series.non_finite for series in curves.values()))
+
+
+def short(value: float, digits: int = 4) -> str:
+    """Such as 0.25, 1e-5, 1500 and 20k."""
+    for size, suffix in ((1e6, "M"), (1e3, "k")):
+        if max(size, 1e4) <= abs(value) < size * 1e3:
+            return f"{value / size:.{digits}g}{suffix}"
+    text = f"{value:.{digits}g}" if 1e-3 <= abs(value) < 1e4 or not value else f"{value:.{digits - 1}e}"
+    mantissa, _, exponent = text.partition("e")
+    return f"{float(mantissa):.{digits}g}e{int(exponent)}" if exponent else text.replace("nan", "NaN")
+
+
+def _path(points: Points, x: Axis, y: Axis, command: str) -> str:
+    """In a box of 4000 by 1000."""
+    moves = "".join(map(command.format, 40 * x.place(points[:, 0]), 1000 - 10 * y.place(points[:, 1])))
+    return moves and f"M{moves[1:]}"

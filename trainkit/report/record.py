@@ -1,0 +1,88 @@
+"""What a run folder says. Any file may be missing, or cut short by a kill."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainkit import settings
+from trainkit.findings import Finding, SettingsError
+from trainkit.history import read_lines
+from trainkit.report.samples import SAMPLES
+from trainkit.report.series import collect, read_log
+from trainkit.report.status import STATUS
+from trainkit.run_folder import FINDINGS, METRICS, WEIGHTS
+from trainkit.state.checkpoints import Checkpoints
+from trainkit.values import infer
+
+Json = dict[str, Any]
+
+_POINTS = 1500  # a chart is at most about half as many pixels wide
+_FAILURE_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+
+
+class Failure(NamedTuple):
+    step: int
+    path: Path
+    facts: Json  # its failure.json
+
+
+class Record:
+    def __init__(self, path: Path) -> None:
+        if not path.is_dir():
+            raise SettingsError(f"{path} {'is not a folder' if path.exists() else 'does not exist'}")
+        if path.resolve().parent.name in ("checkpoints", "failures") and _FAILURE_NAME.fullmatch(path.name):
+            raise SettingsError(f"{path} is part of a run; name the run's own folder, {path.parent.parent}")
+        outputs = (METRICS, FINDINGS, "preflight.json")
+        if not settings.holds_settings(path) and not any((path / name).is_file() for name in outputs):
+            raise SettingsError(f"{path} is not a run folder: it has no config.yaml that trainkit wrote")
+        self.path = path
+        self.unreadable: list[str] = []
+        self.settings = self._settings()
+        self.status = self.read(path / STATUS)
+        self.preflight = self.read(path / "preflight.json")
+        self.samples = self.read(path / SAMPLES)
+        self.stages: list[Json] = self.preflight.get("stages", [])
+        self.findings = _findings(path / FINDINGS)
+        self.series = collect(read_log(path / METRICS), _POINTS)
+        self.step = int(self.series["step"].last) if "step" in self.series else 0
+        self.has_weights = (path / WEIGHTS).exists()
+        saved = Checkpoints(path).all()
+        # The log is the newest branch's, and other branches' checkpoints need not lie on it.
+        self.checkpoints = [checkpoint.step for checkpoint in saved if checkpoint.branch == saved[-1].branch]
+        self.failures = self._failures()
+
+    def details(self, stage: str) -> Json:
+        return next((found.get("details") or {} for found in self.stages if found.get("name") == stage), {})
+
+    def read(self, path: Path) -> Json:
+        with suppress(OSError, ValueError):
+            if isinstance(content := json.loads(path.read_bytes()), dict):
+                return content
+        if path.exists():
+            self.unreadable.append(path.relative_to(self.path).as_posix())
+        return {}
+
+    def _settings(self) -> Json:
+        try:
+            return {key: infer(value) for key, value in settings.from_file(self.path / "config.yaml").items()}
+        except SettingsError:
+            self.unreadable.append("config.yaml")
+            return {}
+
+    def _failures(self) -> list[Failure]:
+        """In order of step, then of attempt."""
+        names = ((_FAILURE_NAME.fullmatch(path.name), path) for path in self.path.glob("failures/step-*"))
+        ordered = sorted((int(name[1]), int(name[2] or 0), path) for name, path in names if name)
+        return [Failure(step, path, self.read(path / "failure.json")) for step, _, path in ordered]
+
+
+def _findings(path: Path) -> list[Finding]:
+    found = []
+    for line in read_lines(path):
+        with suppress(TypeError):
+            found.append(Finding.from_dict(line))
+    return found
