@@ -1,2 +1,176 @@
+"""The Babysitter: when it measures, and which alerts see the result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import asdict, replace
+from typing import Any
+
+from trainkit.babysitter import ranks
+from trainkit.babysitter.alert import Alert, found
+from trainkit.babysitter.curve import Curve
+from trainkit.babysitter.gradients import Explosion, StillLayers
+from trainkit.babysitter.leaks import GraphGrowth, MemoryGrowth
+from trainkit.babysitter.loader import Starvation
+from trainkit.babysitter.loss import Divergence, Jumps
+from trainkit.babysitter.notices import Notices
+from trainkit.babysitter.records import Measurement, record
+from trainkit.babysitter.stalls import BadSettings, Plateau, VanishedRate
+from trainkit.babysitter.units import DyingUnits
+from trainkit.babysitter.validation import ValidationGap
+from trainkit.callbacks import Run
+from trainkit.findings import Finding, SettingsError
+from trainkit.state.snapshot import program
+
+# The alerts look at the weights when they are recorded, but within these bounds, in steps.
+_CLOSEST_LOOKS, _FARTHEST_LOOKS = 10, 100
+
+
 class Babysitter:
-    def on_start(self, run): ...
+    """A callback that watches the run, and says once what goes wrong, since when, and how to go back.
+
+    `frequency` times an epoch it records each parameter's gradient and update, and memory, to TensorBoard.
+    It never changes the run.
+    """
+
+    def __init__(self, frequency: int = 10) -> None:
+        if isinstance(frequency, bool) or not isinstance(frequency, int) or frequency < 1:
+            raise SettingsError(
+                f"the Babysitter's frequency must be a whole number from 1, not {frequency!r}"
+            )
+        self.frequency = frequency
+        self._forget()
+
+    def on_start(self, run: Run) -> None:
+        if run.step != self._step:  # what it remembers is of another run
+            self._forget()
+        self._step, self._working = run.step, True
+        self._next_record = self._record_after(run, run.step)
+        self._next_look = min(self._next_look, run.step + _FARTHEST_LOOKS)
+        self._measurement: Measurement | None = None
+        self._fingerprint: ranks.Fingerprint = {}
+        self._local_findings: list[Finding] = []
+        # These are about the process rather than the run, so each rank has its own and none is saved.
+        self._local: list[Alert] = [GraphGrowth(self._roots), MemoryGrowth(self._roots), Starvation()]
+        if run.is_main:
+            self._safely(run, self._notices.recall)
+
+    def before_update(self, run: Run) -> None:
+        if run.step >= self._next_record or run.step >= self._next_look:
+            self._safely(run, self._measure)
+
+    def on_step(self, run: Run, metrics: Mapping[str, Any]) -> None:
+        self._step = step = run.step
+        if run.is_main:
+            self._safely(run, self._follow, metrics)
+        recording = step >= self._next_record
+        looking = step >= self._next_look or (recording and step - self._looked_at >= _CLOSEST_LOOKS)
+        if recording or looking:
+            self._safely(run, self._examine, recording, looking, metrics.get("grad_scale", 1.0))
+        if recording:
+            self._next_record = self._record_after(run, step)
+        if looking:
+            # Whether a rank gets here depends on the step alone, even if it has stood down.
+            shares = run._cluster.gather((self._fingerprint, self._local_findings))
+            self._fingerprint, self._local_findings = {}, []
+            if run.is_main:
+                self._safely(run, self._compare, shares)
+            self._looked_at, self._next_look = step, step + _FARTHEST_LOOKS
+
+    def on_validation(self, run: Run, metrics: Mapping[str, Any]) -> None:
+        if run.is_main:
+            self._safely(run, self._validated, metrics)
+
+    def state_dict(self) -> dict[str, Any]:
+        schedule = {"step": self._step, "looked_at": self._looked_at, "next_look": self._next_look}
+        return schedule | {name: asdict(part) for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._forget()
+        self._step, self._looked_at, self._next_look = state["step"], state["looked_at"], state["next_look"]
+        for name, part in self._parts().items():  # another version may have saved other fields
+            vars(part).update(
+                {key: deepcopy(v) for key, v in state.get(name, {}).items() if key in vars(part)}
+            )
+
+    def _forget(self) -> None:
+        self._step = self._looked_at = self._next_look = 0
+        self._curve, self._notices = Curve(), Notices()
+        self._jumps, self._divergence = Jumps(), Divergence()
+        # Causes come before their symptoms, since the first to speak gives the warning.
+        self._alerts = [
+            VanishedRate(), BadSettings(), DyingUnits(), StillLayers(), self._divergence, Explosion(),
+            Plateau(), ValidationGap(),
+        ]  # fmt: skip
+
+    def _parts(self) -> dict[str, Any]:
+        return {
+            type(part).__name__: part for part in (self._curve, self._notices, self._jumps, *self._alerts)
+        }
+
+    def _record_after(self, run: Run, step: int) -> int:
+        epoch = run.steps_per_epoch or (100 if step < 1000 else 1000)
+        return -(-(step * self.frequency // epoch + 1) * epoch // self.frequency)
+
+    def _roots(self, run: Run) -> Mapping[str, Any]:
+        """The user's objects, in which to look for what holds memory."""
+        assert run._step is not None
+        return {name: root for name, root in program(run._step).items() if name != "optimizer"}
+
+    def _safely(self, run: Run, work: Callable[..., None], *arguments: Any) -> None:
+        if not self._working:
+            return
+        try:
+            work(run, *arguments)
+        except Exception as error:
+            self._working, self._measurement = False, None
+            run.report(stood_down(run.step, error))
+
+    def _measure(self, run: Run) -> None:
+        self._measurement = Measurement(run.model, run.optimizer)
+
+    def _follow(self, run: Run, metrics: Mapping[str, Any]) -> None:
+        curve, loss = self._curve, metrics.get("loss")
+        curve.add(run.step, loss, metrics["grad_norm"], metrics["lr"])
+        if loss is not None and (
+            finding := self._divergence.on_step(run, curve, loss) or self._jumps.on_step(run, curve, loss)
+        ):
+            self._notices.give(run, finding)
+
+    def _examine(self, run: Run, recording: bool, looking: bool, grad_scale: float) -> None:
+        assert self._measurement is not None
+        weights, self._measurement = self._measurement.finish(grad_scale), None
+        if recording and run.is_main:
+            record(run, weights)
+        if not looking:
+            return
+        if run._cluster.size > 1:
+            self._fingerprint = ranks.fingerprint(weights)
+        self._local_findings = [f for alert in self._local if (f := alert.on_look(run, self._curve, weights))]
+        if run.is_main:
+            self._notices.follow(run, self._curve)
+            for alert in self._alerts:
+                self._notices.give(run, alert.on_look(run, self._curve, weights))
+
+    def _compare(self, run: Run, shares: list[tuple[ranks.Fingerprint, list[Finding]]]) -> None:
+        self._notices.give(run, ranks.drift([fingerprint for fingerprint, _ in shares], self._looked_at))
+        for rank, (_, findings) in enumerate(shares):
+            for finding in findings:
+                message = f"{finding.message} (Seen on rank {rank}.)" if rank else finding.message
+                self._notices.give(run, replace(finding, message=message))
+
+    def _validated(self, run: Run, metrics: Mapping[str, Any]) -> None:
+        for alert in self._alerts:
+            self._notices.give(run, alert.on_validation(run, self._curve, metrics))
+
+
+def stood_down(step: int, error: Exception) -> Finding:
+    return found(
+        code="babysitter-stood-down",
+        severity="info",
+        began=step,
+        message=f"The Babysitter met an error of its own at step {step}, so training goes on unwatched: "
+        f"{type(error).__name__}: {error}",
+        help="The run is not affected. Please report this to trainkit.",
+    )

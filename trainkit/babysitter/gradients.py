@@ -1,0 +1,162 @@
+"""Gradients that explode or vanish, and layers that stop updating."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from torch import nn
+
+from trainkit.babysitter.alert import Alert, found, listed
+from trainkit.babysitter.curve import BLOCK, Curve, Trend, extend
+from trainkit.babysitter.records import Weight
+from trainkit.callbacks import Run
+from trainkit.findings import Finding
+
+_GROWTH, _LARGE = 100.0, 100.0
+_VANISHED = 1e-6  # of the strongest layer's gradient
+_LOOKS, _STEPS = 4, 40  # for which a layer must stand still
+
+_REASONS = {
+    "none": ("no gradient reaches it", "Look for a detach, a no_grad or a branch that is no longer taken."),
+    "zero": ("its gradient is exactly zero", "Look for a factor or a mask that has become zero."),
+    "dropped": ("it was replaced, and the optimizer holds the old tensor", "Give the optimizer the new one."),
+    "rounded": ("its updates are lost in rounding", "Keep the weights in float32, and use mixed precision."),
+    "rate": ("its group's learning rate is 0", "If that is not meant, check the scheduler."),
+}
+
+
+@dataclass
+class Explosion(Alert):
+    norms: Trend = field(default_factory=list)  # the gradient's norm, while it was in order
+
+    def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
+        if len(curve.norms) < BLOCK:
+            self.norms = [[run.step, max(curve.norms)]]
+            return None
+        now = median(curve.norms[-2 * BLOCK :])
+        # The start counts for ever, since a converged run's gradient is small and may rightly come back.
+        usual = max(self.norms[0][1], *(norm for _, norm in self.norms[-3:])) if self.norms else now
+        line = max(_GROWTH * usual, _LARGE)
+        if now <= line or usual == 0:
+            # A loss that sharpens as it falls has a growing gradient. One that does not fall has no excuse.
+            if not self.norms or now < usual or curve.level <= curve.best:
+                first = self.norms[:1]
+                extend(self.norms, run.step, now)
+                self.norms[:1] = first or self.norms[:1]
+            return None
+        ago = next((i for i, norm in enumerate(reversed(curve.norms)) if norm <= 10 * usual), None)
+        began = self.norms[-1][0] if ago is None else min(run.step - ago + 1, run.step)
+        worst = max(weights, key=lambda weight: weight.grad_norm or 0)
+        return found(
+            code="gradient-exploded",
+            severity="warning",
+            began=began,
+            message=f"The gradient has exploded since step {began:.0f}: its norm has grown from {usual:.3g} to "
+            f"{now:.3g}, most of all in {worst.name}.{curve.jump_before(int(began))}",
+            help="Clip the gradient or lower the learning rate, and look for a division by a shrinking value.",
+            where=[worst.name],
+            grad_norm=now,
+            threshold=line,
+        )
+
+
+@dataclass
+class StillLayers(Alert):
+    """Weight matrices that stand still while the loss has a gradient."""
+
+    moved: dict[str, int] = field(default_factory=dict)  # the last look at which each was updated
+    missed: dict[str, int] = field(default_factory=dict)  # the looks since then
+    sometimes: list[str] = field(default_factory=list)  # those that have paused before, as experts do
+
+    def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
+        matrices = [w for w in weights if w.is_matrix and (w.group or w.name in self.moved)]
+        strongest = max((w.grad_rms for w in matrices), default=0.0)
+        if not strongest or not any(w.setting("lr") for w in matrices):
+            return None
+        still: dict[str, list[Weight]] = {}
+        for weight in matrices:
+            if reason := _why_still(weight, strongest):
+                self.missed[weight.name] = self.missed.get(weight.name, 0) + 1
+                if self.missed[weight.name] >= _LOOKS and run.step - self.moved.get(weight.name, 0) >= _STEPS:
+                    still.setdefault(reason, []).append(weight)
+                continue
+            if self.missed.pop(weight.name, 0) and weight.name in self.moved.keys() - self.sometimes:
+                self.sometimes.append(weight.name)
+            self.moved[weight.name] = run.step
+        if "vanished" in still:
+            return self._vanished(curve, still["vanished"], strongest)
+        for reason, group in still.items():
+            # Preflight speaks for what has never moved, but it runs too few steps to see rounding.
+            if group := [w for w in group if w.name in self.moved or reason == "rounded"]:
+                return self._stopped(run, reason, group, matrices)
+        return None
+
+    def _vanished(self, curve: Curve, group: Sequence[Weight], strongest: float) -> Finding | None:
+        began = self._began(group)
+        ratio = max(w.grad_rms for w in group) / strongest
+        # A layer whose work is done has a tiny gradient too, though not a billion times smaller.
+        if not (curve.stuck or curve.set_back or ratio < _VANISHED / 1000):
+            return None
+        return found(
+            code="gradient-vanished",
+            severity="warning",
+            began=began,
+            message=f"Since step {began} the gradient vanishes before it reaches "
+            f"{listed(w.layer for w in reversed(group))}: it is {ratio:.1e} of the strongest layer's."
+            f"{curve.jump_before(began)}",
+            help="Look for saturated activations after that layer. Residual connections and normalisation help.",
+            where=[w.layer for w in reversed(group)],
+            relative_gradient=ratio,
+            threshold=_VANISHED,
+        )
+
+    def _stopped(
+        self, run: Run, reason: str, group: Sequence[Weight], matrices: Sequence[Weight]
+    ) -> Finding | None:
+        began, (cause, advice) = self._began(group), _REASONS[reason]
+        if reason in ("none", "zero"):
+            if run.step - began < min(run.steps_per_epoch or 0, began):  # its task's turn may come again
+                return None
+            names = {w.name for w in group}
+            # A head or an expert may rightly fall idle. The layer that reads the input may not.
+            trunk = matrices[0].name in names or 2 * len(group) > len(matrices)
+            wrong = trunk and names.isdisjoint(self.sometimes) and not _routed(run.model, names, matrices)
+        else:
+            wrong = reason != "rate"
+        stopped: dict[str, Any] = {
+            "began": began,
+            "message": f"{listed(w.layer for w in reversed(group))} stopped updating at about step {began}, "
+            f"because {cause}.",
+            "help": advice,
+            "where": [w.layer for w in reversed(group)],
+            "steps_without_update": run.step - began + 1,
+        }
+        if wrong:
+            return found(code="layer-stopped", severity="warning", **stopped)
+        return found(code="layer-idle", severity="info", **stopped)
+
+    def _began(self, group: Sequence[Weight]) -> int:
+        return min(self.moved.get(weight.name, 0) for weight in group) + 1
+
+
+def _why_still(weight: Weight, strongest: float) -> str | None:
+    if weight.group is None:
+        return "dropped"
+    if not weight.grad_norm:
+        return "none" if weight.grad_norm is None else "zero"
+    if weight.grad_rms < _VANISHED * strongest:
+        return "vanished"
+    if weight.update_norm == 0 and "lr" in weight.group and not weight.setting("lr"):
+        return "rate"
+    return "rounded" if weight.update_norm == 0 and weight.tensor.element_size() < 4 else None
+
+
+def _routed(model: nn.Module, still: set[str], matrices: Sequence[Weight]) -> bool:
+    """Whether all lie in lists or dicts of modules, as experts and the inputs of several tasks do."""
+    lists = tuple(
+        f"{name}." for name, m in model.named_modules() if isinstance(m, nn.ModuleList | nn.ModuleDict)
+    )
+    return all(name.startswith(lists) for name in still)

@@ -1,0 +1,179 @@
+"""Autograd graphs and memory that grow from step to step."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice, pairwise
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from trainkit.babysitter.alert import Alert, found, listed
+from trainkit.babysitter.curve import Curve, Trend, extend
+from trainkit.babysitter.records import Weight
+from trainkit.callbacks import Run
+from trainkit.findings import Finding
+from trainkit.memory import device_memory, format_bytes, read_memory, resident_bytes
+from trainkit.state.objects import reachable
+
+Roots = Callable[[Run], Mapping[str, Any]]
+
+_MOST_OBJECTS, _MOST_NODES = 100_000, 1_000_000
+_LONG = 32  # a container of this many items is judged by its last
+_GROWING_STEPS = 50
+_LEAST_GROWTH = 128 << 20
+_FROM_FIRST_INDEX = re.compile(r"\[\d+\].*")
+
+
+@dataclass
+class GraphGrowth(Alert):
+    """Searching the program's objects is slow, so it is done ever more rarely unless something has grown."""
+
+    roots: Roots
+    due: float = 10
+    searched_at: int = 0
+    growing: dict[str, list[int]] = field(default_factory=dict)  # holder -> first step, nodes then, nodes now
+
+    def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
+        if run.step < self.due:
+            return None
+        before, self.growing, suspects = self.growing, {}, []
+        for holder, nodes in graph_holders(self.roots(run)).items():
+            first_step, first_nodes, last_nodes = before.get(holder, (run.step, nodes, nodes))
+            if nodes - last_nodes >= run.step - self.searched_at:  # a node for each step, at least
+                self.growing[holder] = [first_step, first_nodes, nodes]
+                suspects.append(holder)
+            else:
+                self.growing[holder] = [run.step, nodes, nodes]
+        again, self.searched_at = bool(self.growing.keys() - before.keys() or suspects), run.step
+        self.due = run.step + (0 if again else min(run.step, 2000))
+        # Twice in a row, so that a state which merely has a larger graph this time does not count.
+        leaking = [
+            h for h in suspects if before[h][2] > before[h][1] and run.step - before[h][0] >= _GROWING_STEPS
+        ]
+        if not leaking:
+            return None
+        self.due = math.inf
+        first_step, first_nodes, nodes = self.growing[leaking[0]]
+        rate = (nodes - first_nodes) / (run.step - first_step)
+        began = max(1, round(run.step - nodes / rate) + 1)
+        return found(
+            code="graph-growing",
+            severity="warning",
+            began=began,
+            message=f"Tensors that still carry their autograd graph pile up in {listed(leaking)}, so every "
+            f"step's graph since step {began} stays alive and memory grows.",
+            help="Keep `value.item()` or `value.detach()` there, not the tensor itself.",
+            where=leaking,
+            graph_nodes=nodes,
+            nodes_per_step=rate,
+        )
+
+
+@dataclass
+class MemoryGrowth(Alert):
+    roots: Roots
+    used: dict[str, Trend] = field(default_factory=dict)
+    done: bool = False
+
+    def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
+        if self.done:
+            return None
+        devices = {device.name: device for device in device_memory()}
+        for name, used in {
+            "process": resident_bytes(),
+            **{n: d.allocated for n, d in devices.items()},
+        }.items():
+            extend(trend := self.used.setdefault(name, []), run.step, used)
+            if trend[-1][0] != run.step or not (span := _steady_growth(trend)):
+                continue
+            (began, before), (_, now) = span
+            rate = (now - before) / (run.step - began)
+            left = devices[name].total - now if name in devices else read_memory().available
+            runs_out = run.total_steps is not None and left < rate * (run.total_steps - run.step)
+            # Caches fill during the first epoch, and buffers of experience for much longer.
+            if began <= (run.steps_per_epoch or 0) and not runs_out:
+                continue
+            self.done = True
+            began = _growing_since(trend, began, rate)
+            holders = [h for h, size in tensor_holders(self.roots(run)).items() if size >= (now - before) / 2]
+            return found(
+                code="memory-growing",
+                severity="warning" if run.epoch > 1 or (holders and runs_out) else "info",
+                began=began,
+                message=f"The memory in use ({name}) has grown by {format_bytes(rate)} a step since step "
+                f"{began:.0f}, to {format_bytes(now)}, and at that rate runs out in {left / rate:,.0f} steps."
+                + (f" Tensors pile up in {listed(holders)}." if holders else ""),
+                help="Look for a list or a cache that gains an entry at every step.",
+                where=holders,
+                grown=format_bytes(now - before),
+                threshold=format_bytes(max(_LEAST_GROWTH, before / 10)),
+            )
+        return None
+
+
+def graph_holders(roots: Mapping[str, Any]) -> Counter[str]:
+    """How many nodes of autograd graphs each attribute or container keeps alive."""
+    nodes: Counter[str] = Counter()
+    seen: dict[str, set[Any]] = {}
+    for holder, tensor, copies in _held_tensors(roots):
+        known = seen.setdefault(holder, set())
+        before, waiting = len(known), [tensor.grad_fn]
+        while waiting and len(known) < _MOST_NODES:
+            if (node := waiting.pop()) is not None and node not in known:
+                known.add(node)
+                waiting.extend(parent for parent, _ in node.next_functions)
+        nodes[holder] += (len(known) - before) * copies
+    return +nodes
+
+
+def tensor_holders(roots: Mapping[str, Any]) -> Counter[str]:
+    """The bytes in each long container of tensors."""
+    sizes: Counter[str] = Counter()
+    for holder, tensor, copies in _held_tensors(roots):
+        if copies > 1 and not is_lazy(tensor):
+            sizes[holder] += tensor.numel() * tensor.element_size() * copies
+    return sizes
+
+
+def _held_tensors(roots: Mapping[str, Any]) -> Iterator[tuple[str, Tensor, int]]:
+    """Each tensor's holder, the tensor, and how many like it the holder has."""
+    covered: set[str] = set()
+    for path, value in islice(reachable(roots), _MOST_OBJECTS):
+        holder = _FROM_FIRST_INDEX.sub("", path)
+        if isinstance(value, deque) and value.maxlen is not None:  # it cannot grow for long
+            covered.add(holder)
+        elif isinstance(value, list | deque | dict) and len(value) >= _LONG and _is_log(value):
+            last = next(reversed(value.values() if isinstance(value, dict) else value))
+            if holder not in covered:
+                inside = islice(reachable({"": last}), _LONG)
+                yield from ((holder, item, len(value)) for _, item in inside if isinstance(item, Tensor))
+            covered.add(holder)
+        elif isinstance(value, Tensor) and holder not in covered:
+            yield holder, value, 1
+
+
+def _is_log(container: Any) -> bool:
+    return not isinstance(container, dict) or isinstance(next(reversed(container)), int)
+
+
+def _steady_growth(trend: Trend) -> tuple[list[float], list[float]] | None:
+    """The ends of the trend's latter half, if it has grown much in that, and in each quarter of it."""
+    half = [point for point in trend if point[0] >= (trend[0][0] + trend[-1][0]) / 2]
+    if len(half) < 5 or (grown := half[-1][1] - half[0][1]) < max(_LEAST_GROWTH, half[0][1] / 10):
+        return None
+    marks = [half[i * (len(half) - 1) // 4][1] for i in range(5)]
+    return (half[0], half[-1]) if all(b - a > grown / 10 for a, b in pairwise(marks)) else None
+
+
+def _growing_since(trend: Trend, step: float, rate: float) -> float:
+    """Goes back from `step` for as long as memory grew at half of `rate` or more."""
+    for (earlier, less), (later, more) in reversed(list(pairwise(trend))):
+        if later == step and more - less >= rate * (later - earlier) / 2:
+            step = earlier
+    return step

@@ -1,0 +1,45 @@
+"""A loader that keeps the step waiting."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from trainkit.babysitter.alert import Alert, found
+from trainkit.babysitter.curve import Curve
+from trainkit.babysitter.records import Weight
+from trainkit.callbacks import Run
+from trainkit.findings import Finding
+
+_SPANS = 4
+# The share of the time, and the seconds a step. A tiny model waits for any loader, but never for long.
+_NOTICEABLE, _SEVERE = (0.5, 0.005), (0.9, 0.1)
+
+
+@dataclass
+class Starvation(Alert):
+    marks: list[tuple[int, float, float]] = field(default_factory=list)  # step, clock, seconds of loading
+
+    def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
+        self.marks = [*self.marks[-_SPANS:], (run.step, time.perf_counter(), run._load_seconds)]
+        if len(self.marks) <= _SPANS:
+            return None
+        spans = [[b - a for a, b in zip(*self.marks[i : i + 2], strict=True)] for i in range(_SPANS)]
+        # The best of the spans counts, so that a hiccup of the disk or a busy moment does not.
+        share = min(loading / seconds for _, seconds, loading in spans)
+        wait = min(loading / steps for steps, _, loading in spans)
+        if share < _NOTICEABLE[0] or wait < _NOTICEABLE[1]:
+            return None
+        severe, began = share >= _SEVERE[0] and wait >= _SEVERE[1], self.marks[0][0]
+        return found(
+            code="loader-starves-step",
+            severity="warning" if severe else "info",
+            began=began,
+            message=f"The data loader is the bottleneck: since step {began}, each step has waited "
+            f"{wait * 1000:.0f} ms or more for its batch, which is {share:.0%} of the time.",
+            help="Raise the DataLoader's num_workers, or decode and resize the data once, ahead of training.",
+            where=["train_loader"],
+            share_of_time=share,
+            threshold=(_SEVERE if severe else _NOTICEABLE)[0],
+        )

@@ -1,0 +1,48 @@
+"""Ranks whose weights have drifted apart."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from trainkit.babysitter.alert import found, listed
+from trainkit.babysitter.records import Weight
+from trainkit.findings import Finding
+
+Fingerprint = dict[str, tuple[float, float]]
+
+_TOLERANCE = 1e-4  # DDP keeps the weights equal bit for bit, but unlike machines may round differently
+
+
+def fingerprint(weights: Sequence[Weight]) -> Fingerprint:
+    return {weight.name: (weight.norm, weight.total) for weight in weights}
+
+
+def drift(fingerprints: Sequence[Fingerprint], agreed_at: int) -> Finding | None:
+    """Compares each rank with rank 0. They were last compared after step `agreed_at`."""
+    ours = fingerprints[0]
+    apart = [
+        (rank, name, gap)
+        for rank, theirs in enumerate(fingerprints)
+        for name in ours
+        if name in theirs and (gap := _gap(ours[name], theirs[name])) > _TOLERANCE
+    ]
+    if not apart:
+        return None
+    ranks, names, gaps = zip(*apart, strict=True)
+    return found(
+        code="ranks-drifted",
+        severity="warning",
+        began=agreed_at + 1,
+        message=f"The ranks' weights have drifted apart since step {agreed_at + 1} at the earliest: "
+        f"{listed(names)} on rank {listed(map(str, ranks))} no longer match rank 0's.",
+        help="Every rank must change weights, gradients and learning rates alike: look for `if run.is_main`, "
+        "or an edit that depends on the rank's own batch.",
+        where=names,
+        relative_difference=max(gaps),
+        threshold=_TOLERANCE,
+    )
+
+
+def _gap(ours: tuple[float, float], theirs: tuple[float, float]) -> float:
+    return math.dist(ours, theirs) / (max(ours[0], theirs[0]) or 1)

@@ -1,0 +1,185 @@
+"""Measures every trainable parameter around one update, with one transfer from the accelerator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from trainkit.callbacks import Run
+from trainkit.memory import device_memory, resident_bytes
+
+_SAMPLED_IN_ALL = 1 << 22  # elements behind the two ratios, so that their copies take tens of MiB at most
+_SAMPLED_EACH = 1 << 16
+# In these, the first axis of each parameter counts output units.
+_UNIT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+
+class Weight(NamedTuple):
+    """One parameter in one update. A ratio that is undefined, as for weights that are all zero, is NaN."""
+
+    name: str
+    tensor: Tensor
+    group: dict[str, Any] | None  # the optimizer's group that holds it
+    norm: float  # after the update
+    total: float  # the sum of the sampled magnitudes, likewise
+    grad_norm: float | None
+    grad_to_weight: float  # the mean of |grad / param|
+    update_norm: float
+    update_to_weight: float
+    active: np.ndarray | None  # for each output unit, whether it got any gradient
+
+    @property
+    def layer(self) -> str:
+        return self.name.rpartition(".")[0] or self.name
+
+    @property
+    def is_matrix(self) -> bool:
+        """Biases and scales may rightly be zero or get no gradient, so alerts judge by the others."""
+        return self.tensor.ndim > 1
+
+    @property
+    def grad_rms(self) -> float:
+        return (self.grad_norm or 0.0) / math.sqrt(self.tensor.numel())
+
+    def setting(self, key: str) -> float:
+        return float((self.group or {}).get(key) or 0)
+
+
+class Measurement:
+    """Make it before the update, and `finish` it afterwards."""
+
+    @torch.no_grad()
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self._groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        self._named = trainable(model, optimizer)
+        tensors = list(self._named.values())
+        if not tensors:
+            return
+        self._device = tensors[0].device
+        self._quota = min(_SAMPLED_EACH, max(64, _SAMPLED_IN_ALL // len(tensors)))
+        # A sparse gradient is compared with the rows that it touches.
+        sparse = {
+            i: p.grad.coalesce() for i, p in enumerate(tensors) if p.grad is not None and p.grad.is_sparse
+        }
+        self._rows = {i: tuple(grad.indices()) for i, grad in sparse.items()}
+        self._had_grad = [p.grad is not None for p in tensors]
+        grads = [
+            sparse[i].values() if i in sparse else p.new_zeros(()).expand_as(p) if p.grad is None else p.grad
+            for i, p in enumerate(tensors)
+        ]
+        samples = self._sample_weights()
+        self._sizes = [len(sample) for sample in samples]
+        self._before = self._join(samples)
+        nonzero = self._before != 0
+        ratios = torch.where(nonzero, self._join([self._sample(grad) for grad in grads]) / self._before, 0)
+        self._parts = [
+            *torch._foreach_norm(
+                [g if has else g.new_zeros(1) for g, has in zip(grads, self._had_grad, strict=True)]
+            ),
+            *self._norms(ratios, 1),
+            *self._norms(nonzero.to(ratios.dtype), 1),
+            *self._norms(self._before, 2),
+        ]
+        owned = {
+            id(p) for m in model.modules() if isinstance(m, _UNIT_LAYERS) for p in m._parameters.values()
+        }
+        self._units = {
+            i: _per_unit(grads[i]) != 0
+            for i, p in enumerate(tensors)
+            if id(p) in owned and self._had_grad[i] and i not in sparse and p.ndim
+        }
+
+    @torch.no_grad()
+    def finish(self, grad_scale: float = 1.0) -> list[Weight]:
+        """`grad_scale` is the factor by which the gradients were too large."""
+        if not self._named:
+            return []
+        after = self._join(self._sample_weights())
+        scalars = [
+            *self._parts,
+            *self._norms(after - self._before, 2),
+            *torch._foreach_norm(list(self._named.values())),
+            *self._norms(after, 1),
+        ]
+        stacked = torch.stack([scalar.to(self._device) for scalar in scalars])
+        fetched = self._join([stacked, *self._units.values()]).cpu().numpy()  # the one host synchronisation
+        ends = np.cumsum([len(scalars), *map(len, self._units.values())]).tolist()
+        active = {i: fetched[a:b] != 0 for i, a, b in zip(self._units, ends, ends[1:], strict=False)}
+        rows = fetched[: len(scalars)].reshape(-1, len(self._named)).T.tolist()
+        weights = []
+        for i, (name, tensor) in enumerate(self._named.items()):
+            grad_norm, ratio_sum, nonzero, norm_before, update, norm, total = rows[i]
+            has_grad = self._had_grad[i]
+            weight = Weight(
+                name=name,
+                tensor=tensor,
+                group=self._groups.get(id(tensor)),
+                norm=norm,
+                total=total,
+                grad_norm=grad_norm / grad_scale if has_grad else None,
+                grad_to_weight=ratio_sum / nonzero / grad_scale if has_grad and nonzero else math.nan,
+                update_norm=update,
+                update_to_weight=update / norm_before if norm_before else math.nan,
+                active=active.get(i),
+            )
+            weights.append(weight)
+        return weights
+
+    def _sample_weights(self) -> list[Tensor]:
+        tensors = enumerate(self._named.values())
+        return [self._sample(p[self._rows[i]] if i in self._rows else p) for i, p in tensors]
+
+    def _sample(self, tensor: Tensor) -> Tensor:
+        """All elements, or an evenly spread sample of a large tensor."""
+        flat = tensor.reshape(-1)
+        if (size := flat.numel()) > self._quota:
+            stride = -(-size // self._quota)
+            while math.gcd(stride, size) > 1:  # or it would visit the same few columns of every row
+                stride += 1
+            flat = flat[::stride] if tensor.is_contiguous() else flat[::stride].clone()
+        return torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
+
+    def _join(self, tensors: Sequence[Tensor]) -> Tensor:
+        joined = torch.cat([tensor.to(self._device) for tensor in tensors])
+        return joined if joined.dtype == torch.float64 else joined.float()
+
+    def _norms(self, joined: Tensor, order: int) -> Sequence[Tensor]:
+        return torch._foreach_norm(joined.split_with_sizes(self._sizes), order)
+
+
+def trainable(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """The model's parameters by name, then those that only the optimizer holds."""
+    named: dict[str, Tensor] = {
+        name.replace("_orig_mod.", ""): parameter for name, parameter in model.named_parameters()
+    }
+    inside = set(map(id, named.values()))
+    for g, group in enumerate(optimizer.param_groups):
+        named |= {f"param_groups[{g}][{i}]": p for i, p in enumerate(group["params"]) if id(p) not in inside}
+    return {name: p for name, p in named.items() if p.requires_grad and not is_lazy(p) and p.numel()}
+
+
+def record(run: Run, weights: Sequence[Weight]) -> None:
+    values = {tag: value for tag, value in _scalars(weights) if value is not None and math.isfinite(value)}
+    run.log(values, run.step)
+
+
+def _scalars(weights: Sequence[Weight]) -> Iterator[tuple[str, float | None]]:
+    for weight in weights:
+        yield f"grad_to_weight/{weight.name}", weight.grad_to_weight
+        yield f"grad_norm/{weight.name}", weight.grad_norm
+        yield f"update_to_weight/{weight.name}", weight.update_to_weight
+    yield "memory/process_MiB", resident_bytes() / 2**20
+    for device in device_memory():
+        if device.cached:  # the others belong to other ranks
+            yield f"memory/{device.name}_allocated_MiB", device.allocated / 2**20
+            yield f"memory/{device.name}_cached_MiB", device.cached / 2**20
+
+
+def _per_unit(grad: Tensor) -> Tensor:
+    return grad if grad.ndim == 1 else torch.linalg.vector_norm(grad, dim=tuple(range(1, grad.ndim)))

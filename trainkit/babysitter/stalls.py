@@ -1,0 +1,153 @@
+"""A run that makes no progress. That alone is only worth knowing; a measured cause makes it a warning."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from trainkit.babysitter.alert import Alert, found
+from trainkit.babysitter.curve import Curve, last_below, since
+from trainkit.babysitter.records import Weight
+from trainkit.callbacks import Run
+from trainkit.findings import Finding
+
+_FLAT_STEPS = 500
+_TOO_LARGE, _TOO_SMALL = 0.5, 1e-6  # of an update, relative to the weights
+_DECAYED = 0.25  # of a layer's first norm
+_NEGLIGIBLE = 1e-3  # of the peak learning rate
+
+
+@dataclass
+class BadSettings(Alert):
+    """Says why the loss is stuck, where the optimizer's settings are the reason."""
+
+    first_norms: dict[str, float] = field(default_factory=dict)
+    typical_update: float = 0.0  # the median over layers, at its highest
+    largest_update: float = 0.0
+
+    def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
+        matrices = [w for w in weights if w.is_matrix and w.group and math.isfinite(w.update_to_weight)]
+        if matrices:
+            updates = [w.update_to_weight for w in matrices]
+            self.typical_update = max(self.typical_update, median(updates))
+            self.largest_update = max(self.largest_update, *updates)
+            self.first_norms = self.first_norms or {w.name: w.norm for w in matrices}
+        return self._explain(curve, matrices) if curve.stuck else None
+
+    def _explain(self, curve: Curve, matrices: Sequence[Weight]) -> Finding | None:
+        began, state = _stuck_since(curve), _stuck_state(curve)
+        decaying = [w for w in matrices if w.setting("weight_decay") and self.first_norms.get(w.name)]
+        kept = median([w.norm / self.first_norms[w.name] for w in decaying] or [1])
+        if kept < _DECAYED:
+            decay = max(w.setting("weight_decay") for w in decaying)
+            return found(
+                code="weights-decayed",
+                severity="warning",
+                began=began,
+                message=f"{state}: a weight decay of {decay:.3g} outweighs the gradient, and has shrunk the "
+                f"weights to {kept:.1%} of their size.",
+                help="Lower weight_decay.",
+                where=[w.layer for w in decaying],
+                weight_norm_kept=kept,
+                threshold=_DECAYED,
+            )
+        if self.typical_update > _TOO_LARGE:
+            return found(
+                code="updates-too-large",
+                severity="warning",
+                began=began,
+                message=f"{state}: the learning rate ({curve.peak_rate:.3g}) is too high. One update changed "
+                f"a typical layer by {self.typical_update:.0%} of its size.",
+                help="Lower the learning rate tenfold or more, and start again.",
+                update_to_weight=self.typical_update,
+                threshold=_TOO_LARGE,
+            )
+        warming_up = curve.rates[-1] > curve.rates[-2]
+        if matrices and max(self.largest_update, curve.peak_rate) < _TOO_SMALL and not warming_up:
+            return found(
+                code="updates-too-small",
+                severity="warning",
+                began=began,
+                message=f"{state}: the learning rate ({curve.peak_rate:.3g}) is too low to move the weights.",
+                help="Raise the learning rate, until an update is about a thousandth of the weights.",
+                update_to_weight=self.largest_update,
+                threshold=_TOO_SMALL,
+            )
+        return None
+
+
+@dataclass
+class Plateau(Alert):
+    def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
+        if curve.stuck:
+            return found(
+                code="loss-plateau",
+                severity="info",
+                began=_stuck_since(curve),
+                message=f"{_stuck_state(curve)}: it has been on this plateau since step {_stuck_since(curve)}.",
+                help="If it should fall, see whether the model can overfit a few samples: trainkit.overfit.",
+                loss=curve.level,
+                noise=curve.noise,
+            )
+        if curve.steps < _FLAT_STEPS or not curve.levels or curve.set_back:
+            return None
+        latter_half = since(curve.levels, run.step / 2)
+        third = max(len(latter_half) // 3, 1)
+        margin = max(curve.noise / 4, 0.01 * abs(curve.level))
+        if abs(median(latter_half[:third]) - median(latter_half[-third:])) > margin:
+            return None
+        began = next((step for step, level in curve.levels if level <= curve.level + margin), run.step)
+        return found(
+            code="loss-plateau",
+            severity="info",
+            began=began,
+            message=f"The loss has been on a plateau at {curve.level:.3g} since step {began:.0f}.",
+            help="If it has not converged, try a lower learning rate from here on.",
+            loss=curve.level,
+            noise=curve.noise,
+        )
+
+
+@dataclass
+class VanishedRate(Alert):
+    """A learning rate that has gone to nothing while the run goes on."""
+
+    began: int = 0  # 0 while the rate is alive
+    rate_before: float = 0.0
+
+    def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
+        line = _NEGLIGIBLE * curve.peak_rate
+        if curve.rates[-1] >= line or any(w.setting("lr") >= line for w in weights):
+            self.began = 0
+            return None
+        if not self.began:
+            ago = next((i for i, rate in enumerate(reversed(curve.rates)) if rate >= line), 0)
+            self.began, self.rate_before = run.step - ago + 1, curve.rates[-ago - 1]
+        if run.step - self.began < 30:  # a cosine passes through 0 at each restart
+            return None
+        # Schedules end near 0 on purpose. They do not get there in one step, or when the run has just begun.
+        abrupt = self.rate_before >= curve.peak_rate / 10
+        early = self.began <= min((run.total_steps or 0) / 5, 2 * (run.steps_per_epoch or math.inf))
+        if not (abrupt or early) and (run.total_steps or math.inf) - self.began < self.began / 4:
+            return None
+        of_total = f" of {run.total_steps}" if run.total_steps else ""
+        return found(
+            code="learning-rate-vanished",
+            severity="warning" if abrupt or early else "info",
+            began=self.began,
+            message=f"The learning rate has been practically zero since step {self.began}{of_total}, so the "
+            f"weights have stopped updating: it is {curve.rates[-1]:.3g}, down from {curve.peak_rate:.3g}.",
+            help="A scheduler that is stepped after every update needs its periods in steps, not in epochs.",
+            learning_rate=curve.rates[-1],
+            threshold=line,
+        )
+
+
+def _stuck_since(curve: Curve) -> int:
+    return last_below(curve.levels, curve.start - curve.gain / 2) + 1 if curve.set_back else 1
+
+
+def _stuck_state(curve: Curve) -> str:
+    return f"The loss is stuck at {curve.level:.3g}, and was {curve.first:.3g} before training"

@@ -1,0 +1,109 @@
+"""Units that die during training.
+
+A dead unit's weights get a gradient of exactly zero, which costs nothing to see. Only when many have,
+an extra forward pass confirms it and finds the activation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainkit.babysitter.alert import Alert, found
+from trainkit.babysitter.curve import Curve
+from trainkit.babysitter.records import Weight
+from trainkit.callbacks import Run
+from trainkit.checks.units import LayerUnits, measure_units
+from trainkit.findings import Finding
+from trainkit.seeding import generators_kept
+from trainkit.state.snapshot import Snapshot
+
+_LOOKS = 3  # without any gradient, for a unit to count as dead
+_MANY, _NEARLY_ALL = 0.5, 0.9
+_FEWEST_UNITS = 4
+_LARGEST_PROBED = 1 << 30  # bytes of weights, since the extra pass needs a copy to leave no trace
+
+
+@dataclass
+class DyingUnits(Alert):
+    alive_at: dict[str, Tensor] = field(default_factory=dict)  # each unit's last step with a gradient, or 0
+    looks: list[int] = field(default_factory=list)
+    judged: list[Any] = field(default_factory=list)  # the last verdict's grounds, so that probes stay rare
+
+    def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
+        self.looks = [*self.looks[1 - _LOOKS :], run.step]
+        layer, share = "", _MANY
+        for name, active in _active_units(weights).items():
+            if len(self.alive_at.get(name, ())) != len(active):
+                self.alive_at[name] = torch.zeros(len(active), dtype=torch.int64)
+            alive_at = self.alive_at[name].numpy()
+            alive_at[active] = run.step
+            if (born := np.count_nonzero(alive_at)) >= _FEWEST_UNITS:
+                # A wholly dead layer silences all those before it, so the last one is to blame.
+                died = 1 - np.count_nonzero(alive_at >= self.looks[0]) / born
+                layer, share = (name, float(died)) if died >= share else (layer, share)
+        return self._judge(run, curve, layer, share) if layer else None
+
+    def _judge(self, run: Run, curve: Curve, layer: str, share: float) -> Finding | None:
+        alive_at = self.alive_at[layer].numpy()
+        deaths = alive_at[(alive_at > 0) & (alive_at < self.looks[0])]
+        began = int(np.sort(deaths)[len(deaths) // 2]) + 1
+        # The first updates settle which units are used, and may retire many at once.
+        at_once = began > 20 and np.sum(deaths == began - 1) >= _MANY * np.count_nonzero(alive_at)
+        harmful = curve.set_back or (curve.stuck and share >= _NEARLY_ALL)
+        grounds = [bool(at_once), harmful, share >= _NEARLY_ALL]
+        if grounds in self.judged:
+            return None
+        self.judged.append(grounds)
+        measured = _probe(run)
+        seen = next((units for units in measured or () if _covers(units, layer, share)), None)
+        if seen is None and (measured is not None or (share == 1 and not harmful)):
+            return None  # an idle expert, a mask, or a loss that has reached its floor
+        state = "are saturated" if seen and seen.saturates else "are dead"
+        dying: dict[str, Any] = {
+            "began": began,
+            "message": f"{len(deaths)} of the {len(alive_at)} units of {layer} {state}: they died at about "
+            f"step {began} and get no gradient, so they will not recover.{curve.jump_before(began)}",
+            "help": "Lower the learning rate or warm it up, or use an activation that leaks, such as GELU.",
+            "where": [layer, *(seen.where() if seen else ())],
+            "dead_share": share,
+            "threshold": _MANY,
+        }
+        if harmful or (at_once and seen):
+            return found(code="units-died", severity="warning", **dying)
+        return found(code="units-dying", severity="info", **dying)
+
+
+def _active_units(weights: Sequence[Weight]) -> dict[str, np.ndarray]:
+    layers: dict[str, np.ndarray] = {}
+    for weight in weights:
+        if weight.active is not None:
+            others = layers.get(weight.layer, weight.active)
+            layers[weight.layer] = others | weight.active if len(others) == len(weight.active) else others
+    return layers
+
+
+def _covers(units: LayerUnits, layer: str, share: float) -> bool:
+    """An activation is named for its dense or convolutional layer, and `layer` may be the norm between."""
+    near = units.name == layer or units.name.rpartition(".")[0] == layer.rpartition(".")[0]
+    return near and units.share >= 0.8 * share
+
+
+def _probe(run: Run) -> list[LayerUnits] | None:
+    """The activations on this step's batch. None where an extra pass might not be harmless."""
+    step = run._step
+    # On several ranks the user's step may hold a collective, which one rank cannot run alone.
+    if step is None or run._cluster.size > 1 or sum(p.nbytes for p in step.parameters) > _LARGEST_PROBED:
+        return None
+    with generators_kept(step.device), step.alone():
+        objective = step.objective
+        snapshot = Snapshot({"model": step.model, "loss_fn": objective.loss_fn, "step_fn": objective.step_fn})
+        try:
+            return measure_units(step.model, lambda: step.forward(run._batches[0]))
+        finally:
+            snapshot.restore()

@@ -1,0 +1,69 @@
+"""A validation loss that is far from the training loss."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from trainkit.babysitter.alert import Alert, found
+from trainkit.babysitter.curve import Curve
+from trainkit.callbacks import Run
+from trainkit.findings import Finding
+
+_IN_A_ROW = 3
+_UNMEMORISED_EPOCHS = 3
+
+
+@dataclass
+class ValidationGap(Alert):
+    best: float = math.inf
+    best_step: int = 0
+    worse: int = 0  # validations in a row that were clearly worse than the best
+    previous: float = math.inf
+    absurd: list[float] = field(default_factory=list)  # those in a row that were worse than no training
+    absurd_since: int = 0
+    unexplained: bool = False  # whether they began too soon or too suddenly for overfitting
+
+    def on_validation(self, run: Run, curve: Curve, metrics: Mapping[str, float]) -> Finding | None:
+        loss = metrics.get("val/loss")
+        if loss is None or not curve.has_learned or curve.set_back:
+            return None
+        previous, self.previous = self.previous, loss
+        if loss < self.best:
+            self.best, self.best_step = loss, run.step
+        self.worse = self.worse + 1 if loss > self.best + curve.gain / 5 else 0
+        if loss <= curve.start + curve.gain / 2:
+            self.absurd, self.unexplained = [], False
+        elif not self.absurd:
+            sudden = previous - curve.level < (loss - curve.level) / 5
+            self.unexplained = sudden or run.epoch <= _UNMEMORISED_EPOCHS
+            self.absurd, self.absurd_since = [loss], run.step
+        else:
+            self.absurd = [*self.absurd, loss][-_IN_A_ROW:]
+        # BatchNorm's running statistics lag behind at first, and then catch up.
+        lasting = len(self.absurd) == _IN_A_ROW and run.step - self.absurd_since >= 50
+        if self.unexplained and lasting and loss - curve.level > 0.8 * (self.absurd[0] - curve.level):
+            return found(
+                code="validation-mismatch",
+                severity="warning",
+                began=self.absurd_since,
+                message=f"Since step {self.absurd_since} the validation loss ({loss:.3g}) is worse than an "
+                f"untrained model's ({curve.start:.3g}), while the training loss is {curve.level:.3g}. The gap "
+                "came too fast for overfitting: validation sees other data, or another model, than training.",
+                help="Compare the two splits' preprocessing and label numbering, and the model in eval mode.",
+                validation_loss=loss,
+                threshold=curve.start + curve.gain / 2,
+            )
+        if self.worse >= _IN_A_ROW and not self.unexplained and loss > curve.level + curve.gain / 5:
+            return found(
+                code="overfitting",
+                severity="info",
+                began=self.best_step + 1,
+                message=f"The model has been overfitting since step {self.best_step}: the validation loss has "
+                f"risen from {self.best:.3g} to {loss:.3g}, while the training loss is {curve.level:.3g}.",
+                help="Stop earlier, or add data, augmentation or regularisation.",
+                validation_loss=loss,
+                threshold=self.best + curve.gain / 5,
+            )
+        return None
