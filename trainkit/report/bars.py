@@ -6,11 +6,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from trainkit.report.charts import Axis, short
 from trainkit.report.series import number
 
 _MOST_NAMED, _MOST_NOTABLE, _MOST_LISTED, _MOST_COLUMNS = 16, 8, 1000, 500
-_HEALTHY = ("ok", "frozen")
+_GRADIENT_NOTES = {"ok": "", "none": "no gradient"}
 
 
 class Bar(NamedTuple):
@@ -28,45 +30,39 @@ class Bars(NamedTuple):
     columns: Sequence[Bar] = ()  # the overview
     listed: Sequence[Bar] = ()
     ticks: Sequence[tuple[float, str]] = ()
+    ends: Sequence[str] = ()
 
 
 def class_bars(counts: Mapping[str, int]) -> Bars:
     axis, total = Axis(0, max([1, *counts.values()])), sum(counts.values()) or 1
-    bars = [Bar(name, axis.place(n), f"{n:,}", f"{n / total:.1%}") for name, n in counts.items()]
+    bars = [Bar(name, axis.place(n), f"{n:,}", f"{100 * n / total:.3g}%") for name, n in counts.items()]
     if len(bars) > _MOST_NAMED:
         bars.sort(key=lambda bar: -bar.length)
-    half = _MOST_NOTABLE // 2
-    return _arrange(bars, axis, bars[:half] + bars[-half:], "The commonest and the rarest")
+    return _arrange(bars, axis, _both_ends(bars), "The commonest and the rarest")
 
 
-def gradient_bars(parameters: Sequence[Mapping[str, Any]]) -> Bars:
-    """The norm over each layer's own parameters, on a logarithmic axis."""
+def gradient_bars(parameters: Sequence[Mapping[str, Any]], alarmed: bool) -> Bars:
+    """Each layer's norm. Sound models have zero gradients too, so only an `alarmed` stage flags any."""
     layers: dict[str, list[Mapping[str, Any]]] = {}
     for parameter in parameters:
-        name = parameter["name"]
-        owner, _, own = name.rpartition(".")
-        layers.setdefault(owner if owner and own in ("weight", "bias") else name, []).append(parameter)
-    norms = {
-        name: math.hypot(*(number(parameter.get("norm") or 0) for parameter in members))
-        for name, members in layers.items()
-    }
+        owner, _, own = parameter["name"].rpartition(".")
+        layer = owner if owner and own in ("weight", "bias") else parameter["name"]
+        layers.setdefault(layer, []).append(parameter)
+    norms = {name: math.hypot(*(number(p.get("norm") or 0) for p in own)) for name, own in layers.items()}
     powers = [math.log10(norm) for norm in norms.values() if 0 < norm < 1e300] or [0]
-    axis = Axis(math.floor(min(powers) - 0.5), math.ceil(max(powers) + 1e-9), log=True)
+    axis = Axis(math.floor(min(powers) - 0.5), math.floor(max(powers)) + 1, log=True)
     bars = []
     for name, norm in norms.items():
-        statuses = [parameter.get("status", "ok") for parameter in layers[name]]
-        note = ", ".join(dict.fromkeys(status for status in statuses if status != "ok"))
-        flagged = any(status not in _HEALTHY for status in statuses)
-        has_gradient = any(parameter.get("norm") is not None for parameter in layers[name])
-        length = axis.place(norm) if math.isfinite(norm) else 100
-        bars.append(Bar(name, length, short(norm, 2) if has_gradient else "", note, flagged))
+        # The strongest parameter speaks for the layer: a bias before a norm layer never has a gradient.
+        strongest = max(layers[name], key=lambda p: np.nan_to_num(number(p.get("norm") or 0), nan=math.inf))
+        status = strongest.get("status", "ok")
+        length, text = axis.place(norm) if math.isfinite(norm) else 100, short(norm, 2) if norm else ""
+        flagged = alarmed and status not in ("ok", "frozen")
+        bars.append(Bar(name, length, text, _GRADIENT_NOTES.get(status, status), flagged))
     if flagged_bars := [bar for bar in bars if bar.flagged]:
         return _arrange(bars, axis, flagged_bars, f"Flagged: {len(flagged_bars):,} of {len(bars):,} layers")
-    ranked, half = (
-        sorted((bar for bar in bars if bar.length), key=lambda bar: -bar.length),
-        _MOST_NOTABLE // 2,
-    )
-    return _arrange(bars, axis, ranked[:half] + ranked[half:][-half:], "The strongest and the weakest")
+    ranked = sorted((bar for bar in bars if bar.length), key=lambda bar: -bar.length)
+    return _arrange(bars, axis, _both_ends(ranked), "The strongest and the weakest")
 
 
 def dead_bars(layers: Sequence[Mapping[str, Any]], blamed: Sequence[str]) -> Bars:
@@ -81,12 +77,16 @@ def dead_bars(layers: Sequence[Mapping[str, Any]], blamed: Sequence[str]) -> Bar
     return arranged._replace(ticks=[(place, f"{label}%") for place, label in arranged.ticks])
 
 
+def _both_ends(ranked: list[Bar]) -> list[Bar]:
+    half = _MOST_NOTABLE // 2
+    return ranked[:half] + ranked[half:][-half:]
+
+
 def _arrange(bars: list[Bar], axis: Axis, notable: list[Bar], named_as: str) -> Bars:
     if len(bars) <= _MOST_NAMED:
         return Bars(len(bars), bars)
     each = math.ceil(len(bars) / _MOST_COLUMNS)
     groups = (bars[start : start + each] for start in range(0, len(bars), each))
     columns = [max(group, key=lambda bar: (bar.flagged, bar.length)) for group in groups]
-    return Bars(
-        len(bars), notable[:_MOST_NOTABLE], named_as, columns, bars[:_MOST_LISTED], axis.ticks(4, True)
-    )
+    ticks, ends = axis.ticks(4, whole=True), (bars[0].name, bars[-1].name)
+    return Bars(len(bars), notable[:_MOST_NOTABLE], named_as, columns, bars[:_MOST_LISTED], ticks, ends)

@@ -1,4 +1,4 @@
-"""The geometry of the page's line charts. SVG draws the lines and HTML sets the text, so both fit any width."""
+"""The geometry of the page's charts. SVG draws the lines and HTML sets the text, so both fit any width."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ class Axis:
     log: bool = False
 
     @classmethod
-    def around(cls, values: Any) -> Axis:
+    def around(cls, values: Any, log: bool = False) -> Axis:
         if not len(values):
             return cls(0, 1)
-        if wants_log(values):
+        if wants_log(values, 0 if log else 0.5):
             high = math.log10(values.max())
             low = max(math.log10(values[values > 0].min()), high - _MOST_DECADES)
             return cls(low - (high - low) / 20, high + (high - low) / 20, log=True)
@@ -75,13 +75,15 @@ class Chart(NamedTuple):
         return dict(reversed({round(2 * float(self.x.place(step))) / 2: step for step in visible}.items()))
 
 
-def line_chart(title: str, curves: Mapping[str, Series], last_step: float, detail: int = 700) -> Chart:
-    """`detail` is about the chart's width in pixels."""
+def line_chart(
+    title: str, curves: Mapping[str, Series], last_step: float, detail: int, log: bool = False
+) -> Chart:
+    """`detail` is about the chart's width in pixels. `log` prefers that scale wherever the values allow it."""
     x = Axis(0, max(last_step, 1))
-    y = Axis.around(np.concatenate([series.points[:, 1] for series in curves.values()]))
+    y = Axis.around(np.concatenate([series.points[:, 1] for series in curves.values()]), log)
     lines = []
     for name, series in curves.items():
-        drawn = Series(2 * detail)
+        drawn = Series(3 * detail)
         drawn.add(*series.points.T)
         path = _path(drawn.points, x, y, "L{:.0f} {:.0f}")
         if series.count > 2 * _TREND_POINTS and len(series.points):

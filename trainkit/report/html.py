@@ -50,6 +50,7 @@ def _content(run: Record) -> Json:
     scanned = run.details("data scan").get("class_counts")
     inspection = run.details("batch inspection")
     blamed = [place for finding in verdict.findings if finding.severity != "info" for place in finding.where]
+    bad_flow = run.stage("check_flow").get("status") in ("warning", "failed")
     defaults = dict(flatten(Config().to_dict()))
     changed = {
         key: value for key, value in run.settings.items() if key not in defaults or defaults[key] != value
@@ -66,7 +67,7 @@ def _content(run: Record) -> Json:
         "classes": bars.class_bars(scanned or inspection.get("class_counts") or {}),
         "scanned": bool(scanned),
         "sweep": [(trial, _sweep_chart(trial)) for trial in run.details("overfit sweep").get("runs", [])],
-        "gradients": bars.gradient_bars(run.details("check_flow").get("parameters", [])),
+        "gradients": bars.gradient_bars(run.details("check_flow").get("parameters", []), bad_flow),
         "dead": bars.dead_bars(run.details("dead neurons").get("layers", []), blamed),
         "alerts": [f for f in verdict.findings if f.step is not None and f.severity != "info"],
         **_history(run, verdict),
@@ -110,12 +111,14 @@ def _history(run: Record, verdict: Verdict) -> Json:
 
 def _sweep_chart(trial: Json) -> Chart:
     losses = trial.get("losses", [])
-    return line_chart(sweep_title(trial), {"loss": Series.of(losses, 2 * _NARROW)}, len(losses), _NARROW)
+    return line_chart(
+        sweep_title(trial), {"loss": Series.of(losses, 2 * _NARROW)}, len(losses), _NARROW, log=True
+    )
 
 
 def _failures(run: Record, verdict: Verdict) -> list[Failure]:
     """The one that ended the run, then the latest of the others."""
-    return sorted(reversed(run.failures), key=lambda failure: failure is not verdict.failure)[:_MOST_FAILURES]
+    return sorted(run.failures, key=lambda failure: failure is verdict.failure)[::-1][:_MOST_FAILURES]
 
 
 @cache

@@ -20,7 +20,7 @@ from trainkit.values import infer
 
 Json = dict[str, Any]
 
-_POINTS = 1500  # a chart is at most about half as many pixels wide
+_POINTS = 3000  # a few for each pixel of the widest chart
 _FAILURE_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 
 
@@ -55,8 +55,11 @@ class Record:
         self.checkpoints = [checkpoint.step for checkpoint in saved if checkpoint.branch == saved[-1].branch]
         self.failures = self._failures()
 
+    def stage(self, name: str) -> Json:
+        return next((stage for stage in self.stages if stage.get("name") == name), {})
+
     def details(self, stage: str) -> Json:
-        return next((found.get("details") or {} for found in self.stages if found.get("name") == stage), {})
+        return self.stage(stage).get("details") or {}
 
     def read(self, path: Path) -> Json:
         with suppress(OSError, ValueError):

@@ -94,7 +94,7 @@ def _has_rows(value: Any, rows: int) -> bool:
     if isinstance(value, Tensor | np.ndarray):
         return value.ndim > 0 and len(value) == rows
     if isinstance(value, list | tuple):
-        return len(value) == rows
+        return len(value) == rows and len({type(item) for item in value}) == 1  # not one (x, y) pair
     return any(_has_rows(part, rows) for part in (named_parts(value) or {}).values())
 
 

@@ -1,4 +1,4 @@
-"""Metrics as curves of bounded size: a log of any length is read once, in flat memory, and keeps its spikes."""
+"""Metrics as curves of bounded size: any log is read once, in flat memory, and keeps its spikes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _HUGE = 1e300  # differences between values must not overflow
 
 
 class Series:
-    """Exact up to `size` points. Past that, steps fall into buckets that keep their extremes and their mean."""
+    """Exact up to `size` points. Past that, steps fall into buckets that keep their extremes and mean."""
 
     def __init__(self, size: int) -> None:
         self.size, self.count, self.non_finite = size, 0, 0
@@ -110,11 +110,11 @@ def panels(names: Iterable[str]) -> dict[str, list[str]]:
     return grouped
 
 
-def wants_log(values: NDArray[np.float64]) -> bool:
-    """Whether a linear axis would press most of these values flat against zero."""
+def wants_log(values: NDArray[np.float64], share: float = 0.5) -> bool:
+    """Whether a linear axis would press more than `share` of these values flat against zero."""
     if not len(values) or values.min() < 0 or not values.any():
         return False
-    return bool(values.max() > 10 * np.median(values[values > 0]))
+    return bool(np.mean(values[values > 0] < values.max() / 10) > share)
 
 
 def number(value: Any) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageFilter
 from torch import Tensor
 
 NON_FINITE_COLOUR = (255, 0, 255)
@@ -57,21 +57,28 @@ def shared_scale(images: Sequence[Pixels]) -> tuple[float, float]:
 
 
 def thumbnail(pixels: Pixels, black: float, white: float) -> str:
-    """A data URL. Even one NaN or infinite pixel in a large image leaves a visible mark."""
+    """A data URL."""
     with np.errstate(all="ignore"):
         levels = np.nan_to_num((pixels[..., :3].astype(np.float64) - black) / (white - black)).clip(0, 1)
     colours = np.broadcast_to((levels * 255).round().astype(np.uint8), (*pixels.shape[:2], 3))
     image = Image.fromarray(np.ascontiguousarray(colours))
     image.thumbnail((_SIDE, _SIDE))
-    rows, columns = np.nonzero(~np.isfinite(pixels).all(axis=2))
-    marked = np.array(image)
-    rows, columns = rows * image.height // pixels.shape[0], columns * image.width // pixels.shape[1]
-    reach = max(image.size) // 40
-    for down, right in np.ndindex(2 * reach + 1, 2 * reach + 1):
-        at_rows, at_columns = rows + down - reach, columns + right - reach
-        marked[at_rows.clip(0, image.height - 1), at_columns.clip(0, image.width - 1)] = NON_FINITE_COLOUR
+    if spoiled := not np.isfinite(pixels).all():
+        _mark(image, ~np.isfinite(pixels).all(axis=2))
     # A small image is shown enlarged, where every pixel must be true; a large one need only be light.
-    kind = "png" if rows.size or max(image.size) <= 64 else "jpeg"
+    kind = "png" if spoiled or max(image.size) <= 64 else "jpeg"
     buffer = io.BytesIO()
-    Image.fromarray(marked).save(buffer, kind, quality=85)
+    image.save(buffer, kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def _mark(image: Image.Image, spoiled: NDArray[np.bool_]) -> None:
+    """Enlarged and outlined, so that one pixel of a large image shows, whatever colour is around it."""
+    rows, columns = np.nonzero(spoiled)
+    mask = np.zeros((image.height, image.width), np.uint8)
+    mask[rows * image.height // spoiled.shape[0], columns * image.width // spoiled.shape[1]] = 255
+    core = Image.fromarray(mask)
+    if reach := max(image.size) // 28:
+        core = core.filter(ImageFilter.MaxFilter(2 * reach + 1))
+        image.paste("black", mask=core.filter(ImageFilter.MaxFilter(3)))
+    image.paste(NON_FINITE_COLOUR, mask=core)
