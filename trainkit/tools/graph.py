@@ -1,0 +1,103 @@
+"""From a recorded pass to as many nodes as a person can read."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from trainkit.tools import probe
+from trainkit.tools.dataflow import Call, Operation
+from trainkit.tools.probe import Shape
+from trainkit.tools.repeats import runs
+
+_MOST_NODES = 44
+_FEWEST_OPERATIONS_FOLDED = 4
+_Item = Call | Operation
+
+
+@dataclass(frozen=True)
+class Node:
+    label: str  # a module's class, an operation, or the name of an input, an output or a parameter
+    role: str  # "input", "parameter", "layer", "block", "repeat", "operation" or "output"
+    path: str  # in the model, if it is a module
+    shapes: list[Shape]  # of its results
+    parameters: int = 0
+
+
+@dataclass(frozen=True)
+class Edge:
+    """By position in the list of nodes, which is in the order of execution."""
+
+    source: int
+    target: int
+
+
+def build(items: list[_Item], depth: int | None) -> tuple[list[Node], list[Edge]]:
+    """Opens modules `depth` levels down or, with None, as far as stays readable."""
+    for level in range(_depth(items), 0, -1) if depth is None else [depth]:
+        for fold in (False, True):
+            nodes, edges = _connect(list(_boxes(items, level + 1, fold)))
+            if len(nodes) <= _MOST_NODES:
+                return nodes, edges
+    return nodes, edges
+
+
+def _depth(items: Sequence[_Item]) -> int:
+    return max((1 + _depth(item.items) for item in items if isinstance(item, Call)), default=0)
+
+
+def _boxes(items: Sequence[_Item], levels: int, fold: bool) -> Iterator[tuple[Node, Sequence[_Item]]]:
+    """Each node with what it stands for. That is always a stretch of the pass, so the graph has no cycle."""
+    items = [item for item in items if next(item.operations(), None)]
+    for run in runs([item.signature if fold else item for item in items]):
+        copies = items[run.repeat : run.stop]
+        calls = [item for item in copies if isinstance(item, Call)]
+        if not calls and run.copies < _FEWEST_OPERATIONS_FOLDED:  # such as those on query, key and value
+            copies = []
+        for item in items[run.start : run.stop - len(copies)]:
+            if isinstance(item, Operation):
+                yield Node(item.name, item.role, "", item.shapes), [item]
+            elif levels > 1 and _opens(item):
+                yield from _boxes(item.items, levels - 1, fold)
+            else:
+                role = "layer" if probe.is_layer(item.module) else "block"
+                path = "(not registered)" if item.path is None else item.path
+                yield Node(type(item.module).__name__, role, path, item.shapes, item.parameters), [item]
+        if copies:
+            names = [type(i.module).__name__ if isinstance(i, Call) else i.name for i in copies]
+            kinds = list(dict.fromkeys(names))
+            label = f"{', '.join(kinds[:3])}{', …' if len(kinds) > 3 else ''} ({run.copies} more)"
+            paths = " … ".join(dict.fromkeys(call.path for call in calls[:1] + calls[-1:] if call.path))
+            weights = {call.module: call.parameters for call in calls}
+            yield Node(label, "repeat", paths, copies[-1].shapes, sum(weights.values())), copies
+
+
+def _opens(call: Call) -> bool:
+    """A layer stays one node, unless the whole model is one of the user's own."""
+    builtin = type(call.module).__module__.startswith("torch.")
+    return not probe.is_layer(call.module) or (call.path == "" and not builtin)
+
+
+def _connect(boxes: list[tuple[Node, Sequence[_Item]]]) -> tuple[list[Node], list[Edge]]:
+    nodes = dict(enumerate(node for node, _ in boxes))
+    home = {op: i for i, (_, items) in enumerate(boxes) for item in items for op in item.operations()}
+    sources: dict[int, set[int]] = {index: set() for index in nodes}
+    for operation, index in home.items():
+        sources[index].update(home[maker] for maker in operation.inputs if home[maker] != index)
+    users = Counter(itertools.chain.from_iterable(sources.values()))
+    # An operation that feeds nothing is bookkeeping, such as an assertion. Such a layer is news.
+    for index in reversed(list(nodes)):
+        if nodes[index].role in ("operation", "parameter") and not users[index]:
+            users.subtract(sources.pop(index))
+            del nodes[index]
+    for index in list(nodes):  # a straight run of operations becomes one node
+        if nodes[index].role == "operation" and len(sources[index]) == 1:
+            (before,) = sources[index]
+            if nodes[before].role == "operation" and users[before] == 1 and len(sources[before]) <= 1:
+                nodes[index] = replace(nodes[index], label=f"{nodes.pop(before).label}, {nodes[index].label}")
+                sources[index] = sources.pop(before)
+    position = {index: place for place, index in enumerate(nodes)}
+    edges = [Edge(position[source], position[index]) for index in nodes for source in sorted(sources[index])]
+    return list(nodes.values()), edges

@@ -1,0 +1,98 @@
+"""Places a graph's nodes in rows, top to bottom, with its main path straight and its branches beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from trainkit.tools.graph import Edge
+
+_GAP = 8.0  # on each side of a node or a lane
+
+
+@dataclass
+class Layout:
+    rows: list[int]  # of each node
+    xs: dict[int, float] = field(default_factory=dict)  # of each node's centre
+    lanes: dict[int, float] = field(default_factory=dict)  # by source: where its longer edges run down
+
+
+def place(widths: Sequence[float], edges: Sequence[Edge]) -> Layout:
+    sources: list[list[int]] = [[] for _ in widths]
+    targets: list[list[int]] = [[] for _ in widths]
+    for edge in edges:
+        sources[edge.target].append(edge.source)
+        targets[edge.source].append(edge.target)
+    layout = Layout(_rows(sources, targets))
+    rows, xs, floor = layout.rows, layout.xs, _Floor()
+
+    def wish(neighbours: list[int]) -> float:
+        return fmean([xs[node] for node in neighbours if node in xs] or [0.0])
+
+    while len(xs) < len(widths):
+        chain = _longest_chain([node for node in range(len(widths)) if node not in xs], sources, rows)
+        # A branch also keeps the way free below it, for the edge on which it rejoins.
+        end, width = chain[-1], max(widths[node] for node in chain)
+        below = range(rows[end] + 1, max((rows[node] for node in targets[end]), default=0))
+        needs = {rows[node]: width for node in chain} | dict.fromkeys(below, 0.0)
+        x = floor.claim(needs, wish(sources[chain[0]] + targets[end]))
+        xs.update(dict.fromkeys(chain, x))
+        if below:
+            layout.lanes[end] = x
+    spans = {
+        node: range(rows[node] + 1, max(rows[t] for t in after))
+        for node, after in enumerate(targets)
+        if after
+    }
+    for node in sorted(spans, key=lambda node: len(spans[node])):  # short ones inside, so that they nest
+        if spans[node] and node not in layout.lanes:
+            layout.lanes[node] = floor.claim(dict.fromkeys(spans[node], 0.0), xs[node])
+    return layout
+
+
+def _rows(sources: list[list[int]], targets: list[list[int]]) -> list[int]:
+    rows: list[int] = []
+    for before in sources:
+        rows.append(max((rows[node] + 1 for node in before), default=0))
+    # A late input or a parameter, and what follows from it alone, sinks to where it is needed.
+    private: list[bool] = []
+    for before in sources:
+        private.append(all(private[node] and len(targets[node]) == 1 for node in before))
+    for node in reversed(range(len(rows))):
+        if private[node] and targets[node]:
+            rows[node] = min(rows[target] for target in targets[node]) - 1
+    return rows
+
+
+def _longest_chain(free: list[int], sources: list[list[int]], rows: list[int]) -> list[int]:
+    """The longest path through free nodes that skips no row."""
+    chains: dict[int, list[int]] = {}
+    for node in free:
+        above = [
+            chains[source] for source in sources[node] if source in chains and rows[source] == rows[node] - 1
+        ]
+        chains[node] = [*max(above, key=len, default=[]), node]
+    return max(chains.values(), key=len)
+
+
+class _Floor:
+    """The stretches of each row that are taken."""
+
+    def __init__(self) -> None:
+        self._taken: dict[int, list[tuple[float, float]]] = {}
+
+    def claim(self, widths: dict[int, float], wish: float) -> float:
+        """Takes the free x nearest to `wish`, with the given width in each row."""
+        barred = [
+            (left - width / 2 - _GAP, right + width / 2 + _GAP)
+            for row, width in widths.items()
+            for left, right in self._taken.get(row, ())
+        ]
+        options = sorted(
+            {wish, *(end for span in barred for end in span)}, key=lambda x: (round(abs(x - wish)), -x)
+        )
+        x = next(x for x in options if not any(left < x < right for left, right in barred))
+        for row, width in widths.items():
+            self._taken.setdefault(row, []).append((x - width / 2 - _GAP, x + width / 2 + _GAP))
+        return x

@@ -1,0 +1,221 @@
+"""`memory_report`: what is in use now. `profile_memory`: what a training pass needs, layer by layer."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trainkit import batches
+from trainkit.findings import Finding, SettingsError
+from trainkit.memory import Memory, format_bytes, read_memory
+from trainkit.tools import probe
+from trainkit.tools.result import Part, Result, Table, Verdict
+
+_NEARLY_FULL = 0.9
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryReport(Verdict, Memory):
+    def _headline(self) -> str:
+        return f"Memory: {self._verdict()}"
+
+    def _parts(self) -> Iterator[Part]:
+        total = self.limit or self.total
+        amounts = [
+            ("this process", self.rss, None, self.peak_rss, total),
+            ("container" if self.limit else "machine", total - self.available, None, None, total),
+            *((d.name, d.allocated, d.cached, d.peak, d.total) for d in self.devices),
+        ]
+        rows = [
+            [
+                name,
+                *("" if n is None else format_bytes(n) for n in (used, cached, peak, of)),
+                f"{used / of:.0%}",
+            ]
+            for name, used, cached, peak, of in amounts
+        ]
+        yield Table(["", ">in use", ">cached", ">peak", ">total", ">share"], rows)
+
+    __str__ = Verdict.__repr__
+
+
+def memory_report() -> MemoryReport:
+    """The memory of this process, of the machine and of each device in use, in bytes."""
+    return judge_memory(read_memory())
+
+
+def judge_memory(memory: Memory) -> MemoryReport:
+    shares = {"main memory": memory.used_share, **{d.name: d.used_share for d in memory.devices}}
+    findings = [
+        Finding(
+            "memory-nearly-full",
+            "warning",
+            "toolbox",
+            f"{share:.0%} of {name} is in use, so a slightly larger batch may not fit.",
+            where=[name],
+            evidence={"used_share": share, "threshold": _NEARLY_FULL},
+            help="Lower the batch size and accumulate gradients, or drop tensors that are no longer needed.",
+        )
+        for name, share in shares.items()
+        if share > _NEARLY_FULL
+    ]
+    return MemoryReport(**vars(memory), findings=findings)
+
+
+@dataclass(frozen=True)
+class LayerMemory:
+    name: str
+    kind: str
+    parameter_bytes: int
+    gradient_bytes: int
+    activation_bytes: int  # what the layer made that is still held when backward starts
+    output_bytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryProfile(Result):
+    layers: list[LayerMemory]
+    batch_size: int
+    batch_bytes: int
+    parameter_bytes: int
+    buffer_bytes: int
+    gradient_bytes: int
+    activation_bytes: int
+    peak_bytes: int  # of all tensors together
+    peak_phase: str  # "forward" or "backward"
+
+    def _headline(self) -> str:
+        peak = format_bytes(self.peak_bytes)
+        return f"Peak memory {peak}, in {self.peak_phase}, for a batch of {self.batch_size}"
+
+    def _parts(self) -> Iterator[Part]:
+        amounts = [
+            (layer.parameter_bytes, layer.gradient_bytes, layer.activation_bytes, layer.output_bytes)
+            for layer in self.layers
+        ]
+        rows = [
+            [layer.name or "(model)", layer.kind, *(format_bytes(n) if n else "" for n in counts)]
+            for layer, counts in zip(self.layers, amounts, strict=True)
+        ]
+        totals = self.parameter_bytes, self.gradient_bytes, self.activation_bytes
+        rows.append(["total", "", *map(format_bytes, totals), ""])
+        heavy = [index for index, counts in enumerate(amounts) if sum(counts[:3]) > sum(totals) / 5]
+        yield Table(["layer", "type", ">parameters", ">gradients", ">activations", ">output"], rows, heavy)
+        yield (
+            "Activations are the tensors that a layer made and that are still held when backward starts.\n"
+            f"The peak leaves out the optimizer; Adam would add {format_bytes(2 * self.gradient_bytes)}."
+        )
+
+
+def profile_memory(model: nn.Module, loader: Iterable[Any]) -> MemoryProfile:
+    """Counts every tensor of one forward and backward pass, in training mode, on the loader's first batch."""
+    model, source = probe.unwrapped(model), probe.source_of(loader)
+    with probe.untouched(model, *probe.behind(source)), torch.enable_grad():
+        if not (first := source.peek(1)):
+            raise SettingsError("the loader gives no batches")
+        if first[0].error is not None:
+            raise first[0].error
+        args, kwargs = probe.arguments(model, _inputs(model, first[0].data))
+        if not model.training:
+            model.train()
+        model.zero_grad()
+        ledger = _Ledger(model)
+        with ledger:
+            with probe.module_calls(ledger.enter, ledger.leave):
+                output = model(*args, **kwargs)
+            held, forward_peak = ledger.held(), ledger.peak
+            _backward(output)
+
+        layers = list(_layers(model, held, ledger.outputs))
+        given = {id(t): t for t in batches.tensors((args, kwargs)).values()}.values()
+        batch_bytes = sum(map(probe.bytes_of, given))
+        return MemoryProfile(
+            layers=layers,
+            batch_size=batches.row_count(first[0].data),
+            batch_bytes=batch_bytes,
+            parameter_bytes=sum(layer.parameter_bytes for layer in layers),
+            buffer_bytes=sum(map(probe.bytes_of, model.buffers())),
+            gradient_bytes=sum(layer.gradient_bytes for layer in layers),
+            activation_bytes=sum(layer.activation_bytes for layer in layers),
+            peak_bytes=batch_bytes + sum(map(probe.bytes_of, probe.state_of(model))) + ledger.peak,
+            peak_phase="backward" if ledger.peak > forward_peak else "forward",
+        )
+
+
+class _Ledger(TorchDispatchMode):
+    """Follows each new storage from the operation that made it until it is freed, on any device."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.outputs: Counter[nn.Module] = Counter()
+        self.peak = self._now = 0
+        self._known, self._running = set(model.modules()), [model]
+        self._live: dict[int, tuple[nn.Module, int]] = {}
+
+    def enter(self, module: nn.Module) -> None:
+        caller = self._running[-1]
+        self._running.append(module if module in self._known and not probe.is_layer(caller) else caller)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._running.pop() is module and probe.is_layer(module):
+            self.outputs[module] += sum(map(probe.bytes_of, batches.tensors(output).values()))
+
+    def held(self) -> Counter[nn.Module]:
+        totals: Counter[nn.Module] = Counter()
+        for module, count in list(self._live.values()):
+            totals[module] += count
+        return totals
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        old = _storages((args, kwargs))  # a view, or a result written in place, takes no memory
+        for key, storage in _storages(result).items():
+            if key not in old and key not in self._live:
+                self._live[key] = self._running[-1], storage.nbytes()
+                self._now += storage.nbytes()
+                weakref.finalize(storage, self._free, key)
+        self.peak = max(self.peak, self._now)
+        return result
+
+    def _free(self, key: int) -> None:
+        self._now -= self._live.pop(key)[1]
+
+
+def _storages(value: Any) -> dict[int, torch.UntypedStorage]:
+    found = (t.untyped_storage() for t in batches.tensors(value).values() if t.layout == torch.strided)
+    return {storage._cdata: storage for storage in found}
+
+
+def _inputs(model: nn.Module, batch: Any) -> Any:
+    """The batch without its target, unless the model takes that too."""
+    if isinstance(batch, Mapping) and probe.accepts(model, (), batch):
+        return batch
+    args, kwargs, _ = batches.split_target(batch)
+    return (kwargs or tuple(args)) if probe.accepts(model, tuple(args), kwargs) else batch
+
+
+def _backward(output: Any) -> None:
+    """From the model's own loss or, failing that, from all its outputs."""
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    ends = [
+        t for t in batches.tensors(loss if isinstance(loss, Tensor) else output).values() if t.requires_grad
+    ]
+    if ends:
+        torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
+
+
+def _layers(model: nn.Module, held: Counter[nn.Module], outputs: Counter[nn.Module]) -> Iterator[LayerMemory]:
+    owned = {module: own for _, module, own in probe.layers_of(model)}
+    for path, module in model.named_modules():
+        if module in owned or held[module]:
+            own = owned.get(module, [])
+            weights = sum(map(probe.bytes_of, own))
+            gradients = sum(probe.bytes_of(p.grad) for p in own if p.grad is not None)
+            yield LayerMemory(path, type(module).__name__, weights, gradients, held[module], outputs[module])

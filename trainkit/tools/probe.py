@@ -1,0 +1,187 @@
+"""Runs a bare model, outside any trainer, so that it is as it was afterwards."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
+from torch.utils.data import Dataset, IterableDataset
+
+from trainkit import batches
+from trainkit.cluster import Cluster
+from trainkit.data import IndexedSource, Source, open_source
+from trainkit.findings import SettingsError
+from trainkit.seeding import generators_kept
+from trainkit.session import Session
+from trainkit.state.snapshot import Snapshot
+from trainkit.trainer import Trainer
+
+Shape = tuple[int, ...]
+
+
+def unwrapped(model: Any) -> nn.Module:
+    """The user's own module, without torch.compile, DDP or DataParallel around it."""
+    if not isinstance(model, nn.Module):
+        raise SettingsError(f"model must be an nn.Module, not {type(model).__name__}")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
+
+
+def source_of(loader: Any, split: str = "train") -> Source:
+    """The loader as a trainer in this process alone would read it."""
+    if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
+        raise SettingsError(
+            f"expected a loader, not the dataset {type(loader).__name__}; wrap it in a DataLoader"
+        )
+    return open_source(loader, Cluster(torch.device("cpu")), torch.initial_seed(), split)
+
+
+def behind(source: Source) -> list[Any]:
+    """What reading a source can change, for `untouched`. What was read from a stream stays read."""
+    generator = getattr(source.loader, "generator", None)
+    if isinstance(source, IndexedSource):
+        return [generator, source.dataset, source.order.sampler, source.loader.collate_fn]
+    return [generator]
+
+
+def state_of(model: nn.Module) -> Iterator[Tensor]:
+    return itertools.chain(model.parameters(), model.buffers())
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where the model's input goes: to its first weight."""
+    return next((tensor.device for tensor in state_of(model)), torch.device("cpu"))
+
+
+def eager() -> AbstractContextManager[Any]:
+    """Compiled code fires no hooks and has no lines. Without Dynamo, which is slow to load, there is none."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+@contextmanager
+def untouched(model: nn.Module, *others: Any) -> Iterator[None]:
+    """Undoes whatever the body does to the model, the others and the generators."""
+    with ExitStack() as stack:
+        for device in {device_of(model), *(tensor.device for tensor in state_of(model))}:
+            stack.enter_context(generators_kept(torch.device("cpu") if device.type == "meta" else device))
+        stack.enter_context(eager())
+        # The fused path of torch's transformer layers would hide what is inside them.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        stack.callback(Snapshot({"model": model, "others": others}).restore)
+        for module in model.modules():
+            if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+                stack.callback(setattr, module, "__class__", type(module))
+        for tensor in filter(is_lazy, state_of(model)):
+            stack.callback(_make_lazy, tensor, type(tensor), tensor.data)
+        yield
+
+
+def _make_lazy(tensor: Tensor, kind: type[Tensor], empty: Tensor) -> None:
+    if not is_lazy(tensor):
+        tensor.grad, tensor.data, tensor.__class__ = None, empty, kind
+
+
+def arguments(model: nn.Module, sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A copy of `sample` on the model's device. A tuple or dict is spread if `forward` takes it so."""
+    sample = batches.clone(sample)
+    if next(state_of(model), None) is not None:
+        sample = batches.to_device(sample, device_of(model))
+    if isinstance(sample, Mapping) and accepts(model, (), sample):
+        return (), dict(sample)
+    if type(sample) in (tuple, list) and accepts(model, tuple(sample), {}):
+        return tuple(sample), {}
+    return (sample,), {}
+
+
+def accepts(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    except ValueError:  # TorchScript has no signatures
+        pass
+    return True
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether a person thinks of the module as one thing, whatever it holds."""
+    whole = isinstance(module, nn.MultiheadAttention | torch.jit.ScriptModule)
+    return whole or all(name == "parametrizations" for name, _ in module.named_children())
+
+
+def layers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, list[nn.Parameter]]]:
+    """The layers, and the modules above them that hold tensors. A tied parameter is its first holder's."""
+    inside: set[nn.Module] = set()
+    seen: set[nn.Parameter] = set()
+    for path, module in model.named_modules():
+        if module in inside:
+            continue
+        if whole := is_layer(module):
+            inside.update(module.modules())
+        held = list(module.parameters(recurse=whole))
+        if whole or held or list(module.buffers(recurse=False)):
+            yield path, module, [parameter for parameter in held if parameter not in seen]
+            seen.update(held)
+
+
+@contextmanager
+def module_calls(
+    enter: Callable[[nn.Module], Any], leave: Callable[[nn.Module, Any, Any], Any]
+) -> Iterator[None]:
+    """Reports each module that this thread calls. Global hooks reach unregistered and scripted ones too."""
+    thread = threading.get_ident()
+
+    def before(module: nn.Module, args: Any) -> None:
+        if threading.get_ident() == thread:
+            enter(module)
+
+    def after(module: nn.Module, args: Any, output: Any) -> None:
+        if threading.get_ident() == thread:
+            leave(module, args, output)
+
+    with (
+        warnings.catch_warnings(),
+        register_module_forward_pre_hook(before),
+        register_module_forward_hook(after, always_call=True),
+    ):
+        warnings.filterwarnings("ignore", "Using `torch.compile\\(module\\)` when there are global hooks")
+        yield
+
+
+def shape_of(tensor: Tensor) -> Shape:
+    """A nested tensor's ragged sizes are -1."""
+    if tensor.is_nested:
+        return (tensor.size(0), *[-1] * (tensor.dim() - 1))
+    return tuple(tensor.shape)
+
+
+def shapes_of(value: Any) -> list[Shape]:
+    return [shape_of(tensor) for tensor in batches.tensors(value).values()]
+
+
+def bytes_of(tensor: Tensor) -> int:
+    if tensor.is_sparse:
+        return tensor._indices().nbytes + tensor._values().nbytes
+    return 0 if is_lazy(tensor) else tensor.numel() * tensor.element_size()
+
+
+def session_of(trainer: Any) -> Session:
+    if not isinstance(trainer, Trainer):
+        raise SettingsError(f"expected a Trainer or a DebugTrainer, not {type(trainer).__name__}")
+    return trainer._session
+
+
+def count(parameters: Iterable[Tensor]) -> int:
+    return sum(parameter.numel() for parameter in parameters if not is_lazy(parameter))

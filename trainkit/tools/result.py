@@ -1,0 +1,153 @@
+"""What every tool returns: plain fields, shown as text in a terminal and as HTML in Jupyter."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from html import escape
+
+import rich.table
+from rich import box
+from rich.console import Console, Group
+from rich.text import Text
+
+from trainkit.findings import Finding
+from trainkit.report.terminal import printable, render_finding
+
+MOST_ROWS = 60  # in a terminal; Jupyter scrolls, and the result's fields hold everything
+_COLOURS = {"error": "#d1242f", "warning": "#bf8700", "info": "#2f81f7"}
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]  # a name that starts with ">" is aligned to the right
+    rows: Sequence[Sequence[str]]
+    flagged: Sequence[int] = ()  # rows that stand out, and are the last to be left out
+    whole: bool = False  # whether no row may be left out
+
+    def __rich__(self) -> rich.table.Table:
+        table = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for name in self.columns:
+            table.add_column(
+                Text(name.lstrip(">")), justify="right" if name.startswith(">") else "left", overflow="fold"
+            )
+        kept = self._kept()
+        for shown, group in itertools.groupby(range(len(self.rows)), kept.__contains__):
+            if not shown:
+                table.add_row(Text(f"… {len(list(group)):,} more"), style="dim")
+                continue
+            for index in group:
+                cells = (Text(printable(cell)) for cell in self.rows[index])
+                table.add_row(*cells, style="yellow" if index in self.flagged else None)
+        return table
+
+    def html(self) -> str:
+        def line(tag: str, cells: Sequence[str], style: str = "") -> str:
+            sides = ("right" if name.startswith(">") else "left" for name in self.columns)
+            inner = "".join(
+                f'<{tag} style="text-align:{side};padding:2px 10px">{as_html(cell)}</{tag}>'
+                for side, cell in zip(sides, cells, strict=False)
+            )
+            return f'<tr style="{style}">{inner}</tr>'
+
+        flagged = set(self.flagged)
+        head = line("th", [name.lstrip(">") for name in self.columns])
+        body = "".join(
+            line("td", row, "background:#bf870033" if index in flagged else "")
+            for index, row in enumerate(self.rows)
+        )
+        table = f'<table style="border-collapse:collapse"><thead>{head}</thead><tbody>{body}</tbody></table>'
+        return f'<div style="max-height:32em;overflow:auto;margin:.5em 0">{table}</div>'
+
+    def _kept(self) -> set[int]:
+        count = len(self.rows)
+        from_the_ends = sorted(range(count), key=lambda index: min(index, count - 1 - index))
+        wanted = dict.fromkeys([*self.flagged[: MOST_ROWS // 2], *from_the_ends])
+        return set(list(wanted)[: MOST_ROWS if count > MOST_ROWS + 1 and not self.whole else count])
+
+
+Part = str | Table | Finding
+
+
+class Result:
+    """A subclass says what to show, as a headline and then parts, and gets every view of it."""
+
+    def _headline(self) -> str:
+        raise NotImplementedError
+
+    def _parts(self) -> Iterator[Part]:
+        yield from ()
+
+    def _all_parts(self) -> list[Part]:
+        return [part for part in self._parts() if not isinstance(part, Table) or part.rows]
+
+    def __rich__(self) -> Group:
+        shown: list[Text | Table] = [Text(printable(self._headline()), "bold")]
+        for part in self._all_parts():
+            if isinstance(part, Finding):
+                shown += (Text(), render_finding(part))
+            else:
+                shown += (Text(), Text(printable(part)) if isinstance(part, str) else part)
+        return Group(*shown)
+
+    def __repr__(self) -> str:
+        page = io.StringIO()
+        width = max(shutil.get_terminal_size((120, 0)).columns, 100)
+        Console(file=page, width=width, color_system=None, force_jupyter=False).print(self.__rich__())
+        return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+
+    def _repr_html_(self) -> str:
+        parts = "".join(map(_part_html, self._all_parts()))
+        # The classes keep MathJax from reading users' dollar signs as formulas.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><b>{as_html(self._headline())}</b>{parts}</div>'
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict(Result):
+    """The result of a tool that judges."""
+
+    findings: list[Finding] = field(kw_only=True)
+
+    @property
+    def ok(self) -> bool:
+        """Whether the tool flagged neither a warning nor an error."""
+        return all(finding.severity == "info" for finding in self.findings)
+
+    def _verdict(self) -> str:
+        """For the headline, which is what a failed `assert result.ok` shows."""
+        flagged = [f"{f.severity}[{f.code}]" for f in self.findings if f.severity != "info"]
+        return ", ".join(dict.fromkeys(flagged)) or "ok"
+
+    def _all_parts(self) -> list[Part]:
+        return [*super()._all_parts(), *self.findings]
+
+
+def as_html(text: str) -> str:
+    return escape(printable(text))
+
+
+def _part_html(part: Part) -> str:
+    if isinstance(part, Table):
+        return part.html()
+    if isinstance(part, str):
+        return f'<div style="white-space:pre-wrap;margin:.5em 0">{as_html(part)}</div>'
+    style = f"white-space:pre-wrap;border-left:3px solid {_COLOURS[part.severity]};padding-left:.8em"
+    return f'<pre style="{style};margin:.5em 0">{as_html(render_finding(part).plain)}</pre>'
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shapes_text(shapes: Sequence[Sequence[int]], most: int = 3) -> str:
+    if len(shapes) > 2 and all(shape == shapes[0] for shape in shapes):
+        return f"{len(shapes)} of {list(shapes[0])}"
+    more = f" and {len(shapes) - most} more" if len(shapes) > most else ""
+    return " ".join(str(list(shape)) for shape in shapes[:most]) + more
