@@ -31,6 +31,7 @@ class SyncedObjective(nn.Module):
         self.outside = nn.ParameterList(parameter for parameter in parameters if parameter not in inside)
         # Always in the graph, so that a rank with no batch can still join the all-reduce.
         self.anchor = nn.Parameter(torch.zeros((), device=device))
+        self.unused = nn.Parameter(torch.zeros((), device=device))  # or DDP warns that it finds none
         self._sparse = [
             module.weight
             for module in model.modules()

@@ -12,11 +12,12 @@ from trainkit.checks.preflight import run_preflight
 from trainkit.findings import PreflightError, Report
 from trainkit.journal import to_json
 from trainkit.report import console, terminal
+from trainkit.state.snapshot import sources_kept
 from trainkit.trainer import Trainer
 
 
 class DebugTrainer(Trainer):
-    """A Trainer that looks for bugs before the first step, and keeps watching. It takes the same arguments."""
+    """A Trainer, with the same arguments, that looks for bugs before the first step and keeps watching."""
 
     def __init__(self, *arguments: Any, callbacks: Sequence[Any] = (), **keywords: Any) -> None:
         if not any(isinstance(callback, Babysitter) for callback in callbacks):
@@ -69,5 +70,8 @@ class DebugTrainer(Trainer):
         self._report_written = True
         for finding in self._report.findings:
             session.journal.record(finding, show=False)
-        stages = [asdict(stage) for stage in self._report.stages]
-        (session.folder.path / "preflight.json").write_text(to_json({"stages": stages}))
+        (session.folder.path / "preflight.json").write_text(to_json(asdict(self._report)))
+        if self.config.report:
+            with sources_kept(session.train):
+                session.keep_preview(session.train.peek(1))
+            session.write_report()

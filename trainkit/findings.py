@@ -25,6 +25,10 @@ class Finding:
     evidence: dict[str, Any] = field(default_factory=dict)
     help: str = ""
 
+    def __str__(self) -> str:
+        where = f" ({', '.join(self.where[:3])})" if self.where else ""
+        return f"{self.severity}[{self.code}] {self.message}{where}"
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -56,6 +60,15 @@ class Report:
         """Whether nothing is certainly broken. Warnings count once `checks.strict` makes them errors."""
         return not any(finding.severity == "error" for finding in self.findings)
 
+    def __str__(self) -> str:
+        stages = (f"{stage.name}: {stage.status}. {stage.summary}" for stage in self.stages)
+        return "\n".join([*stages, *map(str, self.findings)])
+
+    def __repr__(self) -> str:
+        """Short, and the worst first, since a failed `assert report.ok` shows only its ends."""
+        worst = [f for severity in ("error", "warning") for f in self.findings if f.severity == severity]
+        return f"<Report: {'; '.join(map(str, worst)) or 'nothing wrong'}>"
+
 
 class SettingsError(ValueError):
     """A setting, an argument or an input file is wrong. The command line exits with 2."""
@@ -68,7 +81,7 @@ class _FindingsError(RuntimeError):
 
     def __str__(self) -> str:
         errors = [finding for finding in self.findings if finding.severity == "error"]
-        return "\n".join(f"[{finding.code}] {finding.message}" for finding in errors or self.findings)
+        return "\n".join(map(str, errors or self.findings))
 
 
 class PreflightError(_FindingsError):

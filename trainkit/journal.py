@@ -49,9 +49,9 @@ class Journal:
         return finding
 
 
-def to_json(value: Any) -> str:
+def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON of any measurements: NaN and unknown objects become text."""
-    return json.dumps(_plain(value))
+    return json.dumps(_plain(value), indent=indent)
 
 
 def _plain(value: Any) -> Any:

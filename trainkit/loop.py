@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -13,11 +14,10 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from trainkit import validation
 from trainkit.callbacks import Run, collect_hooks
 from trainkit.data import Position, Window
-from trainkit.ddp import SyncedObjective
 from trainkit.failure.guard import Guard
 from trainkit.findings import Finding, Interrupted, SettingsError, TrainingFailure
 from trainkit.history import Row
-from trainkit.report.console import ProgressDisplay, format_metrics, logger
+from trainkit.report.console import format_metrics, logger
 from trainkit.session import Session
 from trainkit.signals import StopSignals
 from trainkit.step import Measured
@@ -34,35 +34,39 @@ class Loop:
         self.max_steps, self.epochs = self.config.limits()
         self.validated_at: int | None = None
         per_epoch, total = session.planned_steps()
-        log = session.tracker.scalars if session.tracker else lambda values, step: None
         self.view = Run(
-            self.step.model, self.step.optimizer, self.config, session.folder.path, session.journal.report, log,
-            self.cluster, self.progress.step, self.progress.position.epoch + 1, per_epoch, total, self.step,
-        )  # fmt: skip
+            model=self.step.model,
+            optimizer=self.step.optimizer,
+            config=self.config,
+            run_dir=session.folder.path,
+            report=session.journal.report,
+            log=session.tracker.scalars if session.tracker else lambda values, step: None,
+            step=self.progress.step,
+            epoch=self.progress.position.epoch + 1,
+            steps_per_epoch=per_epoch,
+            total_steps=total,
+            _cluster=self.cluster,
+            _step=self.step,
+        )
 
     def run(self) -> None:
         session, step, progress = self.session, self.step, self.progress
-        if self.cluster.size > 1:
-            step.synced = SyncedObjective(step.model, step.objective, step.parameters, step.device).wrap()
+        step.synchronise(self.cluster.size)
+        self.guard.start(self.view.total_steps)
         self.call("on_start")
-        with closing(ProgressDisplay(progress.step, self.view.total_steps)) as self.guard.display:
-            while (
-                progress.step < self.max_steps
-                and progress.position.epoch < self.epochs
-                and self.train_epoch()
-            ):
-                pass
-        step.synced = None
+        going = not self.at_limit()
+        while going:
+            going = self.train_epoch() and not self.at_limit()
         step.zero_grad()
-        session.save()
+        self.save()
         # After the checkpoint, so that a run that stops here and resumes matches one that does not stop.
         if self.validated_at != progress.step:
             self.validate()
+        self.guard.resting(saving=True)
         self.cluster.share_buffers(step.model)
         self.cluster.on_main(lambda: session.folder.write_weights(step.model))  # type: ignore[union-attr]
         self.call("on_end")
         self.stop_if_fatal(*self.cluster.highest(bool(session.journal.fatal)))
-        logger.info("Finished at step %d. The run is in %s", progress.step, self.config.run_dir)
 
     def train_epoch(self) -> bool:
         """The rest of the current epoch. Returns whether to go on."""
@@ -105,17 +109,14 @@ class Loop:
         if any(failed for _, failed in shares) or not math.isfinite(metrics["loss"] + measured.grad_norm):
             guard.bad_step(shares)  # raises, unless this is fp16 overflow or the user chose to skip
             return False
-        view.step, view.epoch, view._batches = (
-            self.progress.step + 1,
-            self.progress.position.epoch + 1,
-            window.batches,
-        )
+        view.step, view.epoch = self.progress.step + 1, self.progress.position.epoch + 1
+        view._batches = window.batches
         self.call("before_update")
         lr = float(step.optimizer.param_groups[0].get("lr") or 0)
         step.update(measured.grad_norm)
         self.progress.step, self.progress.position = view.step, window.after
-        row = {"step": 0, "epoch": 0, **metrics, "lr": lr, "grad_norm": measured.grad_norm}
-        row["step"], row["epoch"] = view.step, view.epoch
+        counters = {"step": view.step, "epoch": view.epoch}  # first in the row, and not the user's to replace
+        row = {**counters, **metrics, "lr": lr, "grad_norm": measured.grad_norm, **counters}
         guard.updated(row)
         if self.session.tracker is not None:
             self.session.tracker.log(row)
@@ -132,11 +133,10 @@ class Loop:
         due, signal, stopping, fatal = self.cluster.highest(
             due, self.signals.received, self.view._stopping, bool(session.journal.fatal)
         )
-        if stopping or progress.step >= self.max_steps or progress.position.epoch >= self.epochs:
+        if stopping or self.at_limit():
             return False
         if due or signal or fatal:
-            self.guard.saving()
-            path = session.save()
+            path = self.save()
             self.stop_if_fatal(fatal)
             if signal:
                 if self.cluster.is_main:
@@ -144,12 +144,20 @@ class Loop:
                 raise Interrupted(signal)
         return True
 
+    def at_limit(self) -> bool:
+        return self.progress.step >= self.max_steps or self.progress.position.epoch >= self.epochs
+
+    def save(self) -> Path:
+        self.guard.resting(saving=True)
+        return self.session.save()
+
     def validate(self, scheduled: bool = False) -> None:
         session, step = self.session, self.progress.step
         if session.val is None:
             return
+        self.guard.validating()
         metrics = validation.validate(self.step, session.val, self.config.val_batches, self.guard.evaluate)
-        self.guard.saving()
+        self.guard.resting()
         self.validated_at = step
         if not metrics:
             return
@@ -174,16 +182,14 @@ class Loop:
             )
 
     def out_of_data(self, epoch: int) -> None:
-        if self.progress.step == 0:
+        if (step := self.progress.step) == 0:
             raise SettingsError(
                 "train_loader gives no batches: is the dataset empty, or smaller than a batch with drop_last?"
             )
-        message = f"train_loader gave no batches in epoch {epoch + 1}, so training ends at step {self.progress.step}."
-        hint = "An iterator can be read only once. Pass something that starts again for each epoch, such as a DataLoader."
+        message = f"train_loader gave no batches in epoch {epoch + 1}, so training ends at step {step}."
+        hint = "An iterator can be read only once. Pass something that starts again, such as a DataLoader."
         if self.cluster.is_main:
-            self.session.journal.report(
-                Finding("data-exhausted", "warning", "training", message, step=self.progress.step, help=hint)
-            )
+            self.view.report(Finding("data-exhausted", "warning", "training", message, step=step, help=hint))
 
 
 def mean_metrics(shares: Sequence[Measured]) -> dict[str, float]:

@@ -142,7 +142,8 @@ def _differences(
     elif not {"dataset length", "seed"} & set(changed) and not source.order_matches(position):
         yield (
             "warning",
-            "the sampler's order depends on more than the seed and the epoch, so this epoch may repeat or miss samples",
+            "the sampler's order depends on more than the seed and the epoch, "
+            "so this epoch may repeat or miss samples",
         )
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,10 @@ from torch import nn
 from trainkit import resume, run_folder, settings
 from trainkit.cluster import Cluster
 from trainkit.config import Config
-from trainkit.data import Source
-from trainkit.findings import Finding, SettingsError
+from trainkit.data import Batch, Source
+from trainkit.findings import Finding, Interrupted, SettingsError
 from trainkit.journal import Journal
-from trainkit.report import console
+from trainkit.report import console, html, samples, status
 from trainkit.report.console import logger
 from trainkit.run_folder import FINDINGS, RunFolder
 from trainkit.seeding import deterministic_kernels, generators_kept
@@ -110,6 +110,39 @@ class Session:
         self.saved_at = time.monotonic()
         return path
 
+    @contextmanager
+    def reported(self) -> Iterator[None]:
+        """However training ends, the run's status and its report say so."""
+        assert self.folder is not None
+        try:
+            with (
+                status.recorded(self.folder.path, self.state.progress.step)
+                if self.cluster.is_main
+                else nullcontext()
+            ):
+                yield
+        except (Interrupted, KeyboardInterrupt):  # the scheduler's kill may be seconds away
+            raise
+        except Exception:
+            self.write_report()
+            raise
+        self.write_report()
+
+    def write_report(self) -> None:
+        self._for_report(html.write_report)
+
+    def keep_preview(self, batches: Sequence[Batch]) -> None:
+        """The samples that the report shows: the first that the run sees."""
+        if self.folder is not None and not (self.folder.path / "samples.json").exists():
+            self._for_report(lambda run_dir: samples.save_samples(run_dir, batches, self.train.dataset))
+
+    def _for_report(self, write: Callable[[Path], object]) -> None:
+        if self.config.report and self.cluster.is_main and self.folder is not None:
+            try:
+                write(self.folder.path)
+            except Exception as error:  # a report is never worth a run, nor its real error
+                logger.warning("report.html could not be written: %s: %s", type(error).__name__, error)
+
     def materialise(self) -> None:
         """Gives lazy modules their weights, the same ones whether or not preflight runs."""
         if self.step.is_lazy():
@@ -144,7 +177,8 @@ class Session:
         self.folder.lock(new)
         if new:
             self.folder.refuse_if_used()
-            (self.folder.path / FINDINGS).unlink(missing_ok=True)  # an earlier preflight's
+            for name in (FINDINGS, "preflight.json", "samples.json", "status.json"):  # an earlier preflight's
+                (self.folder.path / name).unlink(missing_ok=True)
             self.folder.write_settings(self.config)
 
     def _release(self) -> None:

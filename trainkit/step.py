@@ -71,7 +71,7 @@ class Step:
 
     def backward(self, batches: Sequence[Batch], weight: float | None = None) -> Measured:
         """Leaves the gradient of `weight` times the batches' summed loss; by default, of their mean."""
-        weight = weight or 1 / len(batches)
+        weight = 1 / len(batches) if weight is None else weight
         self.zero_grad()
         if self.scaler:  # forget a step that got as far as unscaling and was then dropped
             self.scaler._per_optimizer_states.clear()
@@ -88,7 +88,7 @@ class Step:
             values += (loss, *metrics.values())
         if self.synced and not batches:
             SyncedObjective.stand_by(self.synced, self.scaler)
-        if self.scaler:
+        if self.scaler and (batches or self.synced):
             self.scaler.unscale_(self.optimizer)
         *numbers, norm = to_floats([*values, self._grad_norm()])  # the step's one host synchronisation
         if norm == math.inf:  # perhaps only the sum of squares overflowed
@@ -106,10 +106,14 @@ class Step:
             raise NonFiniteError(f"the loss is {loss}")
         if math.isfinite(grad_norm):
             return False
-        if self.scaler and self.scaler.get_scale() > 1:
+        if self.may_overflow():
             return True
         self.phase = "backward"
         raise NonFiniteError(f"the loss is {loss:.4g}, but the gradient's norm is {grad_norm}")
+
+    def may_overflow(self) -> bool:
+        """A gradient that is not finite even at a scale of 1 is no overflow."""
+        return self.scaler is not None and self.scaler.get_scale() > 1
 
     def update(self, grad_norm: float) -> None:
         self.phase = "update"
@@ -140,6 +144,17 @@ class Step:
             self.find_parameters()
         for parameter in self.parameters:
             parameter.grad = None
+
+    def synchronise(self, ranks: int) -> None:
+        """From now on, gradients are averaged over the ranks. Every rank must call it."""
+        if ranks > 1:
+            self.synced = SyncedObjective(self.model, self.objective, self.parameters, self.device).wrap()
+
+    def desynchronise(self) -> None:
+        """Without DDP's hooks, this rank can run a step again on its own, even one that stopped halfway."""
+        if self.synced is not None:
+            self.synced._remove_autograd_hooks()
+            self.synced = None
 
     @contextmanager
     def alone(self) -> Iterator[None]:

@@ -64,13 +64,15 @@ def users_frame(frames: list[tuple[FrameType, int]]) -> tuple[FrameType, int] | 
     library = None
     for frame, line in frames:
         file = frame.f_code.co_filename
-        if file.startswith(f"{_OURS}recipes") or not file.startswith(
-            (_OURS, _TORCH, *_INSTALLED, *_STANDARD)
-        ):
+        if is_users(file):
             return frame, line
         if library is None and file.startswith(_INSTALLED) and not file.startswith((_OURS, _TORCH)):
             library = frame, line
     return library
+
+
+def is_users(file: str) -> bool:
+    return file.startswith(f"{_OURS}recipes") or not file.startswith((_OURS, _TORCH, *_INSTALLED, *_STANDARD))
 
 
 def short_path(file: str) -> str:

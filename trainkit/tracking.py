@@ -14,6 +14,7 @@ from typing import Any
 from trainkit.history import Row
 from trainkit.run_folder import METRICS
 
+RECENT_ROWS = 2000  # how far back the explanation of a failure looks
 _FLUSH_SECONDS = 1.0
 _encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
@@ -22,7 +23,7 @@ class Tracker:
     """The log of a run that has made `step` updates. What an earlier attempt logged past that is cut."""
 
     def __init__(self, run_dir: Path, step: int, log_every: int) -> None:
-        self.recent: deque[Row] = deque(maxlen=200)
+        self.recent: deque[Row] = deque(maxlen=RECENT_ROWS)
         self._log_every, self._flushed = log_every, time.monotonic()
         self._file = (run_dir / METRICS).open("ab")
         self._last_length = 0

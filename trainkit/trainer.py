@@ -20,6 +20,7 @@ from trainkit.findings import Finding, SettingsError
 from trainkit.history import History
 from trainkit.loop import Loop
 from trainkit.objective import Objective
+from trainkit.report.console import logger
 from trainkit.run_folder import METRICS
 from trainkit.session import Session, prepare_model
 from trainkit.signals import StopSignals
@@ -53,6 +54,10 @@ class Trainer:
         self.optimizer, self.scheduler, self.callbacks = optimizer, scheduler, tuple(callbacks)
         if isinstance(scheduler, ReduceLROnPlateau) and val_loader is None:
             raise SettingsError("ReduceLROnPlateau follows the validation loss, so it needs a val_loader")
+        if config.on_failure == "pdb" and ranks.size > 1:
+            raise SettingsError(
+                "on_failure=pdb needs one process; give it to the replay of the failure instead"
+            )
         objective = Objective(loss_fn, step_fn, config.precision, ranks.device)
         step = Step(self.model, optimizer, objective, scheduler, config, ranks.device)
         step.compiled = compiled or (torch.compile(self.model) if config.compile else None)
@@ -81,9 +86,15 @@ class Trainer:
         """Trains to `max_steps` or `epochs`. Raises TrainingFailure, or Interrupted after a signal."""
         if self.config.debug == "only":
             raise SettingsError("debug=only asks for preflight alone, which needs DebugTrainer")
+        if self.config.replay is not None:
+            raise SettingsError("replay is set: call trainer.replay(path) instead of fit")
         session = self._session
-        with session.opened(), StopSignals() as signals, Guard(session) as guard, session.training():
-            Loop(session, guard, signals, self.callbacks).run()
+        with session.opened():
+            with StopSignals() as signals, session.reported(), Guard(session) as guard, session.training():
+                Loop(session, guard, signals, self.callbacks).run()
+            logger.info(
+                "Finished at step %d. The run is in %s", session.state.progress.step, self.config.run_dir
+            )
 
     def replay(self, path: str | Path, *, refetch: bool | None = None) -> Replay:
         """Re-runs the failed step of a run, or of one failure's folder, and leaves the trainer as it was."""

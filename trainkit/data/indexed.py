@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader, Subset, get_worker_info
 from trainkit.cluster import Cluster
 from trainkit.data.order import CHUNK, Order
 from trainkit.data.source import Batch, Position, Source, Window, length
-from trainkit.data.workers import WorkerInit
 from trainkit.findings import SettingsError
 from trainkit.seeding import derive, reseed
 
@@ -67,6 +66,7 @@ class IndexedSource(Source):
         self.order = Order(loader, seed, split, cluster.size)
         self.skip = frozenset(skip)
         self._fetcher = _Fetcher(self.dataset, loader.collate_fn, self.order.batched, seed, f"{split}/fetch")
+        self.worker_init.dataset = self.dataset
         self._tickets = _Tickets()
         self._worker_seeds = torch.Generator()
         self._workers: DataLoader[Batch] | None = None
@@ -165,7 +165,7 @@ class IndexedSource(Source):
             sampler=self._tickets,
             collate_fn=_unchanged,
             generator=self._worker_seeds,
-            worker_init_fn=WorkerInit(loader.worker_init_fn, self.dataset),
+            worker_init_fn=self.worker_init,
             num_workers=loader.num_workers,
             pin_memory=loader.pin_memory and self.cluster.device.type == "cuda",
             timeout=loader.timeout,

@@ -7,6 +7,7 @@ from collections.abc import Generator
 from typing import Any, NamedTuple
 
 from trainkit.cluster import Cluster
+from trainkit.data.workers import WorkerInit
 
 
 class Position(NamedTuple):
@@ -42,6 +43,7 @@ class Source(ABC):
     def __init__(self, loader: Any, cluster: Cluster, seed: int, split: str) -> None:
         self.loader, self.cluster, self.seed, self.split = loader, cluster, seed, split
         self.dataset: Any = getattr(loader, "dataset", loader)
+        self.worker_init = WorkerInit(getattr(loader, "worker_init_fn", None))
         batcher = getattr(loader, "batch_sampler", None)
         self.batch_size: int | None = getattr(loader if batcher is None else batcher, "batch_size", None)
 

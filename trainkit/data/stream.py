@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from trainkit import batches
 from trainkit.cluster import Cluster
 from trainkit.data.source import Batch, Position, Source, Window
-from trainkit.data.workers import WorkerInit
+from trainkit.findings import SettingsError
 from trainkit.seeding import derive, reseed
 
 _Read = tuple[Batch, Any]  # a batch, and the stream's state just after it
@@ -29,7 +29,7 @@ class StreamSource(Source):
         in_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
         if in_workers:
             self.loader = copy.copy(loader)
-            self.loader.worker_init_fn = WorkerInit(loader.worker_init_fn)
+            self.loader.worker_init_fn = self.worker_init
         # The state of a dataset that is read in workers is in their copies, out of reach.
         owners = [self.loader] if in_workers else [self.loader, self.dataset]
         self.stateful = next(
@@ -39,11 +39,21 @@ class StreamSource(Source):
         self._after_peeked: Iterator[_Read] | None = None
 
     def peek(self, count: int) -> list[Batch]:
-        # A stream may be readable only once, so what is read here is kept for training.
+        known = [_copied(batch) for batch, _ in itertools.islice(self._peeked, count)]
+        return [*known, *itertools.islice(self.ahead(), count - len(known))]
+
+    def ahead(self) -> Iterator[Batch]:
+        """Copies of the next batches to peek at. A stream may not start again, so training gets them too."""
         if self._after_peeked is None:
             self._after_peeked = self._read(0, 0)
-        self._peeked.extend(itertools.islice(self._after_peeked, max(0, count - len(self._peeked))))
-        return [batch._replace(data=batches.clone(batch.data)) for batch, _ in list(self._peeked)[:count]]
+        for read in self._after_peeked:
+            self._peeked.append(read)
+            yield _copied(read[0])
+
+    def reread(self, epoch: int, number: int) -> Batch:
+        for batch, _ in itertools.islice(self._read(epoch, 0), number, None):
+            return batch
+        raise SettingsError(f"the {self.split} stream now ends before batch {number}")
 
     def windows(self, start: Position, accumulate: int) -> Generator[Window, None, None]:
         rank, ranks = self.cluster.rank, self.cluster.size
@@ -110,6 +120,10 @@ class StreamSource(Source):
             except Exception as error:
                 batch = Batch(epoch, number, None, None, error)
             yield batch, copy.deepcopy(self.stateful.state_dict()) if self.stateful is not None else None
+
+
+def _copied(batch: Batch) -> Batch:
+    return batch._replace(data=batches.clone(batch.data))
 
 
 def _drain(queue: deque[_Read]) -> Iterator[_Read]:

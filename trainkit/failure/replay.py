@@ -1,4 +1,208 @@
-class Replay: ...
+"""Re-runs a failed step with today's code, in this one process."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trainkit import settings
+from trainkit.data import Batch, Position, Source, open_source
+from trainkit.failure import bundle, folders, inflight, killed
+from trainkit.failure.attempt import Attempt, Failure
+from trainkit.failure.bundle import Incident
+from trainkit.failure.capture import debug_if_asked, investigate
+from trainkit.failure.differences import Past
+from trainkit.findings import Finding, SettingsError
+from trainkit.history import History
+from trainkit.report import console, terminal
+from trainkit.report.console import logger
+from trainkit.run_folder import METRICS, RunFolder, run_of
+from trainkit.session import Session
+from trainkit.state import store
+from trainkit.state.checkpoints import Checkpoints
+from trainkit.state.snapshot import BufferBackup, Snapshot, program
+from trainkit.state.training import Progress
+from trainkit.tracking import RECENT_ROWS
 
 
-def replay(*a): ...
+@dataclass(frozen=True)
+class Replay:
+    """`reproduced` is whether the step failed again; `findings` then say why."""
+
+    reproduced: bool
+    step: int
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        return not self.reproduced
+
+
+def replay(session: Session, path: Path, refetch: bool) -> Replay:
+    if session.cluster.size > 1:
+        raise SettingsError("replay runs in one process, whichever rank failed; start it without a launcher")
+    folder = folders.newest_failure(path)
+    if folders.was_killed(folder) and RunFolder(folder).is_live():
+        raise SettingsError(f"replay: {folder} is still running; name one of its failures' folders")
+    with session.environment():
+        session.materialise()
+        with _borrowed(session, folder) as borrowed:
+            stage = _Stage(borrowed, folder)
+            return stage.kill() if folders.was_killed(folder) else stage.failure(refetch)
+
+
+@contextmanager
+def _borrowed(session: Session, folder: Path) -> Iterator[Session]:
+    """The trainer's objects with the failed run's seed and no callbacks. They are put back afterwards."""
+    step, seed = session.step, settings.lookup(settings.from_saved(folder), "seed")
+    borrowed = copy.copy(session)
+    borrowed.state = copy.copy(session.state)
+    borrowed.state.callbacks = ()
+    borrowed.train = open_source(
+        session.train.loader, session.cluster, seed, "train", session.config.skip_samples
+    )
+    borrowed.val = session.val and open_source(session.val.loader, session.cluster, seed, "val")
+    snapshot, own_seed = Snapshot(program(step, session.train, session.val)), step.seed
+    step.seed = seed
+    try:
+        yield borrowed
+    finally:
+        for source in filter(None, (borrowed.train, borrowed.val)):
+            source.close()
+        step.seed = own_seed
+        snapshot.restore()
+
+
+class _Stage:
+    def __init__(self, session: Session, folder: Path) -> None:
+        self._session, self._folder = session, folder
+        self._settings = settings.from_saved(folder)
+        self._buffers = BufferBackup(session.step.model)
+        self._notes: list[Finding] = []
+        self._before = ""  # the original error, if there was one
+
+    def failure(self, refetch: bool) -> Replay:
+        session, summary = self._session, folders.summary(self._folder)
+        store.verify(self._folder)
+        saved = store.read(self._folder)
+        record, self._before = saved["failure"], summary["error"]
+        step, validating, past = summary["step"], summary["validating"], Past(*record["past"])
+        if "model" not in saved:  # the weights were spoiled, or out of reach
+            return self._go_forward(step, Position(*record["position"]), summary["ranks"], validating)
+        if summary["phase"] in ("callback", "between"):
+            raise SettingsError(
+                f"replay: {self._folder} failed between steps, so there is no step to run again"
+            )
+        session.state.load_state_dict(saved)
+        if not record["batches"]:  # the loader itself failed, as when a worker dies
+            return self._last_step(step, summary["ranks"], validating, past)
+        batches = bundle.saved_batches(record, self._source(validating), refetch)
+        return self._verdict(step, self._try(batches, validating), batches, validating, past)
+
+    def kill(self) -> Replay:
+        record = inflight.read(self._folder)[0]
+        self._notes = list(filter(None, [killed.finding(self._folder)]))
+        for note in self._notes:
+            console.show(terminal.render_finding(note))
+        position = Position(record["epoch"], record["batch"])
+        step = record["step"] + (record["phase"] in ("save", "between"))
+        return self._go_forward(step, position, record["ranks"], record["phase"] == "validation")
+
+    def _go_forward(self, step: int, target: Position, ranks: int, validating: bool) -> Replay:
+        session, run = self._session, run_of(self._folder)
+        if run is None:
+            raise SettingsError(f"replay: {self._folder} holds no weights, so it needs its run's checkpoints")
+        checkpoint, _ = Checkpoints(run).newest_whole(step if validating else step - 1, latest_branch=True)
+        if checkpoint is not None:
+            session.state.load_state_dict(store.read(checkpoint.path))
+        elif session.state.progress.step or session.step.optimizer.state:
+            raise SettingsError(
+                f"replay: {run} has no checkpoint before step {step}, so it needs a new model"
+            )
+        progress = session.state.progress = copy.copy(session.state.progress)
+        logger.info("Going forward from step %d to step %d", progress.step, step)
+        logged = (row for row in History(run / METRICS) if row["step"] < step)
+        rows = deque(logged, maxlen=RECENT_ROWS)
+        with closing(self._windows(progress, ranks)) as windows:
+            while progress.position[:2] < target[:2]:
+                batches, after = next(windows)
+                if (failure := self._try(batches)) is None:
+                    progress.step += bool(batches) and session.step.phase == "update"
+                elif settings.lookup(self._settings, "on_failure") != "skip" or failure.phase == "update":
+                    past = Past([row for row in rows if row["step"] <= progress.step])
+                    return self._verdict(progress.step + 1, failure, batches, False, past)
+                progress.position = after
+        return self._last_step(step, ranks, validating, Past(list(rows)))
+
+    def _last_step(self, step: int, ranks: int, validating: bool, past: Past) -> Replay:
+        """The step at the state's position, or the validation before it, with batches from the loader."""
+        logger.info("Running %s %d", "the validation after step" if validating else "step", step)
+        progress = Progress() if validating else self._session.state.progress
+        batches: Sequence[Batch] = ()
+        failure = None
+        try:
+            with closing(self._windows(progress, ranks, validating)) as windows:
+                for batches, after in windows:
+                    if (failure := self._try(batches, validating)) or not validating or after.epoch:
+                        break
+        except SettingsError:
+            raise
+        except Exception as error:
+            failure, batches = Failure(error, "load"), ()
+        return self._verdict(step, failure, batches, validating, past)
+
+    def _windows(
+        self, progress: Progress, ranks: int, validating: bool = False
+    ) -> Generator[tuple[list[Batch], Position], None, None]:
+        """The batches of each step on all the run's ranks, with the position after them."""
+        position = progress.position
+        accumulate = 1 if validating else settings.lookup(self._settings, "accumulate") * ranks
+        while True:
+            window = None
+            with closing(self._source(validating).windows(position, accumulate)) as windows:
+                for window in windows:
+                    yield window.batches, window.after
+            if window is None and not position.batch:
+                raise SettingsError("replay: the loader gives no batches at the failed step's position")
+            position = Position(position.epoch + 1)
+
+    def _try(self, batches: Sequence[Batch], validating: bool = False) -> Failure | None:
+        if not batches:
+            return None
+        self._buffers.take()
+        failure = Attempt(self._session.step, lambda: None, validating)(batches, update=True)
+        if failure is not None and failure.phase != "update":
+            self._buffers.restore()
+        return failure
+
+    def _verdict(
+        self, step: int, failure: Failure | None, batches: Sequence[Batch], validating: bool, past: Past
+    ) -> Replay:
+        session = self._session
+        if failure is None:
+            logger.warning("Not reproduced: step %d passes.", step)
+            return Replay(False, step, self._notes)
+        finding, origin = investigate(
+            session, Incident(step, failure, batches, validating, past), self._source(validating)
+        )
+        same = not self._before or self._before.partition(":")[0] == failure.headline.partition(":")[0]
+        finding = replace(
+            finding, step=step, evidence=finding.evidence | ({} if same else {"before": self._before})
+        )
+        console.show(terminal.render_finding(finding), logging.ERROR)
+        logger.warning(
+            "Reproduced: step %d fails %s.", step, "again" if same else "again, though in another way"
+        )
+        debug_if_asked(session, origin)
+        return Replay(True, step, [finding, *self._notes])
+
+    def _source(self, validating: bool) -> Source:
+        source = self._session.val if validating else self._session.train
+        if source is None:
+            raise SettingsError("replay: the failure was in validation, but there is no val_loader")
+        return source

@@ -28,6 +28,8 @@ def printable(text: str) -> str:
 def render_finding(finding: Finding) -> Text:
     text = Text()
     text.append(f"{finding.severity}[{finding.code}]", _STYLES[finding.severity])
+    if finding.stage == "failure" and finding.step is not None:
+        text.append(f" step {finding.step}{f', rank {finding.rank}' if finding.rank else ''}:", "bold")
     text.append(f" {printable(finding.message)}", "bold" if finding.severity != "info" else "")
     rows = {"where": finding.where, "samples": finding.samples, **finding.evidence, "help": finding.help}
     rows = {
@@ -36,7 +38,7 @@ def render_finding(finding: Finding) -> Text:
     width = max(map(len, rows), default=0) + 2
     for label, value in rows.items():
         text.append(f"\n  {printable(label):<{width}}", "dim")
-        text.append(printable(_shown(value)).replace("\n", "\n" + " " * (width + 2)))
+        text.append(printable(shown(value)).replace("\n", "\n" + " " * (width + 2)))
     return text
 
 
@@ -54,12 +56,15 @@ def render_report(report: Report) -> Text:
     return text
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
     if isinstance(value, dict):
-        value = [f"{key}: {_shown(item)}" for key, item in value.items()]
+        value = [f"{key}: {shown(item)}" for key, item in value.items()]
     if isinstance(value, Sequence) and not isinstance(value, str):
         more = f", and {len(value) - _MOST_LISTED} more" if len(value) > _MOST_LISTED else ""
-        return ", ".join(map(_shown, value[:_MOST_LISTED])) + more
+        return ", ".join(map(shown, value[:_MOST_LISTED])) + more
     return str(value)
+
+
+_shown = shown

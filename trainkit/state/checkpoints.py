@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainkit.findings import SettingsError
 from trainkit.state import store
 
+_HELD = "held"
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 
 
@@ -30,11 +31,13 @@ class Checkpoints:
         matches = ((_NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
         return sorted(Checkpoint(int(match[2] or 0), int(match[1]), path) for match, path in matches if match)
 
-    def newest_whole(self, at_or_before: int | None = None) -> tuple[Checkpoint | None, list[str]]:
+    def newest_whole(
+        self, at_or_before: int | None = None, latest_branch: bool = False
+    ) -> tuple[Checkpoint | None, list[str]]:
         """The checkpoint to resume from, and why each newer one was passed over."""
-        candidates: Iterable[Checkpoint] = reversed(self.all())
-        if at_or_before is not None:
-            candidates = sorted((c for c in candidates if c.step <= at_or_before), key=lambda c: -c.step)
+        candidates = [c for c in reversed(self.all()) if at_or_before is None or c.step <= at_or_before]
+        if at_or_before is not None and not latest_branch:
+            candidates.sort(key=lambda checkpoint: -checkpoint.step)
         damaged = []
         for candidate in candidates:
             try:
@@ -53,5 +56,11 @@ class Checkpoints:
             store.write(path, state, {"config.yaml": settings})
         if keep is not None:
             for old in [checkpoint for checkpoint in self.all() if checkpoint.branch == branch][:-keep]:
-                store.remove(old.path)
+                if not (old.path / _HELD).exists():
+                    store.remove(old.path)
         return path
+
+    def hold(self, checkpoint: Checkpoint) -> None:
+        """Keeps it from being pruned, since a warning has named it as the place to go back to."""
+        with suppress(OSError):
+            (checkpoint.path / _HELD).touch()

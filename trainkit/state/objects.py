@@ -23,9 +23,8 @@ _MAX_ITEMS = 256  # a longer container is data, not state
 _ATOMS = (str, bytes, int, float, complex, type(None), type, ModuleType, np.generic, range)
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 # Handles to the outside world (files, locks, loggers, writers, our own trainer) cannot be rewound.
-_OPAQUE = (sys.stdlib_module_names - {"types", "argparse", "collections", "functools", "random", "builtins"}) | {
-    "rich", "tensorboard", "tqdm", "wandb", "mlflow", "_pytest",
-}  # fmt: skip
+_PLAIN = {"types", "argparse", "collections", "functools", "random", "builtins"}
+_OPAQUE = (sys.stdlib_module_names - _PLAIN) | {"rich", "tensorboard", "tqdm", "wandb", "mlflow", "_pytest"}
 
 
 def reachable(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -104,7 +104,11 @@ def program(step: Step, *sources: Source | None) -> dict[str, Any]:
         "scheduler": step.scheduler,
         "scaler": step.scaler,
     }
-    roots |= {"loss_fn": step.objective.loss_fn, "step_fn": step.objective.step_fn}
+    return roots | {"loss_fn": step.objective.loss_fn, "step_fn": step.objective.step_fn} | _data(*sources)
+
+
+def _data(*sources: Source | None) -> dict[str, Any]:
+    roots = {}
     for source in sources:
         if isinstance(source, IndexedSource):
             prefix = "" if source.split == "train" else f"{source.split}_"
@@ -120,6 +124,17 @@ def no_trace(step: Step, *sources: Source | None) -> Iterator[Snapshot]:
         snapshot = Snapshot(program(step, *sources))
         try:
             yield snapshot
+        finally:
+            snapshot.restore()
+
+
+@contextmanager
+def sources_kept(*sources: Source | None) -> Iterator[None]:
+    """Whatever fetching samples does to datasets, samplers and generators is undone."""
+    with generators_kept():
+        snapshot = Snapshot(_data(*sources))
+        try:
+            yield
         finally:
             snapshot.restore()
 

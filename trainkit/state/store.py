@@ -29,15 +29,15 @@ class DamagedError(SettingsError):
     """A stored folder is incomplete, or its content has changed."""
 
 
-def write(folder: Path, tree: Any, texts: Mapping[str, str]) -> None:
-    """Writes, syncs, then renames. `texts` are further files, by name."""
+def write(folder: Path, tree: Any, texts: Mapping[str, str], notes: Mapping[str, str] | None = None) -> None:
+    """Writes, syncs, then renames. `texts` are further files, by name; `notes` too, but may change later."""
     staging = folder.with_name(f".{folder.name}.{os.getpid()}{PARTIAL}")
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)
         encoder = codec.Encoder()
         texts = {**texts, "state.json": json.dumps(encoder(tree))}
-        for name, text in texts.items():
+        for name, text in {**texts, **(notes or {})}.items():
             (staging / name).write_text(text, encoding="utf-8", errors="backslashreplace")
         shards = []
         for number, shard in enumerate(_shards(encoder.tensors)):

@@ -1,0 +1,125 @@
+"""A failure's folder: a checkpoint of the state before the step, with the step's batches."""
+
+from __future__ import annotations
+
+import platform
+import time
+import traceback
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from trainkit import __version__, settings
+from trainkit.batches import leaves
+from trainkit.data import Batch, IndexedSource, Source, StreamSource
+from trainkit.failure import folders
+from trainkit.failure.attempt import Failure
+from trainkit.failure.differences import Past
+from trainkit.findings import Finding, SettingsError
+from trainkit.journal import to_json
+from trainkit.seeding import derive
+from trainkit.session import Session
+from trainkit.state import store
+from trainkit.state.codec import Unsaved
+
+
+class Incident(NamedTuple):
+    step: int
+    failure: Failure
+    batches: Sequence[Batch]  # this rank's share of the step; none if the loader itself failed
+    validating: bool
+    past: Past
+    skipped: bool = False
+
+
+def write(session: Session, incident: Incident) -> Path:
+    """Needs no other rank. If the state cannot be read, as after a CUDA assert, the rest is still kept."""
+    assert session.folder is not None and session.config.seed is not None
+    seed, failure = session.config.seed, incident.failure
+    split = "val" if incident.validating else "train"
+    batches = [
+        {
+            "epoch": batch.epoch,
+            "number": batch.number,
+            "indices": batch.indices,
+            "seeds": {use: derive(seed, f"{split}/{use}", *batch[:2])[:3] for use in ("fetch", "model")},
+        }
+        for batch in incident.batches
+    ]
+    trace = "".join(traceback.format_exception(failure.error))
+    summary = {
+        "step": incident.step,
+        "rank": session.cluster.rank,
+        "ranks": session.cluster.size,
+        "phase": failure.phase,
+        "validating": incident.validating,
+        "skipped": incident.skipped,
+        "time": time.time(),
+        "error": failure.headline,
+        "traceback": trace,
+        "batches": batches,
+        "recent_metrics": list(incident.past.rows)[-20:],
+        "versions": _versions(session.cluster.device),
+    }
+    record = {
+        "seed": seed,
+        "position": list(session.state.progress.position),
+        "batches": [
+            entry | {"data": batch.data, "loaded": batch.error is None}
+            for entry, batch in zip(batches, incident.batches, strict=True)
+        ],
+        "past": [list(incident.past.rows), list(incident.past.forms), incident.past.lr],
+    }
+    path = folders.unused(session.folder.path, incident.step)
+    texts = {"config.yaml": settings.to_yaml(session.config), "traceback.txt": trace}
+
+    def save(state: dict[str, Any]) -> None:
+        notes = {folders.SUMMARY: to_json(summary | {"has_state": bool(state)}, indent=1)}
+        store.write(path, state | {"failure": record}, texts, notes)
+
+    try:
+        save({} if session.state.spoiled_weights() else session.state_dict())
+    except (RuntimeError, OSError):
+        save({})
+    return path
+
+
+def add_finding(path: Path, finding: Finding) -> None:
+    summary = folders.summary(path) | {"finding": finding.to_dict()}
+    with store.replacing(path / folders.SUMMARY) as staging:
+        staging.write_text(to_json(summary, indent=1))
+
+
+def saved_batches(record: dict[str, Any], source: Source, refetch: bool) -> list[Batch]:
+    """A batch that failed to load, or that held objects of the user's own, has to be fetched again."""
+    batches = []
+    for entry in record["batches"]:
+        batch = Batch(entry["epoch"], entry["number"], entry["indices"], entry["data"])
+        whole = entry["loaded"] and not any(isinstance(leaf, Unsaved) for _, leaf in leaves(batch.data))
+        if isinstance(source, IndexedSource) and batch.indices is not None:
+            kept = (
+                [index for index in batch.indices if index not in source.skip]
+                if source.skip
+                else batch.indices
+            )
+            if not kept:
+                continue
+            if refetch or not whole or kept != batch.indices:
+                batch = source.fetch(kept, batch.epoch, batch.number)
+        elif refetch or not whole:
+            if not isinstance(source, StreamSource) or batch.indices is not None:
+                raise SettingsError(
+                    "the failed batch cannot be fetched again: today's loader is of another kind"
+                )
+            batch = source.reread(batch.epoch, batch.number)
+        batches.append(batch)
+    return batches
+
+
+def _versions(device: torch.device) -> dict[str, str]:
+    found = {"trainkit": __version__, "python": platform.python_version(), "platform": platform.platform()}
+    found |= {name: version(name) for name in ("torch", "accelerate", "numpy")}
+    return found | {"device": str(device)}

@@ -1,0 +1,103 @@
+"""Saves a failure, then explains it. Neither may hide the error itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trainkit.batches import tensors
+from trainkit.data import Batch, IndexedSource, Source
+from trainkit.failure import bundle, commands, debugger, explain
+from trainkit.failure.attempt import Attempt, Failure
+from trainkit.failure.bundle import Incident
+from trainkit.failure.exceptions import is_out_of_memory
+from trainkit.failure.inquiry import Inquiry
+from trainkit.findings import Finding
+from trainkit.report.console import logger
+from trainkit.report.samples import save_samples
+from trainkit.session import Session
+from trainkit.state.snapshot import no_trace, sources_kept
+from trainkit.tracing import short_path
+
+
+def capture(session: Session, incident: Incident) -> tuple[Finding, BaseException]:
+    """Returns the cause, and an exception that leads to its frame. Call it with the state before the step."""
+    source = session.val if incident.validating else session.train
+    assert source is not None
+    folder, notes = None, dict[str, Any]()
+    try:
+        incident = incident._replace(batches=_as_loaded(incident.batches, source))
+        folder = bundle.write(session, incident)
+    except Exception as error:
+        notes["not saved"] = Failure(error, "").headline
+    finding, origin = investigate(session, incident, source)
+    finding = replace(finding, step=incident.step, rank=session.cluster.rank)
+    with suppress(Exception):
+        if folder is not None and incident.failure.phase not in ("callback", "between"):
+            notes["replay"] = commands.replay(session, folder)
+        elif folder is not None:
+            notes["saved"] = short_path(str(folder))
+        if not incident.skipped:
+            notes["continue"] = commands.carry_on(session, incident, finding, folder)
+    finding = replace(finding, evidence=finding.evidence | notes)
+    if folder is not None:
+        _annotate(folder, finding, incident, source)
+    return finding, origin
+
+
+def investigate(session: Session, incident: Incident, source: Source) -> tuple[Finding, BaseException]:
+    step, failure = session.step, incident.failure
+
+    def inquiry(reset: Any) -> Inquiry:
+        attempt = Attempt(step, reset, incident.validating)
+        return Inquiry(attempt, incident.batches, source, failure, incident.past)
+
+    try:
+        if failure.phase in ("load", "forward", "backward") and not is_out_of_memory(failure.error):
+            with no_trace(step, source) as snapshot:
+                finding = explain.cause(opened := inquiry(snapshot.restore))
+                return (
+                    finding,
+                    opened.error_at_origin() if session.config.on_failure == "pdb" else failure.error,
+                )
+        return explain.symptom(inquiry(None)), failure.error
+    except Exception as error:
+        logger.debug("The failure could not be explained", exc_info=True)
+        evidence = {"not explained": Failure(error, "").headline}
+        message = f"The step failed with {failure.headline}"
+        return Finding("exception", "error", "failure", message, evidence=evidence), failure.error
+
+
+def debug_if_asked(session: Session, origin: BaseException) -> None:
+    if session.config.on_failure == "pdb":
+        debugger.open_at(origin)
+
+
+def _as_loaded(batches: Sequence[Batch], source: Source) -> Sequence[Batch]:
+    """A step may have changed its batch in place. Fetching it again then costs less than copying each one."""
+
+    def writes(batch: Batch) -> list[int]:
+        return [tensor._version for tensor in tensors(batch.data).values()]
+
+    def original(batch: Batch) -> Batch:
+        if not isinstance(source, IndexedSource) or batch.indices is None or not any(writes(batch)):
+            return batch
+        with sources_kept(source):
+            fresh = source.fetch(batch.indices, batch.epoch, batch.number)
+        changed = source.loader.num_workers or writes(fresh) != writes(
+            batch
+        )  # a worker's writes do not count
+        return fresh if changed and fresh.error is None else batch
+
+    return [original(batch) for batch in batches]
+
+
+def _annotate(folder: Path, finding: Finding, incident: Incident, source: Source) -> None:
+    try:
+        bundle.add_finding(folder, finding)
+        save_samples(folder, incident.batches, source.dataset, finding.samples)
+    except Exception:
+        logger.debug("The failure's folder could not be completed", exc_info=True)

@@ -1,0 +1,62 @@
+"""The exact commands to replay a failure and to go on after it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainkit.failure import bundle, folders
+from trainkit.failure.differences import climb
+from trainkit.findings import Finding
+from trainkit.session import Session
+from trainkit.tracing import short_path
+
+
+def replay(session: Session, folder: Path) -> str:
+    path = short_path(str(folder))
+    return _command({"replay": path}) if session.config.recipe else f"trainer.replay({path!r})"
+
+
+def carry_on(session: Session, incident: bundle.Incident, finding: Finding, folder: Path | None) -> str:
+    """From the failure's own state where that is sound, so that no step is lost; else from a checkpoint."""
+    assert session.folder is not None
+    run, config = short_path(str(session.folder.path)), session.config
+    if finding.code == "divergence":
+        began = rise.step if (rise := climb(incident.past)) else 0
+        slower = {"optim.lr": float(f"{config.optim.lr / 10:.3g}")} if config.optim.get("lr") else {}
+        slower = slower or {"clip_norm": (config.clip_norm or 10) / 10}
+        earlier = [c.step for c in session.folder.checkpoints.all() if c.step <= began]
+        if not earlier:
+            return f"no checkpoint is from before the climb; start again with {_arguments(slower)}"
+        return _resume(session, {"resume": run, "resume_step": max(earlier), **slower})
+    sound = folder is not None and incident.failure.phase != "update" and folders.summary(folder)["has_state"]
+    overrides: dict[str, Any] = {"resume": short_path(str(folder)) if sound else run}
+    if finding.samples and all(isinstance(index, int) for index in finding.samples):
+        if incident.validating:  # skip_samples is for the training set
+            return _resume(session, overrides | {"on_failure": "skip"})
+        return _resume(
+            session, overrides | {"skip_samples": sorted({*config.skip_samples, *finding.samples})}
+        )
+    return _resume(session, overrides)
+
+
+def _resume(session: Session, overrides: Mapping[str, Any]) -> str:
+    if not session.config.recipe:
+        return f"config={dict(overrides)!r}"
+    ranks = session.cluster.size
+    if ranks == 1:
+        return _command(overrides)
+    on_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)
+    return _command(overrides, f"torchrun --nproc-per-node {ranks}" if on_one_node else "accelerate launch")
+
+
+def _command(overrides: Mapping[str, Any], launcher: str = "python") -> str:
+    return f"{launcher} -m trainkit.run {_arguments(overrides)}"
+
+
+def _arguments(overrides: Mapping[str, Any]) -> str:
+    texts = {k: str(v).replace(" ", "") if isinstance(v, list) else str(v) for k, v in overrides.items()}
+    return " ".join(f"{key}={shlex.quote(text)}" for key, text in texts.items())

@@ -1,0 +1,95 @@
+"""What sets the failed step apart from those before it."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from trainkit import batches
+from trainkit.history import Row
+
+Form = dict[str, tuple[str, str, tuple[int, ...]]]  # each field's dtype, device and shape
+
+_JUMP, _CLIMB = 3.0, 10.0
+
+
+class Past(NamedTuple):
+    rows: Sequence[Row] = ()  # the latest metrics
+    forms: Sequence[Form] = ()  # of a selection of earlier batches
+    lr: float | None = None  # of the failed step
+
+
+class Climb(NamedTuple):
+    name: str
+    step: int
+    start: float
+    end: float
+
+    def __str__(self) -> str:
+        span = f"from {self.start:.3g} to {self.end:.3g}"
+        return f"the {self.name} had been climbing since step {self.step}, {span}"
+
+
+def form_of(data: Any) -> Form:
+    return {
+        name: (str(tensor.dtype).removeprefix("torch."), tensor.device.type, tuple(tensor.shape))
+        for name, tensor in batches.tensors(data).items()
+        if not tensor.is_nested
+    }
+
+
+def differences(data: Any, size: int, batch_size: int | None, past: Past) -> Iterator[str]:
+    if batch_size and size < batch_size:
+        yield f"a short last batch, of {size} samples instead of {batch_size}"
+    for name, (dtype, device, shape) in form_of(data).items():
+        usual = [form[name] for form in past.forms if name in form]
+        if not usual:
+            continue
+        if all(dtype != earlier[0] for earlier in usual):
+            yield f"{name} has dtype {dtype} instead of {usual[-1][0]}"
+        if all(device != earlier[1] for earlier in usual):
+            yield f"{name} is on device {device} instead of {usual[-1][1]}"
+        if _is_unusual(shape, [earlier[2] for earlier in usual], size):
+            yield f"{name} has an unusual length: shape {list(shape)}, after ones like {list(usual[-1][2])}"
+    if jump := lr_jump(past):
+        yield jump
+    if rise := climb(past):
+        yield str(rise)
+
+
+def lr_jump(past: Past) -> str | None:
+    rates = [(row["step"], row["lr"]) for row in past.rows if row.get("lr")]
+    if rates and past.lr:
+        rates.append((rates[-1][0] + 1, past.lr))
+    rise = climb(past)
+    since = min(rates[-1][0] - 20, rise.step - 5 if rise else rates[-1][0]) if rates else 0
+    for (_, before), (step, after) in itertools.pairwise(rates):
+        if step > max(since, 2) and after > _JUMP * before:  # a warm-up's first steps multiply too
+            return f"the learning rate jumped from {before:.3g} to {after:.3g} at step {step}"
+    return None
+
+
+def climb(past: Past) -> Climb | None:
+    for key, name in (("grad_norm", "gradient norm"), ("loss", "loss")):
+        rows = [row for row in past.rows if row.get(key)]
+        values = [abs(row[key]) for row in rows]
+        if len(values) < 2:
+            continue
+        calm = statistics.quantiles(values, n=4, method="inclusive")[0]
+        start = max(index for index, value in enumerate(values) if value <= 2 * calm)
+        while start and (low := min(values[max(start - 5, 0) : start])) < values[start] / 1.5:
+            start = values.index(low, max(start - 5, 0))
+        if values[-1] > _CLIMB * max(values[max(start - 50, 0) : start + 1]):
+            return Climb(name, rows[start]["step"], rows[start][key], rows[-1][key])
+    return None
+
+
+def _is_unusual(shape: tuple[int, ...], usual: list[tuple[int, ...]], size: int) -> bool:
+    alike = [earlier for earlier in usual if len(earlier) == len(shape)]
+    return not alike or any(
+        not min(lengths) <= length <= max(lengths)
+        for length, lengths in zip(shape, zip(*alike, strict=True), strict=True)
+        if length != size or max(lengths) < length  # or it is the batch's own axis
+    )

@@ -1,0 +1,116 @@
+"""The cause of an exception in a step."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from trainkit.batches import take_rows, tensors
+from trainkit.failure import blame
+from trainkit.failure.inquiry import MEND_SAMPLE, Inquiry
+from trainkit.failure.tracer import Call
+from trainkit.findings import Finding
+from trainkit.memory import read_memory
+
+_SUBJECTS = {"load": "loading", "update": "the update", "callback": "a callback", "between": "the run"}
+
+
+def cause(inquiry: Inquiry) -> Finding:
+    tracer, _ = inquiry.trace()
+    inquiry.call = tracer.current
+    if tracer.in_backward and tracer.current is not None and not inquiry.place.file:
+        inquiry.place = tracer.current.place
+    if found := _out_of_range(inquiry) or _short_batch(inquiry):
+        return found
+    inquiry.experiment()
+    if not inquiry.rows:
+        return symptom(inquiry)
+    message = f"{inquiry.guilty} made the {inquiry.failure.phase} pass raise {inquiry.failure.headline}"
+    return inquiry.finding(code="exception", message=message, hint=MEND_SAMPLE)
+
+
+def symptom(inquiry: Inquiry) -> Finding:
+    failure = inquiry.failure
+    subject = _SUBJECTS.get(failure.phase, f"the {failure.phase} pass")
+    if is_out_of_memory(failure.error):
+        inquiry.evidence |= {"error": failure.headline, "memory": str(read_memory())}
+        hint = "Lower the batch size and raise `accumulate` to match, or use precision=bf16."
+        return inquiry.finding(code="out-of-memory", message=f"{subject} ran out of memory.", hint=hint)
+    if failure.phase == "update":
+        inquiry.evidence["blame"] = "no sample is to blame: the loss and gradients were fine"
+    return inquiry.finding(code="exception", message=f"{subject} raised {failure.headline}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, RuntimeError) and (
+        "can't allocate memory" in str(error) or "out of memory" in str(error)
+    ):
+        return True
+    return isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def _short_batch(inquiry: Inquiry) -> Finding | None:
+    batch = inquiry.batch
+    size, full = blame.size_of(batch), inquiry.source.batch_size if inquiry.source else None
+    if not full or size >= full:
+        return None
+    if inquiry.attempt([batch._replace(data=take_rows(batch.data, blame.filled(range(size), full), size))]):
+        return None
+    inquiry.evidence["error"] = inquiry.failure.headline
+    inquiry.evidence["blame"] = f"no sample is to blame: repeated up to {full}, the same samples pass"
+    return inquiry.finding(
+        code="short-last-batch",
+        message=f"the short last batch has {size} of {full} samples, a size that the step cannot take.",
+        hint="Take the batch size from the input, as x.shape[0], or set drop_last=True.",
+    )
+
+
+def _out_of_range(inquiry: Inquiry) -> Finding | None:
+    call = inquiry.call
+    if call is None or (found := _indices_and_limit(call)) is None:
+        return None
+    indices, limit = found[0].cpu().long(), found[1]
+    ignored = indices == call.kwargs.get("ignore_index", 0)
+    outside = indices[((indices < 0) | (indices >= limit)) & ~ignored]
+    if not outside.numel():
+        return None
+    fields = {
+        name: t.cpu().long() for name, t in tensors(inquiry.batch.data).items() if not t.is_floating_point()
+    }
+    holders = [name for name, field in fields.items() if torch.isin(outside, field).all()]
+    holders = [name for name in holders if torch.equal(fields[name].flatten(), indices.flatten())][
+        :1
+    ] or holders
+    if len(holders) == 1:
+        inquiry.fields = holders
+        inquiry.rows = blame.rows_where(torch.isin(fields[holders[0]], outside), inquiry.batch)
+    else:
+        inquiry.experiment()
+    inquiry.evidence["error"] = inquiry.failure.headline
+    values = ", ".join(map(str, outside.unique()[:5].tolist()))
+    if call.name == "embedding":
+        return inquiry.finding(
+            code="index-out-of-range",
+            message=f"{inquiry.guilty_have} index {values}, but the embedding has rows 0 to {limit - 1}.",
+            hint="Mend the indices, or enlarge the embedding.",
+        )
+    return inquiry.finding(
+        code="label-out-of-range",
+        message=f"{inquiry.guilty_have} label {values}, out of range for classes 0 to {limit - 1}.",
+        hint="Mend the labels, or give the model one output for each class.",
+    )
+
+
+def _indices_and_limit(call: Call) -> tuple[Tensor, int] | None:
+    """What this call uses as indices, and how many rows or classes they may pick from."""
+    match call.name, call.inputs:
+        case "cross_entropy" | "nll_loss", [scores, target, *_] if (
+            scores.ndim and not target.is_floating_point()
+        ):
+            fits = target.shape == scores.shape[:1] + scores.shape[2:]
+            return (target, scores.shape[1]) if fits and scores.ndim > 1 else None
+        case "embedding", [indices, weight] if not indices.is_floating_point():
+            return indices, len(weight)
+        case "one_hot", [indices] if (classes := [*call.args[1:], *call.kwargs.values(), -1][0]) > 0:
+            return indices, classes
+    return None

@@ -1,0 +1,53 @@
+"""What can be said of a run that died with no chance to save."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from pathlib import Path
+
+from trainkit.failure import inflight
+from trainkit.findings import Finding
+from trainkit.session import Session
+from trainkit.tracing import is_users, short_path
+
+_DOING = {"load": "loading a batch", "step": "computing", "validation": "validating", "save": "saving"}
+
+
+def finding(run_dir: Path) -> Finding | None:
+    records = inflight.read(run_dir)
+    if not records:
+        return None
+    first = records[0]
+    reason, where = _crash(inflight.stacks_file(run_dir, first["rank"]))
+    ranks = f" on rank {', '.join(str(record['rank']) for record in records)}" if first["ranks"] > 1 else ""
+    doing = _DOING.get(first["phase"], "between steps")
+    return Finding(
+        "killed",
+        "info",
+        "failure",
+        f"The run was killed{ranks} at step {first['step']}, while {doing}{reason}.",
+        where,
+        samples=[index for record in records for batch in record["samples"] or () for index in batch or ()],
+        step=first["step"],
+        rank=first["rank"],
+        evidence={"in flight": f"batch {first['batch']} of epoch {first['epoch'] + 1}"},
+    )
+
+
+def acknowledge(session: Session) -> None:
+    """Puts an earlier attempt's death on record, before this attempt writes over its traces."""
+    assert session.folder is not None
+    if found := finding(session.folder.path):
+        session.journal.report(found)
+    shutil.rmtree(session.folder.path / inflight.FOLDER, ignore_errors=True)
+
+
+def _crash(stacks: Path) -> tuple[str, list[str]]:
+    """The reason and the user's line, where faulthandler had time to write them."""
+    text = stacks.read_text(errors="replace") if stacks.exists() else ""
+    crash = re.search(r"Fatal Python error: (.+)\n(?s:.*?)Current thread((?s:.*))", text)
+    if crash is None:
+        return "", []
+    frames = re.findall(r'File "(.+)", line (\d+)', crash[2])
+    return f": {crash[1]}", [f"{short_path(file)}:{line}" for file, line in frames if is_users(file)][:1]

@@ -1,0 +1,101 @@
+"""The cause of a loss, a gradient or a weight that is not finite."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from trainkit.batches import tensors
+from trainkit.failure import blame
+from trainkit.failure.differences import climb
+from trainkit.failure.inquiry import MEND_SAMPLE, Inquiry
+from trainkit.failure.tracer import Origin
+from trainkit.findings import Finding
+from trainkit.state.training import non_finite
+
+_RUNAWAY_WEIGHT = 1e6
+
+
+def cause(inquiry: Inquiry) -> Finding:
+    _, origin = inquiry.trace()
+    if origin is not None and origin.call is not None:
+        inquiry.call, inquiry.place = origin.call, origin.call.place
+    source = None if origin is None or origin.harmless else origin.source
+    if source is not None and source in (fields := tensors(inquiry.batch.data)):
+        return _sample(inquiry, source, fields[source])
+    if source is not None and source in inquiry.step.model.state_dict():
+        return _weights(inquiry, [source])
+    if diverged := _divergence(inquiry, _effect(inquiry)):
+        return diverged
+    inquiry.experiment()
+    return symptom(inquiry) if origin is None or origin.call is None else _operation(inquiry, origin)
+
+
+def symptom(inquiry: Inquiry) -> Finding:
+    if inquiry.failure.phase in ("forward", "backward"):
+        return _finding(inquiry, f"{inquiry.failure.error}.", "")
+    return _weights(inquiry, non_finite(inquiry.step.model.state_dict().items()) or ["a weight"])
+
+
+def _sample(inquiry: Inquiry, name: str, field: Tensor) -> Finding:
+    inquiry.fields, inquiry.rows = [name], blame.rows_where(~field.to_dense().isfinite(), inquiry.batch)
+    if not inquiry.rows:
+        inquiry.experiment()
+    value = "NaN" if field.isnan().any() else "infinity"
+    message = f"{inquiry.guilty_have} {value} in {name}, so {_effect(inquiry)}."
+    return inquiry.finding(code="non-finite-sample", message=message, hint=MEND_SAMPLE)
+
+
+def _operation(inquiry: Inquiry, origin: Origin) -> Finding:
+    assert origin.call is not None
+    name = origin.call.name
+    subject = f"the gradient of {name}, in backward," if origin.in_backward else f"the result of {name}"
+    hint = f"Keep the input of {name} from where it is undefined or overflows, with a clamp or an eps."
+    if origin.mask is not None:
+        inquiry.evidence["mask"] = f"an infinity from {', '.join(origin.mask.where()) or 'a mask'}"
+        hint = "Leave a position in each row unmasked, mask no target, and do not multiply a masked value."
+    elif origin.source is not None:
+        subject, hint = f"a tensor that {name} takes from outside the step", ""
+    samples = f" for {inquiry.guilty}" if inquiry.rows else ""
+    return _finding(inquiry, f"{subject} is not finite{samples}, so {_effect(inquiry)}.", hint)
+
+
+def _divergence(inquiry: Inquiry, effect: str) -> Finding | None:
+    weights = (p.detach().abs().nan_to_num(0, 0).max() for p in inquiry.step.optimized if p.numel())
+    rise, largest = climb(inquiry.past), max(map(float, weights), default=0)
+    if rise is None and (largest < _RUNAWAY_WEIGHT or not inquiry.past.rows):
+        return None
+    inquiry.evidence |= {"blame": "no sample is to blame", "largest weight": largest}
+    return inquiry.finding(
+        code="divergence",
+        message=f"training diverged: {rise or f'the weights grew to {largest:.3g}'}, and now {effect}.",
+        hint="Go back to before the climb with a lower learning rate, or set clip_norm.",
+    )
+
+
+def _weights(inquiry: Inquiry, names: list[str]) -> Finding:
+    inquiry.fields = names[:3]
+    if diverged := _divergence(inquiry, f"{names[0]} is not finite"):
+        return diverged
+    if inquiry.past.rows or inquiry.failure.phase == "update":
+        group = inquiry.step.optimizer.param_groups[0]
+        inquiry.evidence["optimizer"] = {k: group[k] for k in ("lr", "eps", "weight_decay") if k in group}
+        message = f"{names[0]} turned non-finite in an update whose loss and gradients were finite."
+        hint = (
+            "Look at the optimizer's eps and rate, at half-precision weights, and at code that writes to it."
+        )
+    else:
+        message, hint = (
+            f"{names[0]} is not finite before any update.",
+            "Look at how it is initialised or loaded.",
+        )
+    return inquiry.finding(code="non-finite-weights", message=message, hint=hint)
+
+
+def _effect(inquiry: Inquiry) -> str:
+    return str(inquiry.failure.error).rpartition(", but ")[2]
+
+
+def _finding(inquiry: Inquiry, message: str, hint: str) -> Finding:
+    if inquiry.failure.phase == "forward":
+        return inquiry.finding(code="non-finite-loss", message=message, hint=hint)
+    return inquiry.finding(code="non-finite-gradient", message=message, hint=hint)

@@ -1,0 +1,53 @@
+"""Settles, without a collective, which of several failing ranks saves the run's state."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch.distributed as dist
+
+from trainkit.failure import inflight
+from trainkit.findings import Finding
+
+_LOST_PEER = re.compile(r"gloo/transport|NCCL (communicator|error)")
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether this is a collective's complaint that another rank is gone."""
+    return isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+    )
+
+
+class Claim:
+    """A file that the first failing rank creates, and fills in once its failure is saved and explained."""
+
+    def __init__(self, run_dir: Path, rank: int) -> None:
+        self._path, self._rank = run_dir / inflight.FOLDER / "failed", rank
+
+    def take(self) -> bool:
+        try:
+            self._path.touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        except OSError:  # better that every rank tries to save than that none does
+            pass
+        return True
+
+    def settle(self) -> None:
+        with suppress(OSError):
+            self._path.write_text(str(self._rank))
+
+    def failed_rank(self) -> int | None:
+        with suppress(OSError, ValueError):
+            return int(self._path.read_text())
+        return None
+
+
+def secondary(step: int, failed_rank: int | None, error: str = "") -> Finding:
+    who = "another rank" if failed_rank is None else f"rank {failed_rank}"
+    evidence = {"secondary": True} | ({"error": error} if error else {})
+    message = f"This rank's error is secondary: it stopped because {who} failed."
+    return Finding("secondary-failure", "info", "failure", message, step=step, evidence=evidence)

@@ -1,0 +1,75 @@
+"""`on_failure=skip`: what may be dropped, how often, and the record of it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from trainkit.batches import tensors
+from trainkit.failure import blame
+from trainkit.failure.attempt import Failure
+from trainkit.failure.bundle import Incident
+from trainkit.failure.capture import capture
+from trainkit.findings import Finding
+from trainkit.session import Session
+
+_SPAN = 50  # steps, within which `max_skips` counts
+_MOST_SAVED = 3  # each holds a whole copy of the training state
+
+
+class Skipper:
+    def __init__(self, session: Session) -> None:
+        self._session, self._saved = session, 0
+        self.exhausted = ""  # why skipping was given up
+
+    def may_skip(self, failure: Failure) -> bool:
+        """Any other exception is a bug, which would come again."""
+        return self._session.config.on_failure == "skip" and (
+            failure.is_non_finite or failure.phase == "load"
+        )
+
+    def take_step(self) -> bool:
+        """Counts a bad training step, if it may be dropped. Every rank comes to the same answer."""
+        config, state = self._session.config, self._session.state
+        if config.on_failure != "skip" or state.spoiled_weights():
+            return False
+        step = state.progress.step + 1
+        recent = [skipped for skipped in state.progress.skips if skipped > step - _SPAN]
+        if len(recent) >= config.max_skips:
+            self.exhausted = (
+                f"too many skips: {len(recent)} in the last {_SPAN} steps, and max_skips={config.max_skips}"
+            )
+            return False
+        state.progress.skips = [*recent, step]
+        return True
+
+    def report(self, incident: Incident, save: bool = True) -> None:
+        if save and self._saved < _MOST_SAVED:
+            self._saved += 1
+            cause, _ = capture(self._session, incident)
+        else:
+            cause = _at_a_glance(incident)
+        what = "A validation batch" if incident.validating else "The step"
+        message = f"{what} was skipped. {cause.message}"
+        self._session.journal.report(replace(cause, code="skipped-step", severity="warning", message=message))
+
+
+def _at_a_glance(incident: Incident) -> Finding:
+    """Names the samples that can be told without running the step again."""
+    samples = [batch.failed_index for batch in incident.batches if batch.failed_index is not None]
+    for batch in incident.batches:
+        for field in tensors(batch.data).values():
+            if batch.indices and field.is_floating_point() and (flags := field.to_dense().isnan()).any():
+                samples += [batch.indices[row] for row in blame.rows_where(flags, batch)]
+    evidence = (
+        {} if samples else {"batch": [index for batch in incident.batches for index in batch.indices or ()]}
+    )
+    return Finding(
+        "skipped-step",
+        "warning",
+        "failure",
+        incident.failure.headline,
+        [],
+        samples,
+        incident.step,
+        evidence=evidence,
+    )

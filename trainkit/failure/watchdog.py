@@ -1,0 +1,128 @@
+"""A thread that notices when a step does not end, writes every stack, and names the rank that lags."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from trainkit.failure import inflight, peers
+from trainkit.findings import Finding
+from trainkit.session import Session
+from trainkit.tracing import Locator, short_path
+
+_PEER_GRACE_SECONDS = 3.0  # for a failed rank's exit to reach this one as an ordinary error
+_WAITING = "waiting for the other ranks"
+_COLLECTIVES = (f"torch{os.sep}distributed", f"nn{os.sep}parallel")
+_BLOCKING = ("_engine_run_backward", "to_floats")  # where the gradients' all-reduce is waited for
+
+
+class Watchdog:
+    """The loop sets `pulse` to a new value as it goes, and to None for work that may rightly take long."""
+
+    def __init__(self, session: Session, claim: peers.Claim, abandon: Callable[[], None]) -> None:
+        assert session.folder is not None
+        self.pulse: tuple[int, float] | None = None  # the step, and when this part of it began
+        self._session, self._claim, self._abandon = session, claim, abandon
+        self._run_dir, self._rank = session.folder.path, session.cluster.rank
+        self._first_step, self._main = session.state.progress.step + 1, threading.get_ident()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="trainkit-watchdog", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        session, limit, reported = self._session, self._session.config.stall_after, None
+        while not self._stopped.wait(min(1.0, (limit or 4) / 4)):
+            if session.cluster.size > 1 and (rank := self._claim.failed_rank()) not in (None, self._rank):
+                self._leave(rank)
+            if (pulse := self.pulse) is None or limit is None or pulse[0] == reported:
+                continue
+            step, began = pulse
+            compiling = step == self._first_step and session.step.compiled is not None
+            if (waited := time.monotonic() - began) > limit * (4 if compiling else 1):
+                reported = step
+                with suppress(OSError):
+                    self._report(step, waited)
+
+    def _leave(self, failed_rank: int | None) -> None:
+        """No signal handler runs inside a collective, so this rank would wait there until its time-out."""
+        if not self._stopped.wait(_PEER_GRACE_SECONDS):
+            self._session.journal.record(peers.secondary(self._session.state.progress.step + 1, failed_rank))
+            self._abandon()
+            os._exit(1)
+
+    def _report(self, step: int, waited: float) -> None:
+        session, since = self._session, time.time() - waited
+        frames = list(traceback.walk_stack(sys._current_frames()[self._main]))
+        code = frames[0][0].f_code
+        waiting = session.cluster.size > 1 and (
+            code.co_name in _BLOCKING or any(part in code.co_filename for part in _COLLECTIVES)
+        )
+        phase = session.step.phase
+        doing = _WAITING if waiting else {"load": "loading a batch"}.get(phase, f"in {phase}")
+        path = self._stacks_file(self._rank)
+        self._write_stacks(path, f"Rank {self._rank}, {waited:.0f} s into step {step}, {doing}")
+        place, lagging = Locator(session.step.model).place(frames), [self._rank]
+        message = f"Step {step} has stalled for {waited:.0f} s: rank {self._rank} lags, {doing}."
+        if waiting:  # a rank that lags says so itself, unless it is frozen
+            self._stopped.wait(2)
+            states = {rank: self._state_of(rank, since) for rank in range(session.cluster.size)}
+            heard = {rank: state for rank, state in states.items() if state is not None}
+            if self._stopped.is_set() or min(heard, default=None) != self._rank or not all(heard.values()):
+                return
+            lagging = [rank for rank in states if rank not in heard]
+            who = (
+                f"rank {', '.join(map(str, lagging))} lags, and does not answer"
+                if lagging
+                else "every rank waits"
+            )
+            message = f"Step {step} has stalled for {waited:.0f} s: {who}."
+        session.journal.report(
+            Finding(
+                "stalled-step",
+                "info" if phase == "callback" else "warning",
+                "failure",
+                message,
+                [] if waiting else place.where(),
+                step=step,
+                evidence={"lagging ranks": lagging, "stacks": short_path(str(path))},
+                help="The run goes on waiting. If steps are meant to take this long, raise stall_after.",
+            )
+        )
+
+    def _state_of(self, rank: int, since: float) -> bool | None:
+        """Whether that rank is waiting too. None if it has written nothing in this stall."""
+        with suppress(OSError):
+            if (path := self._stacks_file(rank)).stat().st_mtime >= since:
+                return _WAITING in path.read_text(errors="replace").partition("\n")[0]
+        return None
+
+    def _stacks_file(self, rank: int) -> Path:
+        return self._run_dir / "stalls" / f"rank-{rank}.txt"
+
+    def _write_stacks(self, path: Path, heading: str) -> None:
+        path.parent.mkdir(exist_ok=True)
+        with path.open("w", encoding="utf-8") as file:
+            print(heading, end="\n\n", file=file, flush=True)
+            faulthandler.dump_traceback(file, all_threads=True)
+            shared = inflight.stacks_file(self._run_dir, self._rank)
+            for child in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error, OSError):
+                    before = shared.stat().st_size
+                    child.send_signal(signal.SIGURG)  # workers answer with their stacks; others ignore it
+                    time.sleep(0.1)
+                    if stacks := shared.read_bytes()[before:].decode(errors="replace"):
+                        print(f"\nLoader worker, process {child.pid}\n{stacks}", file=file, flush=True)
