@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from report.folders import add_failure, error, falling, large_stages, make_run
+
 from trainkit import write_report
 from trainkit.data import Batch
 from trainkit.report.samples import save_samples
@@ -44,7 +44,8 @@ function measure(frame) {
     deadLinks: all("a").filter(link => !page.querySelector(link.getAttribute("href"))).length,
   };
 }
-onload = () => document.body.textContent = JSON.stringify([...document.querySelectorAll("iframe")].map(measure));
+const iframes = () => [...document.querySelectorAll("iframe")];
+onload = () => document.body.textContent = JSON.stringify(iframes().map(measure));
 """
 
 

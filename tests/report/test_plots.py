@@ -5,9 +5,9 @@ import warnings
 
 import pytest
 import torch
+from report.folders import falling, make_run
 from torch import nn
 
-from report.folders import falling, make_run
 from trainkit import SettingsError, Trainer, plot_history
 from trainkit.report.plots import plot_sweep
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from report.folders import falling, make_run
+
 from trainkit.report.charts import Axis, short
 from trainkit.report.series import Series, collect, read_log
 

@@ -32,7 +32,7 @@ class Axis:
             return cls(low - (high - low) / 20, high + (high - low) / 20, log=True)
         low, high = float(values.min()), float(values.max())
         if high - low <= max(abs(high) * 1e-9, 1e-300):  # constant, but for rounding
-            return cls(*sorted((0, 2 * high))) if abs(high) > 1e-290 else cls(0, 1)
+            return cls(min(0, 2 * high), max(0, 2 * high)) if abs(high) > 1e-290 else cls(0, 1)
         return cls(0 if 0 <= low < high / 3 else low - (high - low) / 20, high + (high - low) / 20)
 
     def place(self, value: Any) -> Any:
@@ -70,15 +70,14 @@ class Chart(NamedTuple):
     non_finite: int
 
     def places(self, steps: Iterable[int]) -> dict[float, int]:
-        """The steps that are on the chart, by place, less those that an earlier one would hide."""
-        visible = (step for step in sorted(steps, reverse=True) if self.x.low <= step <= self.x.high)
-        return dict(reversed({round(2 * float(self.x.place(step))) / 2: step for step in visible}.items()))
+        """The steps that are on the chart, by place. Where several would hide each other, the last stays."""
+        return {round(200 * step / self.x.high) / 2: step for step in steps if step <= self.x.high}
 
 
 def line_chart(
     title: str, curves: Mapping[str, Series], last_step: float, detail: int, log: bool = False
 ) -> Chart:
-    """`detail` is about the chart's width in pixels. `log` prefers that scale wherever the values allow it."""
+    """`detail` is about the chart's width in pixels. `log` prefers that scale, if the values allow it."""
     x = Axis(0, max(last_step, 1))
     y = Axis.around(np.concatenate([series.points[:, 1] for series in curves.values()]), log)
     lines = []

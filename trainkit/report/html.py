@@ -69,7 +69,6 @@ def _content(run: Record) -> Json:
         "sweep": [(trial, _sweep_chart(trial)) for trial in run.details("overfit sweep").get("runs", [])],
         "gradients": bars.gradient_bars(run.details("check_flow").get("parameters", []), bad_flow),
         "dead": bars.dead_bars(run.details("dead neurons").get("layers", []), blamed),
-        "alerts": [f for f in verdict.findings if f.step is not None and f.severity != "info"],
         **_history(run, verdict),
         "failures": [(failure, run.read(failure.path / SAMPLES)) for failure in _failures(run, verdict)],
         "changed": changed,
@@ -79,9 +78,12 @@ def _content(run: Record) -> Json:
 
 def _figures(run: Record) -> dict[str, str]:
     """The last value of the few numbers that sum up a run."""
-    names = [name for name in ("step", "epoch", "loss", "val/loss", "val/accuracy") if name in run.series]
-    last = {name: run.series[name].last for name in names}
-    return {name: f"{value:,.0f}" if name in COUNTERS else short(value) for name, value in last.items()}
+    labels = {"step": "steps done"} | {name: name for name in ("epoch", "loss", "val/loss", "val/accuracy")}
+    return {
+        label: f"{series.last:,.0f}" if name in COUNTERS else short(series.last)
+        for name, label in labels.items()
+        if (series := run.series.get(name))
+    }
 
 
 def _cards(findings: Sequence[Finding]) -> list[Card]:
@@ -99,14 +101,17 @@ def _history(run: Record, verdict: Verdict) -> Json:
     groups = panels(name for name in run.series if name not in COUNTERS)
     # The loss leads, and many metrics of the user's must not push out those of the optimizer.
     titles = sorted(groups, key=lambda title: (title != "loss", title not in ("accuracy", "grad_norm", "lr")))
-    end = max([run.step, *(finding.step for finding in verdict.findings if finding.step == run.step + 1)])
+    alerts = {
+        f.step: f for kind in ("warning", "error") for f in verdict.findings if f.step and f.severity == kind
+    }
+    end = run.step + (run.step + 1 in alerts)  # a failed step is not in the log
     charts = [
         line_chart(
             title, {name: run.series[name] for name in groups[title]}, end, _NARROW if place else _WIDE
         )
         for place, title in enumerate(titles[:_MOST_CHARTS])
     ]
-    return {"history": charts, "undrawn": titles[_MOST_CHARTS:]}
+    return {"history": charts, "alerts": alerts, "undrawn": titles[_MOST_CHARTS:]}
 
 
 def _sweep_chart(trial: Json) -> Chart:
@@ -135,7 +140,7 @@ def _templates() -> jinja2.Environment:
         "plural": plural,
         "setting": lambda value: value if isinstance(value, str) else json.dumps(value, default=str),
         "short": lambda value, digits=3: short(number(value), digits),
-        "shown": terminal._shown,
+        "shown": terminal.shown,
         "thousands": "{:,}".format,
     }
     return environment

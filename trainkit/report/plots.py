@@ -100,7 +100,7 @@ def _draw(panel: Axes, title: str, curves: Mapping[str, Series]) -> None:
     for name, series in curves.items():
         lines += panel.plot(*series.points.T, "o-" if series.count <= 30 else "-", lw=1.2, ms=3, label=name)
         if len(series.gaps):
-            at_top = {"transform": panel.get_xaxis_transform(), "clip_on": False}
+            at_top: dict[str, Any] = {"transform": panel.get_xaxis_transform(), "clip_on": False}
             label = f"{name} is not finite"
             lines += panel.plot(series.gaps, np.ones(len(series.gaps)), "rx", ms=4, label=label, **at_top)
     if wants_log(np.concatenate([series.points[:, 1] for series in curves.values()])):

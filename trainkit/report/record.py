@@ -21,7 +21,7 @@ from trainkit.values import infer
 Json = dict[str, Any]
 
 _POINTS = 3000  # a few for each pixel of the widest chart
-_FAILURE_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+_STEP_FOLDER = re.compile(r"step-(\d+)(?:\.\d+)?")
 
 
 class Failure(NamedTuple):
@@ -34,7 +34,7 @@ class Record:
     def __init__(self, path: Path) -> None:
         if not path.is_dir():
             raise SettingsError(f"{path} {'is not a folder' if path.exists() else 'does not exist'}")
-        if path.resolve().parent.name in ("checkpoints", "failures") and _FAILURE_NAME.fullmatch(path.name):
+        if path.resolve().parent.name in ("checkpoints", "failures") and _STEP_FOLDER.fullmatch(path.name):
             raise SettingsError(f"{path} is part of a run; name the run's own folder, {path.parent.parent}")
         outputs = (METRICS, FINDINGS, "preflight.json")
         if not settings.holds_settings(path) and not any((path / name).is_file() for name in outputs):
@@ -61,6 +61,10 @@ class Record:
     def details(self, stage: str) -> Json:
         return self.stage(stage).get("details") or {}
 
+    def of_preflight(self, finding: Finding) -> bool:
+        """A user's own callback may also report with no step."""
+        return finding.step is None and bool(self.stage(finding.stage) if self.stages else not self.step)
+
     def read(self, path: Path) -> Json:
         with suppress(OSError, ValueError):
             if isinstance(content := json.loads(path.read_bytes()), dict):
@@ -77,10 +81,12 @@ class Record:
             return {}
 
     def _failures(self) -> list[Failure]:
-        """In order of step, then of attempt."""
-        names = ((_FAILURE_NAME.fullmatch(path.name), path) for path in self.path.glob("failures/step-*"))
-        ordered = sorted((int(name[1]), int(name[2] or 0), path) for name, path in names if name)
-        return [Failure(step, path, self.read(path / "failure.json")) for step, _, path in ordered]
+        """Oldest first."""
+        names = ((_STEP_FOLDER.fullmatch(path.name), path) for path in sorted(self.path.glob("failures/*")))
+        found = [
+            Failure(int(name[1]), path, self.read(path / "failure.json")) for name, path in names if name
+        ]
+        return sorted(found, key=lambda failure: (failure.facts.get("time", 0), failure.step))
 
 
 def _findings(path: Path) -> list[Finding]:

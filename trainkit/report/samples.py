@@ -39,29 +39,23 @@ def save_samples(folder: Path, batches: Sequence[Batch], dataset: Any, guilty: S
     places += [_Place(index) for key, index in blamed.items() if key not in present]
     shown = sorted(places, key=lambda place: _plain(place.sample) not in blamed)[:_MOST_SAMPLES]
 
-    classes, records, images = _classes(dataset), [], {}
-    for number, (index, data, row, rows) in enumerate(shown):
-        fields = {} if data is None else dict(_fields(data, row, rows))
-        records.append(
-            {
-                "index": _plain(index),
-                "guilty": _plain(index) in blamed,
-                "label": _label(fields, classes),
-                "file": file_of(dataset, index),
-                "fields": {name: _describe(value) for name, value in list(fields.items())[:_MOST_FIELDS]},
-            }
-        )
-        pictures = (pixels for pixels in map(thumbnails.as_image, fields.values()) if pixels is not None)
-        if (pixels := next(pictures, None)) is not None:
-            images[number] = pixels
-    scale = thumbnails.shared_scale(list(images.values())) if images else None
-    for number, pixels in images.items():
-        assert scale is not None
-        records[number] |= {
-            "thumbnail": thumbnails.thumbnail(pixels, *scale),
-            "range": thumbnails.value_range(pixels),
-            "non_finite": int((~np.isfinite(pixels)).sum()),
+    contents = [{} if p.data is None else dict(_fields(p.data, p.row, p.rows)) for p in shown]
+    images = [_first_image(fields) for fields in contents]
+    scale = thumbnails.shared_scale([pixels for pixels in images if pixels is not None])
+    classes, records = _classes(dataset), []
+    for place, fields, pixels in zip(shown, contents, images, strict=True):
+        record: dict[str, Any] = {
+            "index": _plain(place.sample),
+            "guilty": _plain(place.sample) in blamed,
+            "label": _label(fields, classes),
+            "file": file_of(dataset, place.sample),
+            "fields": {name: _describe(value) for name, value in list(fields.items())[:_MOST_FIELDS]},
         }
+        if pixels is not None:
+            record["thumbnail"] = thumbnails.thumbnail(pixels, *scale)
+            record["range"] = thumbnails.value_range(pixels)
+            record["non_finite"] = int((~np.isfinite(pixels)).sum())
+        records.append(record)
     with store.replacing(Path(folder) / SAMPLES) as staging:
         staging.write_text(json.dumps({"total": len(places), "scale": scale, "samples": records}))
 
@@ -98,16 +92,19 @@ def _has_rows(value: Any, rows: int) -> bool:
     return any(_has_rows(part, rows) for part in (named_parts(value) or {}).values())
 
 
+def _first_image(fields: dict[str, Any]) -> thumbnails.Pixels | None:
+    return next((pixels for pixels in map(thumbnails.as_image, fields.values()) if pixels is not None), None)
+
+
 def _label(fields: dict[str, Any], classes: Sequence[Any]) -> str | None:
-    """The field that is named as a target, or else the first whole number after the input."""
-    values = {name: _values(value) for name, value in list(fields.items())}
-    scalars = {name: found[0] for name, found in values.items() if found is not None and len(found) == 1}
-    named = [value for name, value in scalars.items() if _TARGET.search(name)]
-    by_position = [value for name, value in scalars.items() if name == "batch[1]"]
-    label = next(iter(named + by_position), None)
+    """A single value in the field that is named as a target, or else in the second of a tuple."""
+    name = next((name for name in fields if _TARGET.search(name)), "batch[1]")
+    if len(values := _values(fields.get(name)) or []) != 1:
+        return None
+    label = values[0]
     if isinstance(label, int) and len(classes):
         return str(classes[label]) if 0 <= label < len(classes) else f"{label} (no such class)"
-    return None if label is None else _describe(label)
+    return _describe(label)
 
 
 def _classes(dataset: Any) -> Sequence[Any]:

@@ -63,10 +63,10 @@ def thumbnail(pixels: Pixels, black: float, white: float) -> str:
     colours = np.broadcast_to((levels * 255).round().astype(np.uint8), (*pixels.shape[:2], 3))
     image = Image.fromarray(np.ascontiguousarray(colours))
     image.thumbnail((_SIDE, _SIDE))
-    if spoiled := not np.isfinite(pixels).all():
-        _mark(image, ~np.isfinite(pixels).all(axis=2))
+    if (spoiled := ~np.isfinite(pixels)).any():
+        _mark(image, spoiled)
     # A small image is shown enlarged, where every pixel must be true; a large one need only be light.
-    kind = "png" if spoiled or max(image.size) <= 64 else "jpeg"
+    kind = "png" if spoiled.any() or max(image.size) <= 64 else "jpeg"
     buffer = io.BytesIO()
     image.save(buffer, kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
@@ -74,7 +74,7 @@ def thumbnail(pixels: Pixels, black: float, white: float) -> str:
 
 def _mark(image: Image.Image, spoiled: NDArray[np.bool_]) -> None:
     """Enlarged and outlined, so that one pixel of a large image shows, whatever colour is around it."""
-    rows, columns = np.nonzero(spoiled)
+    rows, columns, _ = np.nonzero(spoiled)
     mask = np.zeros((image.height, image.width), np.uint8)
     mask[rows * image.height // spoiled.shape[0], columns * image.width // spoiled.shape[1]] = 255
     core = Image.fromarray(mask)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Literal, NamedTuple
 
 from trainkit.findings import Finding
@@ -22,91 +21,81 @@ class Verdict(NamedTuple):
 
 def judge(run: Record) -> Verdict:
     status = run.status or _guess_status(run)
-    state, start = status.get("state"), status.get("earlier_findings", 0)
-    names = {stage.get("name") for stage in run.stages}
-
-    def of_preflight(finding: Finding) -> bool:
-        return finding.stage in names or (
-            finding.step is None and finding.stage not in ("failure", "babysitter")
-        )
-
-    # findings.jsonl holds every preflight that was ever run here; preflight.json holds the latest.
-    logged = [finding for finding in run.findings if of_preflight(finding)]
-    latest = (
-        [Finding.from_dict(found) for found in run.preflight["findings"]]
-        if "findings" in run.preflight
-        else logged
-    )
-    trained_since = state is not None and not _errors([f for f in run.findings[start:] if of_preflight(f)])
-    current = [finding for finding in latest if not (trained_since and finding.severity == "error")]
-    blocked = bool(_errors(current))
-    earlier = [finding for finding in logged if finding not in current]
-    for number, finding in enumerate(run.findings):
-        if not of_preflight(finding):
-            undone = finding.severity == "error" or (finding.step or 0) > status.get("from_step", run.step)
-            (earlier if undone and number < start else current).append(finding)
-
-    skipped = [failure.facts.get("finding") for failure in run.failures if failure.facts.get("skipped")]
-    fatal = [finding for finding in _errors(current) if finding.to_dict() not in skipped]
-    tone: Tone = "warning" if any(finding.severity != "info" for finding in current) else "good"
-    detail, failure = _tally(run, current), None
-    if blocked:
-        tone, headline = "error", f"Preflight found {plural(len(fatal), 'error')}"
-        detail = f"Training did not {f'continue from step {run.step:,}' if run.step else 'start'}."
-    elif state == "failed" or (fatal and state != "finished"):
-        step = fatal[-1].step if fatal else None
-        failure = next(
-            (f for f in reversed(run.failures) if f.step == step and not f.facts.get("skipped")), None
-        )
-        tone = "error"
-        headline = f"Training failed {f'after step {run.step:,}' if step is None else f'at step {step:,}'}"
-        detail = _way_back(run) if fatal else status.get("error", "")
+    state, (current, earlier) = status.get("state"), _sort_out(run, status)
+    errors, failure = _errors(current), None
+    tone: Tone = "good" if all(finding.severity == "info" for finding in current) else "warning"
+    detail = _tally(run, current)
+    way_back = f"The newest checkpoint is at step {run.checkpoints[-1]:,}. " if run.checkpoints else ""
+    if any(run.of_preflight(finding) for finding in errors):
+        tone, headline = "error", f"Preflight found {plural(len(errors), 'error')}"
+        detail = f"Training did not go on from step {run.step:,}." if run.step else "Training did not start."
+    elif errors:
+        cause = errors[-1]
+        step = max(cause.step or 0, run.step)
+        tone, headline, detail = "error", f"Training failed at step {step:,}", way_back
+        failure = next((saved for saved in reversed(run.failures) if _is_about(saved, cause)), None)
+    elif state == "failed":
+        tone, headline, detail = "error", f"Training failed after step {run.step:,}", status.get("error", "")
     elif state == "finished":
         headline = f"Finished at step {run.step:,}"
     elif state == "interrupted":
-        tone, headline = "plain", f"Interrupted after step {run.step:,}"
-        detail = f"{_way_back(run)} {detail}"
+        tone, headline, detail = "plain", f"Interrupted after step {run.step:,}", way_back + detail
     elif state is not None:
         tone, headline = "plain", f"Unfinished at step {run.step:,}"
-        detail = f"The run is still going, or was killed. {_way_back(run)} {detail}"
+        detail = f"The run is still going, or was killed. {way_back}{detail}"
     elif run.stages or current:
-        headline = "Preflight passed" if tone == "good" else "Preflight found no error"
+        headline = "Preflight found no errors"
     else:
         tone, headline, detail = "plain", "Nothing has run yet", ""
-    return Verdict(tone, headline, detail, current, earlier, failure)
+    return Verdict(tone, headline, detail.strip(), current, earlier, failure)
 
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _errors(findings: list[Finding]) -> list[Finding]:
-    return [finding for finding in findings if finding.severity == "error"]
+def _sort_out(run: Record, status: Json) -> tuple[list[Finding], list[Finding]]:
+    """The findings that stand, and those that a later preflight or a resume has left behind."""
+    start = status.get("earlier_findings", 0)  # how many were logged before the latest training began
+    # findings.jsonl has every preflight that ever ran here, and preflight.json only the latest.
+    current = logged = [finding for finding in run.findings if run.of_preflight(finding)]
+    if "findings" in run.preflight:
+        current = [Finding.from_dict(record) for record in run.preflight["findings"]]
+    trained_since = status and not any(run.of_preflight(f) for f in _errors(run.findings[start:]))
+    current = [finding for finding in current if not (trained_since and finding.severity == "error")]
+    earlier = [finding for finding in logged if finding not in current]
+    for number, finding in enumerate(run.findings):
+        if not run.of_preflight(finding):
+            undone = finding.severity == "error" or (finding.step or 0) > status.get("from_step", run.step)
+            (earlier if undone and number < start else current).append(finding)
+    return current, earlier
 
 
 def _guess_status(run: Record) -> Json:
-    """For a folder with no status.json: an error stands unless the log has got past its step."""
-    standing = [f for f in _errors(run.findings) if (f.step or 0) >= run.step]
-    start = run.findings.index(standing[0]) if standing else len(run.findings)
+    """For a folder that has lost its status.json: an error stands unless the log has got past its step."""
     if not run.step and not run.has_weights and all(finding.step is None for finding in run.findings):
         return {}
-    finished = run.has_weights and not standing and run.step <= max(run.checkpoints, default=run.step)
-    return {"state": "finished" if finished else "training", "earlier_findings": start}
+    standing = [finding for finding in _errors(run.findings) if (finding.step or 0) >= run.step]
+    finished = run.has_weights and run.step <= max(run.checkpoints, default=run.step)
+    return {
+        "state": "finished" if finished else "training",
+        "earlier_findings": run.findings.index(standing[-1]) if standing else len(run.findings),
+    }
 
 
 def _tally(run: Record, findings: list[Finding]) -> str:
     """What was found, and what was not looked at: a stage that could not run has not passed."""
-    counts = Counter(finding.severity for finding in findings)
-    found = " and ".join(plural(counts[kind], kind) for kind in ("error", "warning") if counts[kind])
-    sentences = [f"{found or 'No errors or warnings'}."]
-    if skips := sum(bool(failure.facts.get("skipped")) for failure in run.failures):
-        sentences.append(f"{plural(skips, 'failed step')} skipped.")
+    warnings = sum(finding.severity == "warning" for finding in findings)
+    found = plural(warnings, "warning") if warnings else "No warnings"
     if undecided := sum(stage.get("status") in ("skipped", "inconclusive") for stage in run.stages):
-        sentences.append(f"{undecided} of {len(run.stages)} preflight stages gave no verdict.")
-    elif not run.stages:
-        sentences.append("There is no record of a preflight.")
-    return " ".join(sentences)
+        return f"{found}. {undecided} of {len(run.stages)} preflight stages gave no verdict."
+    return f"{found}." if run.stages else f"{found}. There is no record of a preflight."
 
 
-def _way_back(run: Record) -> str:
-    return f"The newest checkpoint is at step {run.checkpoints[-1]:,}." if run.checkpoints else ""
+def _errors(findings: list[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]
+
+
+def _is_about(failure: Failure, finding: Finding) -> bool:
+    code = failure.facts.get("finding", {}).get("code", finding.code)  # a kill may have come first
+    return (failure.step, code) == (finding.step, finding.code) and not failure.facts.get("skipped")
