@@ -1,0 +1,112 @@
+"""Randomness that repeats: across workers, across epochs, or from one sample to the next."""
+
+from __future__ import annotations
+
+import random
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainkit.checks.data.reading import arrays
+from trainkit.checks.data.survey import STAGE, Survey
+from trainkit.data import Batch, IndexedSource
+from trainkit.findings import Finding
+from trainkit.state.objects import own_generators
+
+_DRAWS = 32  # samples from each worker: even a coin toss for each agrees by chance once in four billion
+
+
+def is_random(source: IndexedSource) -> bool:
+    """Whether the same samples come out differently when they are fetched again."""
+    indices = [int(index) for index in np.linspace(0, len(source.dataset) - 1, 8)]
+    return len({_digest(source.fetch(indices, 0, number)) for number in range(3)}) > 1
+
+
+def repeated_randomness(survey: Survey) -> list[Finding]:
+    source = survey.source
+    if not isinstance(source, IndexedSource):
+        return _repeated_stream(survey)
+    owned = list(own_generators({"dataset": source.dataset, "collate_fn": source.loader.collate_fn}))
+    if repeats := _repeats_in_workers(source, survey.first, bool(owned)):
+        owner = f"the generator {owned[0]}" if owned else "the dataset's random generator"
+        message = (
+            f"Each loader worker starts from an identical copy of {owner}, so augmentations repeat {repeats}."
+        )
+        hint = (
+            "Draw from the global generators, which trainkit seeds for each batch. "
+            "Or seed this one in worker_init_fn, from get_worker_info().seed."
+        )
+    elif library := _fixed_seed(source, survey.ids):
+        repeats = "in every sample"
+        message = f"Loading a sample reseeds {library} with a constant, so augmentations repeat {repeats}."
+        hint = "Remove the call that sets the seed: trainkit seeds each batch."
+    else:
+        return []
+    evidence = {"repeats": repeats, "workers": source.loader.num_workers}
+    where = owned[:4] or ["train_loader"]
+    return [Finding("augmentation-repeats", "warning", STAGE, message, where, evidence=evidence, help=hint)]
+
+
+def _repeats_in_workers(source: IndexedSource, first: Batch, owns_generator: bool) -> str | None:
+    """Has each worker fetch one batch again and again with the same global seeds. What varies is private."""
+    workers, ticket = source.loader.num_workers, first._replace(data=None)
+    if not workers:
+        return None
+    if not owns_generator and source.loader.worker_init_fn is None:
+        again = source.fetch(first.indices or [], first.epoch, first.number)
+        if again.error is None and _digest(again) == _digest(first):
+            return None
+    rounds = max(3, -(-_DRAWS // len(first.indices or [0])))
+
+    def drawn(epoch: int) -> list[tuple[int, ...]]:
+        source._set_epoch(epoch, source.dataset)
+        digests = [_digest(batch) for batch in source.load([ticket] * (workers * rounds), epoch)]
+        return [tuple(digests[worker::workers]) for worker in range(workers)]
+
+    try:
+        before = drawn(0)
+        if len(set(before[0])) == 1:
+            return None
+        found = {"workers": len(set(before)) < workers, "epochs": drawn(1) == before}
+    finally:
+        source._set_epoch(0, source.dataset)
+        source.close()
+    return " and ".join(f"across {name}" for name, repeats in found.items() if repeats) or None
+
+
+def _fixed_seed(source: IndexedSource, ids: list[Any]) -> str | None:
+    """Each fetch starts from other seeds, so the generators can end in one state only by being reseeded."""
+    indices = list({repr(index): index for index in ids[:8] if index is not None}.values())[:3]
+    draws = []
+    for number, index in enumerate(indices if source.order.batched else ()):
+        source.fetch([index], 0, number)
+        draws.append((random.random(), np.random.random(), torch.rand((), dtype=torch.float64).item()))
+    libraries = zip(("Python's random", "NumPy", "torch"), zip(*draws, strict=True), strict=False)
+    return next((name for name, values in libraries if len(values) > 1 == len(set(values))), None)
+
+
+def _repeated_stream(survey: Survey) -> list[Finding]:
+    workers = getattr(survey.source.loader, "num_workers", 0)
+    if workers < 2:
+        return []
+    digests = [_digest(batch) for batch in survey.source.peek(2 * workers)]
+    if len(set(digests[:workers])) > 1 or len(set(digests)) != 2:
+        return []
+    return [
+        Finding(
+            "workers-repeat-stream",
+            "warning",
+            STAGE,
+            f"Each of the {workers} loader workers reads the same stream, so every batch is duplicated "
+            f"{workers} times in a row.",
+            where=["train_loader"],
+            evidence={"distinct batches": 2, "batches read": len(digests)},
+            help="In __iter__, use get_worker_info() to give each worker its own shard or seed.",
+        )
+    ]
+
+
+def _digest(batch: Batch) -> int:
+    return hash(tuple(zlib.crc32(array.tobytes()) for array in arrays(batch.data).values()))

@@ -1,0 +1,82 @@
+"""Samples that occur more than once, and worse, with different labels."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from trainkit.checks.data.survey import STAGE, Survey, files, subject
+from trainkit.findings import Finding
+
+_WORTH_SAYING = 0.01
+_CONFLICTING = 0.1
+_LEVELS = 16  # a column with more distinct values than this is a measurement, not a category
+
+
+def is_continuous(survey: Survey) -> bool:
+    """Whether two samples could not have equal inputs by chance, as two short rows of categories could."""
+    for name in survey.sketch.floats:
+        rows = np.array(list({row.tobytes(): row for row in survey.sketch.values(name)}.values()))
+        counts = [np.unique(column, return_counts=True)[1] for column in rows.T[:: 1 + rows.shape[1] // 64]]
+        chance = np.prod([np.square(count / len(rows)).sum() for count in counts])
+        if max(map(len, counts)) >= min(len(rows), _LEVELS + 1) and chance * len(survey.ids) < 1e-3:
+            return True
+    return False
+
+
+def duplicates(survey: Survey) -> list[Finding]:
+    groups = defaultdict(list)
+    for position in survey.once if survey.digests else ():
+        groups[survey.digests[position]].append(position)
+    count = len(survey.once)
+    copies = len({repr(index) for index in survey.ids}) if survey.ids[:1] != [None] else count
+    copies -= len(set(survey.digests))
+    if len(groups) < 2 or copies < max(1, _WORTH_SAYING * count):
+        return []
+    repeated = [group for group in groups.values() if len(group) > 1]
+    if conflict := _conflict(survey, repeated):
+        return [conflict]
+    samples = survey.named(position for group in repeated for position in group[1:])
+    return [
+        Finding(
+            "duplicate-samples",
+            "info",
+            STAGE,
+            f"Of {count:,} training samples, {copies:,} are exact duplicates of another's input.",
+            where=[*survey.inputs, *files(survey.source, samples)],
+            samples=samples,
+            evidence={"share": copies / count, "threshold": _WORTH_SAYING},
+            help="That is normal after oversampling, or with few possible inputs. Otherwise remove the copies.",
+        )
+    ]
+
+
+def _conflict(survey: Survey, groups: list[list[int]]) -> Finding | None:
+    """Copies whose labels agree no more than strangers' do. Annotators who disagree still do better."""
+    labels = survey.labels
+    if labels is None or not groups or np.isnan(labels).any():
+        return None
+    mixed = [position for group in groups if len(set(labels[group])) > 1 for position in group]
+    if len(mixed) < max(8, _CONFLICTING * len(survey.once)):
+        return None
+    agreement = float(np.mean([_agreement(labels[group].tolist()) for group in groups]))
+    chance = _agreement(labels.tolist())
+    if agreement > chance + (1 - chance) / 4 or not is_continuous(survey):
+        return None
+    samples = survey.named(mixed)
+    return Finding(
+        "conflicting-labels",
+        "warning",
+        STAGE,
+        f"The same inputs occur with different labels: {subject(survey.source, samples, len(mixed))} "
+        "are duplicates whose labels disagree.",
+        where=[*survey.inputs, *files(survey.source, samples)],
+        samples=samples,
+        evidence={"agreement of copies": agreement, "agreement by chance": chance},
+        help="Look for a wrong index, a buffer that __getitem__ reuses, or a blank returned for bad files.",
+    )
+
+
+def _agreement(labels: list[float]) -> float:
+    return sum(n * (n - 1) for n in Counter(labels).values()) / (len(labels) * (len(labels) - 1))

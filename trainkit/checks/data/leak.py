@@ -1,0 +1,46 @@
+"""A column of the input that is the target itself."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trainkit.checks.data.survey import STAGE, Survey
+from trainkit.findings import Finding
+
+_ENOUGH, _OTHER_COLUMNS = 64, 3
+_SAME = 1 - 1e-7  # a correlation that leaves room for rounding alone
+
+
+def leaked_target(survey: Survey) -> list[Finding]:
+    sketch, targets = survey.sketch, survey.targets
+    if targets is None or survey.target is None or targets.shape[1] != 1 or sketch.size < _ENOUGH:
+        return []
+    target = targets[: sketch.size, 0]
+    if not np.isfinite(target).all() or (target != np.median(target)).sum() < _ENOUGH / 4:
+        return []
+    for name in sorted(sketch.floats):
+        shape = next(iter(sketch.shapes[name]))
+        if not sketch.is_exact(name) or len(shape) not in (1, 2):
+            continue
+        values = sketch.values(name).astype(np.float64)
+        varying = (np.ptp(values, axis=0) > 0).nonzero()[0]
+        # In a sequence only the last step counts: recalling an earlier one is a task in its own right.
+        columns = varying[varying >= values.shape[1] - shape[-1]] if len(varying) > _OTHER_COLUMNS else ()
+        for column in columns:
+            if (correlation := abs(float(np.corrcoef(values[:, column], target)[0, 1]))) < _SAME:
+                continue
+            # A rescaled copy of a real-valued target is also what a noiseless toy problem looks like.
+            plain = survey.labels is not None or np.allclose(values[:, column], target, rtol=1e-6)
+            place = f"{name}[:, {'-1, ' * (len(shape) - 1)}{column % shape[-1]}]"
+            return [
+                Finding(
+                    "target-in-input",
+                    "warning" if plain else "info",
+                    STAGE,
+                    f"The target leaks into the input: {place} is a copy of {survey.target.field}.",
+                    where=[name, survey.target.field],
+                    evidence={"correlation": correlation, "threshold": _SAME, "samples": sketch.size},
+                    help="Drop that column from the features. In a forecast, end the window before the target.",
+                )
+            ]
+    return []

@@ -1,0 +1,120 @@
+"""Validation samples that are also trained on, and validation classes that never are."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset
+
+from trainkit.checks.data.augmentation import is_random
+from trainkit.checks.data.duplicates import is_continuous
+from trainkit.checks.data.reading import plain_sampler
+from trainkit.checks.data.survey import STAGE, Survey, files, in_order
+from trainkit.checks.weights import listed
+from trainkit.data import IndexedSource
+from trainkit.data.files import file_of
+from trainkit.findings import Finding
+
+_SHARE, _COUNT = 0.02, 3  # public benchmarks have up to about this share, and are still of use
+_MOST_FILES = 8192
+_UNSEEN = 0.1
+
+
+def overlap(train: Survey, val: Survey) -> list[Finding]:
+    # One batch may be a whole graph, of which a mask picks the split.
+    if len(set(train.digests)) < 2 or not val.digests or (train.ids[0] is None and not any(train.numbers)):
+        return []
+    seen = Counter(train.digests[position] for position in train.once)
+    shared = [position for position in val.once if val.digests[position] in seen]
+    # Good-Turing: a fresh sample matches a training sample as often as those match one another.
+    chance = 1 - sum(count == 1 for count in seen.values()) / len(train.once)
+    if shared and chance and len(seen) > len(train.once) / 4 and is_continuous(train):
+        chance = 0  # these twins were copied, as by oversampling before the split
+    samples = val.named(shared)
+    if len(same := _same_origin(train, val)) > max(0, len(shared) - chance * len(val.once)):
+        shared, chance, samples = same, 0, in_order([val.ids[position] for position in same])
+    size, share = len(val.once), len(shared) / len(val.once)
+    noise = math.sqrt(chance * (1 - chance) * (1 / size + 2 / len(train.once)))
+    if share <= chance + 4 * noise:
+        return []
+    covered = min(1.0, train.reader.read / (train.reader.total or 1)) if train.reader.limit else 1.0
+    serious = len(shared) >= _COUNT and (share - chance) / covered >= _SHARE
+    return [
+        Finding(
+            "validation-overlap",
+            "warning" if serious else "info",
+            STAGE,
+            f"Validation overlaps training: {len(shared):,} of the {size:,} validation samples scanned "
+            "are also in the training set.",
+            where=["val_loader", *files(val.source, samples)],
+            samples=samples,
+            evidence={"share": share, "share by chance": chance, "threshold": _SHARE},
+            help="Split once, before any oversampling, and take both parts from the same shuffled list.",
+        )
+    ]
+
+
+def unseen_classes(train: Survey, val: Survey) -> list[Finding]:
+    target = train.target
+    if train.labels is None or val.labels is None or train.reader.limit or not target or not target.size:
+        return []
+    counts = Counter(train.labels[train.once].tolist())
+    labels = val.labels[(val.labels >= 0) & (val.labels < target.size)]
+    unseen = labels[~np.isin(labels, train.labels)]
+    chance = sum(count == 1 for count in counts.values()) / len(train.once)
+    if len(counts) < 2 or len(unseen) < max(2 * _COUNT, (_UNSEEN + 2 * chance) * len(labels)):
+        return []
+    classes = listed(f"{label:g}" for label in np.unique(unseen))
+    return [
+        Finding(
+            "validation-class-unseen",
+            "warning",
+            STAGE,
+            f"{len(unseen):,} of {len(labels):,} validation samples have a class that is in no training "
+            f"sample: {classes}.",
+            where=[target.field],
+            evidence={"share": len(unseen) / len(labels), "threshold": _UNSEEN + 2 * chance},
+            help="Shuffle before splitting, and number the classes once for both splits.",
+        )
+    ]
+
+
+def _same_origin(train: Survey, val: Survey) -> list[int]:
+    """Augmentation hides equal contents, but not an equal index into one dataset, or an equal file."""
+    ours, theirs = train.source, val.source
+    if not (isinstance(ours, IndexedSource) and isinstance(theirs, IndexedSource)):
+        return []
+    # One whole dataset on both sides may make a fresh sample at every call, whatever the index.
+    whole = ours.dataset is theirs.dataset and plain_sampler(ours) and plain_sampler(theirs)
+    if not whole and _origin(ours.dataset, 0)[0] == _origin(theirs.dataset, 0)[0]:
+        key, most = _origin, None
+    elif is_random(ours) and file_of(ours.dataset, train.ids[0]):
+        key, most = _file_digest, _MOST_FILES
+    else:
+        return []
+    known = Counter(key(ours.dataset, train.ids[position]) for position in train.once[:most])
+    if len(known) < known.total() / 2:  # many samples are cut from each file
+        return []
+    return [p for p in val.once[:most] if (found := key(theirs.dataset, val.ids[p])) and found in known]
+
+
+def _origin(dataset: Any, index: Any) -> Any:
+    if not isinstance(index, int | np.integer):
+        return id(dataset), object()
+    while isinstance(dataset, Subset):
+        dataset, index = dataset.dataset, dataset.indices[int(index)]
+    return id(dataset), int(index)
+
+
+def _file_digest(dataset: Any, index: Any) -> Any:
+    if (path := file_of(dataset, index)) is not None:
+        with suppress(OSError), open(path, "rb") as file:
+            size = os.path.getsize(path)
+            file.seek(max(0, size // 2 - 8192))  # headers and borders are often alike
+            return size, hash(file.read(16384))
+    return None

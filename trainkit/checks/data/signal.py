@@ -1,0 +1,137 @@
+"""Inputs that tell nothing about the targets.
+
+Quick probes fail on hard tasks too, parity for one, so their failure alone is only worth knowing. It becomes
+a warning when the inputs plainly fall into the classes' groups, and the labels still do not follow them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from trainkit.checks.data.reading import Array
+from trainkit.checks.data.survey import STAGE, Survey
+from trainkit.checks.weights import listed
+from trainkit.findings import Finding
+
+_ENOUGH, _PER_CLASS = 128, 16
+_PERMUTATIONS = 48
+# In deviations above the mean score of permuted targets. The scores have a chi-squared tail, so the best
+# of a dozen probes passes 4 by chance as often as one time in ten, and 6 about one time in fifty.
+_HINT, _SIGNAL = 4.0, 6.0
+_NEIGHBOURS = 8
+_CODE_WIDTH = 8
+_TIGHT = 0.65  # spread within groups, against one Gaussian cloud's; evenly spread values give 0.69 or more
+_SIZES_MATCH = 0.15
+
+
+def no_signal(survey: Survey) -> list[Finding]:
+    rng, size = np.random.default_rng(0), survey.sketch.size
+    labels = None if survey.labels is None else survey.labels[:size]
+    targets = survey.targets if labels is None else labels[:, None]
+    if targets is None or survey.target is None or survey.inputs != survey.roles.inputs:
+        return []
+    kept = np.isfinite(targets[:size]).all(1)
+    if kept.sum() < _ENOUGH or (labels is None and survey.target.kind == "class"):
+        return []
+    targets, counts = targets[:size][kept], None
+    if labels is not None:
+        _, classes, counts = np.unique(labels[kept], return_inverse=True, return_counts=True)
+        if len(counts) < 2 or np.sort(counts)[-2] < _PER_CLASS:
+            return []
+        codes = (
+            np.eye(len(counts)) if len(counts) <= _CODE_WIDTH else rng.normal(size=(len(counts), _CODE_WIDTH))
+        )
+        targets = codes[classes]
+    targets = _standardised(targets)
+    views = [x for view in survey.sketch.views().values() if (x := _standardised(view[kept])).size]
+    if not views or not targets.size:
+        return []
+    best = -np.inf
+    shuffles = np.stack([targets, *(rng.permutation(targets) for _ in range(_PERMUTATIONS))], 1)
+    for similarity in _similarities(views):
+        if (best := max(best, _score(similarity, shuffles))) > _SIGNAL:
+            return []
+    evidence = {"best probe's score": best, "threshold": _SIGNAL, "samples": len(targets)}
+    inputs, field = listed(survey.inputs), survey.target.field
+    tightness = 1.0 if counts is None else min(_tightness(view, counts, rng) for view in views)
+    if grouped := tightness < _TIGHT:
+        evidence |= {"spread within groups": tightness, "spread threshold": _TIGHT}
+        message = (
+            f"The labels in {field} do not belong to their inputs: {inputs} falls into clear groups of the "
+            "classes' sizes, yet carries no more signal about the labels than about shuffled ones."
+        )
+    elif best > _HINT:
+        return []
+    else:
+        message = f"Quick probes find no signal about {field} in {inputs}. The task is hard, or they are mismatched."
+    hint = "Look at a few samples beside their labels. Were the two listed, sorted or shuffled separately?"
+    where = [*survey.inputs, field]
+    return [
+        Finding(
+            "no-signal", "warning" if grouped else "info", STAGE, message, where, evidence=evidence, help=hint
+        )
+    ]
+
+
+def _standardised(x: Array) -> Array:
+    x = x[:, np.ptp(x, axis=0) > 0].astype(np.float64)
+    return ((x - x.mean(0)) / x.std(0)).clip(-6, 6).astype(np.float32)
+
+
+def _similarities(views: list[Array]) -> Iterator[Array]:
+    """How alike each two samples are, by ever more costly measures."""
+    for x in views:
+        products = x @ x.T
+        yield products
+        distances = np.diag(products)[None] - 2 * products
+        np.fill_diagonal(distances, np.inf)
+        neighbours = np.zeros_like(products)
+        np.put_along_axis(neighbours, distances.argpartition(_NEIGHBOURS)[:, :_NEIGHBOURS], 1, axis=1)
+        yield neighbours
+    for x in views:
+        variances, axes = np.linalg.eigh(x.T @ x / len(x))
+        white = x @ axes / np.sqrt(variances.clip(0) + 0.01)  # a linear fit, which sees faint directions too
+        yield (products := white @ white.T)
+        yield np.square(products)  # products of two features
+
+
+def _score(similarity: Array, shuffles: Array) -> float:
+    """Whether alike samples have alike targets, in deviations from what shuffled targets score."""
+    centred = similarity - similarity.mean(0) - similarity.mean(1, keepdims=True) + similarity.mean()
+    np.fill_diagonal(centred, 0)
+    mixed = (centred @ shuffles.reshape(len(shuffles), -1)).reshape(shuffles.shape)
+    real, *others = (mixed * shuffles).sum((0, 2), dtype=np.float64)
+    return float((real - np.mean(others)) / (np.std(others) + 1e-12))
+
+
+def _tightness(x: Array, counts: Array, rng: np.random.Generator) -> float:
+    """Looks for a group for each class, along the main axes. Gives 1 unless the groups' sizes match."""
+    if len(counts) > len(x) // _PER_CLASS or x.shape[1] < 2:
+        return 1.0
+    points = x @ np.linalg.eigh(x.T @ x)[1][:, 1 - len(counts) :]
+    spread, sizes = _k_means(points, len(counts), rng)
+    if np.abs(np.sort(sizes) - np.sort(counts)).sum() / 2 > _SIZES_MATCH * len(x):
+        return 1.0
+    return spread / _k_means(rng.normal(size=points.shape) * points.std(0), len(counts), rng)[0]
+
+
+def _k_means(points: Array, k: int, rng: np.random.Generator) -> tuple[float, Array]:
+    """The mean squared distance to the nearest of `k` centres, and how many points each has."""
+    results = []
+    for _ in range(8):
+        centres = points[rng.integers(len(points), size=1)]
+        while len(centres) < k:
+            far = _distances(points, centres).min(1).astype(np.float64) + 1e-12
+            centres = np.vstack([centres, points[rng.choice(len(points), p=far / far.sum())]])
+        for _ in range(12):
+            distances = _distances(points, centres)
+            members = np.eye(k)[distances.argmin(1)]
+            centres = members.T @ points / members.sum(0).clip(1)[:, None]
+        results.append((float(distances.min(1).mean()), members.sum(0)))
+    return min(results, key=lambda result: result[0])
+
+
+def _distances(points: Array, centres: Array) -> Array:
+    return (np.square(points).sum(1)[:, None] - 2 * points @ centres.T + np.square(centres).sum(1)).clip(0)

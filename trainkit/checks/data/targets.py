@@ -1,0 +1,118 @@
+"""Targets that leave nothing to learn: all ignored, or all the same."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from trainkit.checks.data.reading import Array, Fields, Rows, is_reshuffled
+from trainkit.checks.data.roles import Use
+from trainkit.checks.data.survey import STAGE, Survey, split_name, subject
+from trainkit.checks.data.suspects import Suspects
+from trainkit.data import Batch, IndexedSource
+from trainkit.findings import Finding, Severity
+
+_LIKELY = 0.01  # batches with no target in an epoch, as expected from the share of such samples
+_ENOUGH = 16
+
+
+class Ignored:
+    """A sample with no target does no harm until a whole batch is made of them."""
+
+    def __init__(self, survey: Survey, use: Use, severity: Severity) -> None:
+        self._survey, self._use, self._severity = survey, use, severity
+        self._suspects = Suspects(survey.source, use.field, self._empty_rows)
+        self._empty: Batch | None = None
+        self._sizes: Counter[int] = Counter()
+
+    def see(self, rows: Rows) -> None:
+        if self._use.field not in rows.fields:
+            return
+        self._suspects.see(rows)
+        self._sizes[rows.size] += 1
+        if self._empty is None and (self._use.of(rows.fields) == self._use.ignored).all():
+            self._empty = rows.batch
+
+    def findings(self) -> list[Finding]:
+        survey, use, source = self._survey, self._use, self._survey.source
+        if not self._suspects.count:
+            return []
+        samples, count = self._suspects.named()
+        share = min(1.0, count / survey.reader.read)
+        per_epoch = max(1.0, (source.batches_per_epoch() or 0) / self._sizes.total())
+        expected = per_epoch * sum(batches * share**size for size, batches in self._sizes.items())
+        empty = self._empty
+        if empty is None and expected >= _LIKELY and samples and isinstance(source, IndexedSource):
+            size = min(self._sizes)
+            empty = source.fetch((samples * size)[:size]) if is_reshuffled(source) else None
+        harmful = empty is not None and (survey.step is None or survey.fails(empty) is not None)
+        severity: Severity = "info"
+        if harmful or share == 1:
+            severity = self._severity if self._empty is not None and survey.step else "warning"
+        outcome = (
+            "a batch made only of such samples has a mean loss of 0/0, NaN"
+            if harmful
+            else "they teach nothing"
+        )
+        return [
+            Finding(
+                "all-targets-ignored",
+                severity,
+                STAGE,
+                f"Every target in {use.field} is the ignored value {use.ignored} in "
+                f"{subject(source, samples, count)}, so {outcome}.",
+                where=[use.field],
+                samples=samples,
+                evidence={
+                    "share of samples": share,
+                    "empty batches per epoch": expected,
+                    "threshold": _LIKELY,
+                },
+                help="Drop those samples. If truncation cut off their targets, truncate the other end or less.",
+            )
+        ]
+
+    def _empty_rows(self, fields: Fields) -> Array:
+        values = np.atleast_1d(self._use.of(fields))
+        return (values == self._use.ignored).all(tuple(range(1, values.ndim)))
+
+
+class Constant:
+    def __init__(self, survey: Survey, use: Use) -> None:
+        self._survey, self._use = survey, use
+        self._low, self._high = math.inf, -math.inf
+
+    def see(self, rows: Rows) -> None:
+        if self._low >= self._high and self._use.field in rows.fields:
+            values = self._use.of(rows.fields)
+            if (values := values[np.isfinite(values) & (values != self._use.ignored)]).size:
+                self._low, self._high = (
+                    min(self._low, float(values.min())),
+                    max(self._high, float(values.max())),
+                )
+
+    def findings(self) -> list[Finding]:
+        survey, use, read = self._survey, self._use, self._survey.reader.read
+        rows = survey.targets if use == survey.target else None
+        same_rows = (
+            rows is not None and rows.shape[1] > 1 and (rows == rows[0]).all() and rows[0, 0] != use.ignored
+        )
+        if read < _ENOUGH or not (self._low == self._high or same_rows):
+            return []
+        value = f"is {self._low:g}" if self._low == self._high else "is the same"
+        message = f"The target {use.field} {value} in all {read:,} {split_name(survey.source)} samples"
+        severity: Severity = "warning"
+        if survey.reader.limit is None:
+            message += ", so there is only one class or value to learn."
+        elif isinstance(survey.source, IndexedSource):
+            message += " that were scanned, so there is little else to learn."
+        else:
+            message += " at the start of the stream: it is sorted by class, or has only one class."
+            severity = "warning" if (use.size or 0) > 2 else "info"  # the other class may be rare
+        hint = "Check how targets are read and cast: masks scaled to 0..1 and then cast to long are all 0."
+        evidence = {"distinct targets": 1, "scanned": read}
+        return [
+            Finding("constant-target", severity, STAGE, message, [use.field], evidence=evidence, help=hint)
+        ]
