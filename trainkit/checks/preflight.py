@@ -2,16 +2,150 @@
 
 from __future__ import annotations
 
+import functools
+import time
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from trainkit.checks import inspection
+from trainkit.checks.broadcasting import check_broadcasting
+from trainkit.checks.budget import Budget, OutOfTime
+from trainkit.checks.causality import check_causality
+from trainkit.checks.causes import explain_away
+from trainkit.checks.data.scan import scan_data
+from trainkit.checks.dead import check_units
+from trainkit.checks.depth import check_nonlinearity, check_signal
+from trainkit.checks.first_loss import check_first_loss
+from trainkit.checks.flow import check_flow
+from trainkit.checks.frozen import check_frozen
+from trainkit.checks.lab import Lab, Note, Results
+from trainkit.checks.losses import check_losses
+from trainkit.checks.mixing import check_mixing
+from trainkit.checks.modes import check_eval_mode, check_train_mode
+from trainkit.checks.overfit import check_overfit
+from trainkit.checks.resuming import check_resume
+from trainkit.checks.schedule import check_schedule
+from trainkit.checks.symmetry import check_symmetry
+from trainkit.checks.verify import verify_step
 from trainkit.config import Config
 from trainkit.data import Source
-from trainkit.findings import Report
+from trainkit.findings import Finding, Report, SettingsError, Stage, StageStatus
+from trainkit.journal import apply_policy
+from trainkit.report.console import logger
 from trainkit.state.snapshot import no_trace
 from trainkit.step import Step
 
 
+class Plan(NamedTuple):
+    name: str
+    checks: Sequence[Callable[[Lab], Results]]
+    weight: float  # its share of the budget
+    needs_step: bool = True
+
+
+def _scan_data(lab: Lab) -> Results:
+    term = lab.first.main if lab.sampled[0] else None
+    lab.reset()
+    stage, findings = scan_data(
+        lab.train, lab.val, seconds=lab.budget.left, classes=term.classes if term and term.has_labels else None,
+        tolerate_bad=lab.config.on_failure == "skip", step=lab.step,
+    )  # fmt: skip
+    yield Note(stage.summary, stage.details, inconclusive=stage.status in ("inconclusive", "skipped"))
+    yield from findings
+
+
+_INSPECTION = (
+    inspection.inspect_fields, inspection.check_labels, inspection.check_other_batches,
+    inspection.check_last_batch, inspection.check_validation_batches,
+)  # fmt: skip
+_MODEL = (
+    check_signal, check_nonlinearity, check_train_mode, check_eval_mode, check_mixing, check_causality,
+    check_symmetry,
+)  # fmt: skip
+STAGES = (
+    Plan("batch inspection", _INSPECTION, 5),
+    Plan("verify_step", (verify_step, check_losses, check_broadcasting, check_first_loss), 3),
+    Plan("overfit sweep", (check_overfit,), 5),
+    Plan("check_flow", (check_flow, check_frozen), 1.5),
+    Plan("dead neurons", (check_units,), 0.5),
+    Plan("data scan", (_scan_data,), 1.5, needs_step=False),
+    Plan("model", _MODEL, 1.5),
+    Plan("schedule", (check_schedule,), 0.1, needs_step=False),
+    Plan("resume", (check_resume,), 2),
+)
+
+
 def run_preflight(
-    step: Step, train: Source, val: Source | None, config: Config, planned: tuple[int | None, int | None]
+    step: Step,
+    train: Source,
+    val: Source | None,
+    config: Config,
+    planned: tuple[int | None, int | None] = (None, None),
+    only: Collection[str] | None = None,
 ) -> Report:
-    """`planned` is the steps in an epoch and in the whole run, where they are known."""
-    with no_trace(step, train, val):
-        return Report([], [])
+    """`planned` is the steps in an epoch and in the whole run, where they are known. `only` picks stages."""
+    return _run(
+        [plan for plan in STAGES if only is None or plan.name in only], step, train, val, config, planned
+    )
+
+
+def run_sweep(step: Step, train: Source, config: Config, **options: Any) -> Report:
+    """The overfit sweep alone, with the options of `check_overfit`."""
+    plan = Plan("overfit sweep", (functools.partial(check_overfit, **options),), 1)
+    return _run([plan], step, train, None, config, (None, None))
+
+
+def _run(
+    plans: Sequence[Plan], step: Step, train: Source, val: Source | None, config: Config,
+    planned: tuple[int | None, int | None],
+) -> Report:  # fmt: skip
+    budget, stages, found = Budget(config.checks.budget), [], []
+    with no_trace(step, train, val) as snapshot, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # verify_step reports the real step's; experiments cause others
+        lab = Lab(step, train, val, config, planned, snapshot, budget)
+        for number, plan in enumerate(plans):
+            budget.begin(plan.name, plan.weight / sum(later.weight for later in plans[number:]))
+            stage, findings = _run_stage(lab, plan)
+            stages.append(stage)
+            found += findings
+    causes, explained = explain_away(found)
+    findings = apply_policy(causes, config.checks)
+    judged = [
+        _judged(stage, findings, apply_policy(explained.get(stage.name, []), config.checks))
+        for stage in stages
+    ]
+    return Report(judged, sorted(findings, key=lambda f: ("error", "warning", "info").index(f.severity)))
+
+
+def _run_stage(lab: Lab, plan: Plan) -> tuple[Stage, list[Finding]]:
+    if plan.needs_step and lab.blocker:
+        return Stage(plan.name, "skipped", f"needs a working step, but {lab.blocker}"), []
+    started, notes, findings = time.monotonic(), [], []
+    for check in plan.checks:
+        try:
+            for result in check(lab):
+                (notes if isinstance(result, Note) else findings).append(result)
+        except OutOfTime:
+            notes.append(Note("out of time: raise checks.budget", inconclusive=True))
+        except SettingsError:
+            raise
+        except Exception as error:  # a bug in a check must not end the user's training
+            name = getattr(check, "__name__", plan.name)
+            logger.debug("%s could not run", name, exc_info=True)
+            notes.append(Note(f"{name} could not run: {type(error).__name__}: {error}", inconclusive=True))
+    summary = "; ".join(dict.fromkeys(note.summary for note in notes if note.summary))
+    details = {key: value for note in notes for key, value in note.details.items()}
+    status: StageStatus = "inconclusive" if any(note.inconclusive for note in notes) else "passed"
+    return Stage(plan.name, status, summary, time.monotonic() - started, details), findings
+
+
+def _judged(stage: Stage, findings: Sequence[Finding], elsewhere: Sequence[Finding]) -> Stage:
+    """`elsewhere` has the causes, found by other stages, of what this one saw."""
+    severities = {
+        finding.severity for finding in (*elsewhere, *(f for f in findings if f.stage == stage.name))
+    }
+    status = "failed" if "error" in severities else "warning" if "warning" in severities else stage.status
+    pointers = [f"see {code}" for code in dict.fromkeys(finding.code for finding in elsewhere)]
+    return replace(stage, status=status, summary="; ".join(filter(None, [stage.summary, *pointers])))

@@ -47,6 +47,7 @@ class Op:
     grad_enabled: bool = True
     fields: frozenset[str] = frozenset()  # the batch's fields that flow into it
     learned: bool = False  # whether a parameter flows into it
+    settings: dict[int | str, Any] = field(default_factory=dict)  # plain arguments, by keyword or position
     leaf: Tensor | None = field(default=None, repr=False)  # a parameter, or any leaf that takes gradients
 
     @property
@@ -118,7 +119,7 @@ class Trace(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
-        if func.__name__ == "__get__" and name not in ("data", "T", "mT", "real", "imag"):
+        if getattr(func, "__name__", "") == "__get__" and name not in ("data", "T", "mT", "real", "imag"):
             return func(*args, **kwargs)
         given = [] if name.endswith(_SHAPE_ONLY) else list(tensors_in((*args, *kwargs.values())))
         inputs = [self.maker(tensor) for tensor in (given[:1] if name in _SECOND_IS_A_PATTERN else given)]
@@ -126,6 +127,7 @@ class Trace(TorchFunctionMode):
             name, self._locator.here(), inputs, grad_enabled=torch.is_grad_enabled(),
             fields=frozenset().union(*(source.fields for source in inputs)),
             learned=any(source.learned for source in inputs),
+            settings={k: v for k, v in (*enumerate(args), *kwargs.items()) if isinstance(v, int | float | str)},
         )  # fmt: skip
         self.before(op, func, args, kwargs)
         result = func(*args, **kwargs)

@@ -1,0 +1,208 @@
+"""What a check gets: the real step, real batches and scratch state."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainkit import batches
+from trainkit.checks.budget import Budget, OutOfTime
+from trainkit.checks.observation import Observation
+from trainkit.checks.rates import Rates, dry_run
+from trainkit.checks.sampling import Sampler
+from trainkit.checks.weights import fingerprint, grouped
+from trainkit.config import Config
+from trainkit.data import Batch, Source
+from trainkit.failure.explain import explain
+from trainkit.findings import Finding
+from trainkit.state.snapshot import Snapshot
+from trainkit.step import Step
+
+LONGEST_WARM_UP = 30  # experiments hurry through a longer one
+_BATCHES = 8
+
+
+@dataclass(frozen=True)
+class Note:
+    """What a check adds to its stage's line in the table, and to the stage's details."""
+
+    summary: str = ""
+    details: dict[str, Any] = field(default_factory=dict)
+    inconclusive: bool = False
+
+
+Results = Iterator[Finding | Note]
+
+
+class Lab:
+    """Every check starts from the state that training will start from, and may spoil it."""
+
+    def __init__(
+        self,
+        step: Step,
+        train: Source,
+        val: Source | None,
+        config: Config,
+        planned: tuple[int | None, int | None],
+        snapshot: Snapshot,
+        budget: Budget,
+    ) -> None:
+        self.step, self.model, self.train, self.val, self.config = step, step.model, train, val, config
+        self.steps_per_epoch, self.total_steps = planned
+        self.reset, self.budget, self.sampler = snapshot.restore, budget, Sampler(train)
+        self.names: dict[Tensor, str] = {p: name for name, p in step.model.named_parameters()}
+        self.initial = {parameter: fingerprint(parameter) for parameter in step.parameters}
+        self.scratch = copy.copy(step)  # the same step, but experiments set its learning rate themselves
+        self.scratch.scheduler = None
+        self.blocker: str | None = None  # why no check can run the step
+        self.learns: bool | None = None  # the overfit sweep's verdict, which confirms or clears suspects
+
+    @property
+    def stage(self) -> str:
+        return self.budget.stage
+
+    @cached_property
+    def sampled(self) -> tuple[list[Batch], Batch | None]:
+        """Batches from across the epoch, and its short last batch."""
+        return self.sampler.spread(_BATCHES)
+
+    @cached_property
+    def tried(self) -> list[Observation]:
+        """A forward pass on each sampled batch; of a slow model, on as few as it takes to get one through."""
+        found: list[Observation] = []
+        with suppress(OutOfTime):
+            for batch in self.sampled[0]:
+                worked = any(seen.error is None for seen in found)
+                if (
+                    worked
+                    and self.budget.estimate("forward", self.sampler.size(batch))
+                    > self.config.checks.budget / 100
+                ):
+                    break
+                found.append(self.observe(batch, essential=not found))
+        return found
+
+    @property
+    def observations(self) -> list[Observation]:
+        return [seen for seen in self.tried if seen.error is None]
+
+    @property
+    def first(self) -> Observation:
+        """The first forward pass that worked, or failing that the first."""
+        return (self.observations or self.tried)[0]
+
+    @property
+    def batches(self) -> list[Batch]:
+        """The sampled batches, less any that are known to fail."""
+        failed = [seen.batch for seen in self.tried if seen.error is not None]
+        return [b for b in self.sampled[0] if b.error is None and not any(b is bad for bad in failed)]
+
+    @property
+    def batch_size(self) -> int:
+        return self.sampler.size(self.first.batch)
+
+    @cached_property
+    def probes(self) -> list[Batch]:
+        """Those batches; for a slow model, their first rows, if it accepts so few."""
+        if self.budget.estimate("forward", self.batch_size) < self.config.checks.budget / 100:
+            return self.batches
+        small = [self.sampler.head(batch, 2) for batch in self.batches]
+        return small if self.observe(small[0], essential=True).error is None else self.batches
+
+    @cached_property
+    def rates(self) -> Rates:
+        self.reset()
+        done = max(0, getattr(self.step.scheduler, "last_epoch", 0))
+        rates = dry_run(
+            self.step, self.total_steps and self.total_steps - done, self.config.checks.budget / 20
+        )
+        self.reset()
+        return rates
+
+    def owners(self, parameters: Iterable[Tensor]) -> list[nn.Module]:
+        wanted = set(parameters)
+        return [m for m in self.model.modules() if not wanted.isdisjoint(m.parameters(recurse=False))]
+
+    def paths(self, parameters: Iterable[Tensor]) -> list[str]:
+        """The fewest module paths that cover these parameters."""
+        return grouped({self.names[p]: None for p in parameters if p in self.names}, self.names.values())
+
+    def observe(
+        self, batch: Batch, evaluating: bool = False, essential: bool = False, **keep: bool
+    ) -> Observation:
+        """A traced forward pass from the starting state."""
+        with self.budget.spend("forward", self.sampler.size(batch), essential):
+            self.reset()
+            with self.step.evaluating() if evaluating else nullcontext():
+                return Observation(self.step, batch, **keep).run()
+
+    def take_step(self, window: Sequence[Batch], step: Step | None = None, essential: bool = False) -> float:
+        with self.budget.spend("step", sum(map(self.sampler.size, window)), essential):
+            return (step or self.step).run(fresh(window))
+
+    def train_on(
+        self,
+        windows: Sequence[Sequence[Batch]],
+        factor: float = 1.0,
+        essential: bool = False,
+        **settings: float,
+    ) -> Iterator[float]:
+        """Trains from the starting state for ever, and yields each loss.
+
+        The learning rate is `factor` times the schedule's peak, so that neither warm-up nor decay hides
+        what the model can do. `settings` override the optimizer's.
+        """
+        rates, step = self.rates, self.scratch
+        self.reset()
+        ramp = min(rates.warm_up, LONGEST_WARM_UP) + 1
+        for number, window in enumerate(itertools.cycle(windows), 1):
+            for group, peak in zip(step.optimizer.param_groups, rates.peaks, strict=False):
+                if number <= ramp:
+                    group.update(settings | ({"lr": peak * factor * number / ramp} if peak else {}))
+            yield self.take_step(window, step, essential)
+
+    def attempt(self, window: Sequence[Batch]) -> Exception | None:
+        """A whole step from the starting state. Returns what it raised."""
+        self.reset()
+        try:
+            self.take_step(window)
+        except Exception as error:
+            return error.with_traceback(None)
+        return None
+
+    def failure(
+        self, window: Sequence[Batch], error: Exception, reset: Callable[[], Any] | None = None,
+        validating: bool = False,
+    ) -> Finding:  # fmt: skip
+        """Why a real step failed. `reset` goes back to the state in which it did."""
+        source = self.val if validating else self.train
+        found = explain(
+            self.step,
+            fresh(window),
+            source,
+            reset or self.reset,
+            **({"validating": True} if validating else {}),
+        )
+        if found is None:
+            found = Finding(
+                "step-fails", "error", self.stage, f"A step raised {type(error).__name__}: {error}",
+                samples=[index for batch in window for index in batch.indices or ()],
+                help="It did not happen again on the same batch, so look for state outside the model.",
+            )  # fmt: skip
+        return replace(found, stage=self.stage, step=None)
+
+    def skippable(self, finding: Finding) -> Finding:
+        """A failure of some batches only, which does not stop a run that has on_failure=skip."""
+        return replace(finding, severity="warning") if self.config.on_failure == "skip" else finding
+
+
+def fresh(window: Sequence[Batch]) -> list[Batch]:
+    """Copies, since a step may change its batch in place."""
+    return [batch._replace(data=batches.clone(batch.data)) for batch in window]

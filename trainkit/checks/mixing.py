@@ -1,0 +1,123 @@
+"""Samples that leak into each other: an output that depends on another row of the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from trainkit.batches import take_rows, tensors
+from trainkit.checks.influence import changed, few_rows, side_by_side
+from trainkit.checks.lab import Lab, Note, Results
+from trainkit.checks.observation import Observation
+from trainkit.checks.trace import RESHAPES, Op
+from trainkit.data import Batch
+from trainkit.findings import Finding
+
+_SHARE = 0.1  # of the values
+_SEQUENCE_LAYERS = {"multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+
+
+def check_mixing(lab: Lab) -> Results:
+    """Replaces the even rows, and then the odd ones. No output may notice both, whatever its layout."""
+    if lab.batch_size < 2 or not lab.sampler.has_rows(lab.first.batch):
+        return
+    base = few_rows(lab)
+    batch, count = base.batch, lab.sampler.size(base.batch)
+    if base.error or any(len(t) != count for t in tensors(batch.data).values() if t.ndim):
+        yield Note("samples cannot be told apart")
+        return
+    variants = [
+        batch._replace(
+            data=take_rows(batch.data, [(r + 1) % count if r % 2 == side else r for r in range(count)], count)
+        )
+        for side in (0, 1)
+    ]
+    passes = [base, *(lab.observe(variant, evaluating=True, whole=True) for variant in variants)]
+    leak = _leak(lab, passes, count)
+    if leak is None:
+        return
+    if leak[1] < _SHARE:
+        yield Note("samples stay apart")
+    elif finding := _located(lab, [batch, *variants], *leak):
+        yield finding
+
+
+def _leak(lab: Lab, passes: list[Observation], count: int) -> tuple[Op, float] | None:
+    """The output, and the share of it that belongs to two samples. None if it is not one for each sample."""
+    terms = [term for seen in passes if seen.error is None and (term := seen.main) and term.labeller.fields]
+    if len(terms) == 3 and _is_per_sample([term.prediction for term in terms], count):
+        even, odd = _changes(lab, [term.prediction for term in terms])
+        share = (even & odd).float().mean().item()
+        if len({term.target.shape for term in terms}) == 1 and not terms[0].labeller.learned:
+            even_target, odd_target = _changes(lab, [term.target for term in terms])
+            if (even_target & odd_target).any():  # the targets are of pairs
+                return None
+            if terms[0].has_labels:
+                even, odd = even.any(terms[0].class_axis), odd.any(terms[0].class_axis)
+            if even.shape == even_target.shape:  # one sample's prediction may meet another's target
+                crossed = (even & odd_target) | (odd & even_target)
+                share = max(share, crossed.sum().item() / max((even_target | odd_target).sum().item(), 1))
+        return terms[0].predictor, share
+    outputs = [seen.output for seen in passes if seen.error is None and seen.output]
+    if len(outputs) == 3 and _is_per_sample([output for _, output in outputs], count):
+        even, odd = _changes(lab, [output for _, output in outputs])
+        return outputs[0][0], (even & odd).float().mean().item()
+    return None
+
+
+def _is_per_sample(outputs: Sequence[Tensor], count: int) -> bool:
+    """Two axes that grow with the batch make a table of pairs, as a contrastive model gives."""
+    shape = outputs[0].shape
+    growing = [size for size in shape if size % count == 0]
+    pairs = len(growing) > 1 and growing[0] == growing[-1]
+    return all(output.shape == shape for output in outputs) and bool(growing) and not pairs
+
+
+def _changes(lab: Lab, values: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    return changed(lab, values[0], values[1]), changed(lab, values[0], values[2])
+
+
+def _located(lab: Lab, variants: list[Batch], output: Op, share: float) -> Finding | None:
+    leading = {(op.name, op.place) for op in output.ancestors()}
+    mixer = None
+    for op, outputs in side_by_side(lab, *variants):
+        even, odd = _changes(lab, outputs)
+        if (op.name, op.place) in leading and (even & odd).float().mean() >= _SHARE / 2:
+            mixer = op
+            break
+    # BatchNorm without running statistics and mixup in step_fn both mix on purpose.
+    if mixer and (mixer.name == "batch_norm" or (mixer.place.module is None and not mixer.learned)):
+        return None
+    near = (mixer or output).ancestors()[: 8 if mixer else None]
+    reshape = next(
+        (op for op in near if op.name in RESHAPES - {"squeeze", "unsqueeze"} and _moves_rows(op)), None
+    )
+    if mixer and mixer.name in _SEQUENCE_LAYERS and not reshape:
+        culprit, cause, hint = (
+            mixer,
+            f"{mixer.name} takes the batch axis for the sequence",
+            "Set batch_first=True.",
+        )
+    elif reshape:
+        culprit, hint = (
+            reshape,
+            "Move axes with transpose or permute before view or reshape, which keep the memory order.",
+        )
+        cause = (
+            f"{reshape.name} from {list(reshape.inputs[0].shape)} to {list(reshape.shape)} does not transpose"
+        )
+    else:
+        culprit, hint = mixer or output, "Check its dim argument: axis 0 is the batch."
+        cause = f"{culprit.name} works across the batch axis"
+    places = [op.place for op in (culprit, culprit.nearest_layer(), mixer) if op is not None]
+    return Finding(
+        "samples-mixed", "warning", lab.stage,
+        f"{cause}, so different samples of a batch are mixed: one sample's output depends on another's input.",
+        list(dict.fromkeys(part for place in places for part in place.where())),
+        evidence={"line": culprit.place.source, "share of outputs": share, "limit": _SHARE}, help=hint,
+    )  # fmt: skip
+
+
+def _moves_rows(reshape: Op) -> bool:
+    return bool(reshape.fields) and reshape.inputs[0].shape[:1] != reshape.shape[:1]

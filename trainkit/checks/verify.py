@@ -1,0 +1,166 @@
+"""verify_step: forward, loss, backward and update, each verified, and then the step after."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from trainkit.checks import cuts
+from trainkit.checks.inspection import out_of_range
+from trainkit.checks.lab import Lab, Note, Results, fresh
+from trainkit.checks.observation import LabelError
+from trainkit.checks.optimizer import check_optimizer
+from trainkit.checks.weights import fingerprint, listed
+from trainkit.data import Batch
+from trainkit.findings import Finding, StageStatus
+from trainkit.state import objects
+from trainkit.state.snapshot import program
+from trainkit.state.training import non_finite
+from trainkit.step import NonFiniteError
+from trainkit.tracing import short_path
+
+_PHASES = ("forward", "loss", "backward", "update")
+_MOST_ACCUMULATED = 4  # batches; more of them show nothing new
+_MOST_WARNINGS = 3
+
+
+def verify_step(lab: Lab) -> Results:
+    phases = {name: {"status": "skipped", "summary": "not reached"} for name in _PHASES}
+
+    def record(phase: str, status: StageStatus, summary: str) -> None:
+        phases[phase] = {"status": status, "summary": summary}
+        if status == "failed":
+            lab.blocker = f"{phase} fails"
+
+    yield Note(details={"phases": phases})
+    first = lab.first
+    if first.error is not None:
+        in_loss = bool(first.calls) or isinstance(first.error, NonFiniteError)
+        if in_loss:
+            record("forward", "passed", "it runs")
+        record("loss" if in_loss else "forward", "failed", f"{type(first.error).__name__}: {first.error}")
+        if isinstance(first.error, LabelError):
+            yield out_of_range(lab, first, first.error)
+        else:
+            yield lab.failure([first.batch], first.error)
+    else:
+        shape = first.main.predictor.shape if first.main else first.layers[-1].shape if first.layers else ()
+        record("forward", "passed", f"output {list(shape)}")
+        record("loss", "passed", f"loss {first.value:.4g}")
+        for result in _backward_and_update(lab):
+            if isinstance(result, tuple):
+                record(*result)
+            else:
+                yield result
+    yield Note(lab.blocker or ", ".join(phase["summary"] for phase in phases.values()))
+
+
+def _backward_and_update(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus, str]]:
+    step, window = lab.step, lab.probes[: min(lab.config.accumulate, _MOST_ACCUMULATED)]
+    if not lab.first.loss.requires_grad:
+        yield "backward", "failed", "the loss has no gradient"
+        yield cuts.no_gradient_at_all(lab)
+        return
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            next(lab.train_on([window], essential=True))
+        if spoiled := non_finite(lab.model.named_parameters()):
+            raise NonFiniteError(f"{spoiled[0]} is not finite after the update")
+    except Exception as error:
+        phase = "update" if lab.scratch.phase == "update" else "backward"
+        yield phase, "failed", f"{type(error).__name__}: {error}"
+        yield _kept_graph(lab, error, window[0]) or lab.failure(window, error)
+        return
+    yield from _python_warnings(lab, caught)
+    trainable = [parameter for parameter in step.parameters if parameter.requires_grad]
+    pushed = [parameter for parameter in trainable if parameter.grad is not None]
+    yield "backward", "passed", f"{len(pushed)} of {len(trainable)} tensors get gradients"
+    changed = {parameter for parameter in step.optimized if fingerprint(parameter) != lab.initial[parameter]}
+    yield "update", "passed", f"{len(changed)} change"
+    for finding in (*check_optimizer(lab), *_unchanged(lab, [p for p in step.optimized if p not in changed])):
+        if finding.severity == "error":
+            yield "update", "failed", "the update changes no weight"
+        yield finding
+    if lab.blocker is None and (finding := _second_step(lab, window)):
+        yield "backward", "failed", "the second step fails"
+        yield finding
+
+
+def _unchanged(lab: Lab, still: list[Tensor]) -> Iterator[Finding]:
+    """A tiny gradient may round away. That is no fault unless the rate or the weights' precision is to blame."""
+    pushed = [p for p in still if p.grad is not None and p.grad.abs().sum() > 0]
+    groups = zip(lab.step.optimizer.param_groups, lab.rates.peaks, strict=True)
+    stopped = {
+        p for group, peak in groups if not peak and group.get("lr") is not None for p in group["params"]
+    }
+    nothing_moves = len(still) == len(lab.step.optimized)
+    names = lab.paths(p for p in pushed if p in stopped)
+    if stopped.intersection(pushed):
+        yield Finding(
+            "zero-learning-rate", "error" if stopped.issuperset(lab.step.optimized) else "info", lab.stage,
+            f"The learning rate of {listed(names) or 'the optimizer'} is 0 at every step, so nothing there can learn.",
+            names, help="Check the optimizer's lr, and the factor that the scheduler multiplies it by.",
+        )  # fmt: skip
+    elif pushed and nothing_moves:
+        dtype = str(pushed[0].dtype).removeprefix("torch.")
+        yield Finding(
+            "weights-unchanged", "warning", lab.stage,
+            f"The gradients are there, but an update at learning rate {lab.rates.peak:.3g} changes no weight: "
+            f"the optimizer does not step, or its steps round to nothing in {dtype}.",
+            evidence={"optimizer": type(lab.step.optimizer).__name__, "clip_norm": lab.config.clip_norm},
+            help="Raise the learning rate. Keep weights in float32, and get speed from precision=bf16.",
+        )  # fmt: skip
+
+
+def _second_step(lab: Lab, window: Sequence[Batch]) -> Finding | None:
+    """Only what the first step left behind counts here. A loss that has blown up is for the sweep to diagnose."""
+    following = [lab.probes[len(window) % len(lab.probes)]]
+
+    def after_first_step() -> None:
+        lab.reset()
+        lab.step.run(fresh(window))
+
+    try:
+        lab.take_step(following, lab.scratch)
+    except NonFiniteError:
+        return None
+    except Exception as error:
+        if (finding := _kept_graph(lab, error, following[0])) or lab.attempt(following) is None:
+            return finding or lab.failure(following, error, after_first_step)
+    return None
+
+
+def _kept_graph(lab: Lab, error: Exception, batch: Batch) -> Finding | None:
+    """For an error that only a later backward pass gives."""
+    signs = ("backward through the graph a second time", "modified by an inplace operation")
+    holders = [
+        path.removeprefix("model.")
+        for path, value in objects.reachable(program(lab.step))
+        if isinstance(value, Tensor) and value.grad_fn is not None
+    ]
+    if not holders or not any(sign in str(error) for sign in signs) or lab.attempt([batch]) is not None:
+        return None
+    return Finding(
+        "state-not-detached", "error", lab.stage,
+        f"{listed(holders)} is kept from one batch to the next without being detached, so the second backward "
+        "pass runs into the graph of the first.",
+        holders, evidence={"error": str(error).partition(".")[0]},
+        help="Store it as tensor.detach(), which keeps the values and drops their history.",
+    )  # fmt: skip
+
+
+def _python_warnings(lab: Lab, caught: list[warnings.WarningMessage]) -> Iterator[Finding]:
+    relevant = {
+        str(warning.message): warning
+        for warning in caught
+        if not issubclass(warning.category, DeprecationWarning | PendingDeprecationWarning | ResourceWarning)
+    }
+    for text, warning in list(relevant.items())[:_MOST_WARNINGS]:
+        yield Finding(
+            "step-warning", "info", lab.stage, f"The step gives a {warning.category.__name__}: {text}",
+            [f"{short_path(warning.filename)}:{warning.lineno}"],
+            help="Python shows a warning once, where it is easily missed.",
+        )  # fmt: skip
