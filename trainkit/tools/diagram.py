@@ -82,8 +82,8 @@ def visualize_model(
     model = probe.unwrapped(model)
     if (input_shape is None) == (sample_input is None):
         raise SettingsError("pass either input_shape, such as (1, 3, 32, 32), or sample_input")
-    if depth is not None and depth < 1:
-        raise SettingsError(f"depth must be at least 1, not {depth}")
+    if depth is not None:
+        probe.require_counts(depth=depth)
     with probe.untouched(model), torch.inference_mode(False), torch.no_grad():
         model.eval()
         if input_shape is None:

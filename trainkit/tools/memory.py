@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trainkit import batches
 from trainkit.findings import Finding, SettingsError
 from trainkit.memory import Memory, format_bytes, read_memory
+from trainkit.state.snapshot import sources_kept
 from trainkit.tools import probe
 from trainkit.tools.result import Part, Result, Table, Verdict
 
@@ -117,7 +118,7 @@ class MemoryProfile(Result):
 def profile_memory(model: nn.Module, loader: Iterable[Any]) -> MemoryProfile:
     """Counts every tensor of one forward and backward pass, in training mode, on the loader's first batch."""
     model, source = probe.unwrapped(model), probe.source_of(loader)
-    with probe.untouched(model, *probe.behind(source)), torch.enable_grad():
+    with probe.untouched(model), sources_kept(source), probe.generator_kept(loader), torch.enable_grad():
         if not (first := source.peek(1)):
             raise SettingsError("the loader gives no batches")
         if first[0].error is not None:

@@ -19,7 +19,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from trainkit import batches
 from trainkit.cluster import Cluster
-from trainkit.data import IndexedSource, Source, open_source
+from trainkit.data import Source, open_source
 from trainkit.findings import SettingsError
 from trainkit.seeding import generators_kept
 from trainkit.session import Session
@@ -47,12 +47,14 @@ def source_of(loader: Any, split: str = "train") -> Source:
     return open_source(loader, Cluster(torch.device("cpu")), torch.initial_seed(), split)
 
 
-def behind(source: Source) -> list[Any]:
-    """What reading a source can change, for `untouched`. What was read from a stream stays read."""
-    generator = getattr(source.loader, "generator", None)
-    if isinstance(source, IndexedSource):
-        return [generator, source.dataset, source.order.sampler, source.loader.collate_fn]
-    return [generator]
+@contextmanager
+def generator_kept(loader: Any) -> Iterator[None]:
+    """A loader's own generator, which reading it as a stream reseeds."""
+    snapshot = Snapshot({"generator": getattr(loader, "generator", None)})
+    try:
+        yield
+    finally:
+        snapshot.restore()
 
 
 def state_of(model: nn.Module) -> Iterator[Tensor]:
@@ -185,3 +187,9 @@ def session_of(trainer: Any) -> Session:
 
 def count(parameters: Iterable[Tensor]) -> int:
     return sum(parameter.numel() for parameter in parameters if not is_lazy(parameter))
+
+
+def require_counts(**values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int) or value < 1:
+            raise SettingsError(f"{name} must be a whole number of at least 1, not {value!r}")

@@ -71,8 +71,7 @@ def profile_training(
     With `trace`, a few more steps run under `torch.profiler`, and their trace is written to that file.
     """
     session = probe.session_of(trainer)
-    if not isinstance(num_steps, int) or num_steps < 1:
-        raise SettingsError(f"num_steps must be a whole number of at least 1, not {num_steps!r}")
+    probe.require_counts(num_steps=num_steps)
     if trace is not None and not (isinstance(trace, str | os.PathLike) and Path(trace).parent.is_dir()):
         raise SettingsError(f"trace must be the path of a file in an existing folder, not {trace!r}")
     with session.opened(write=False), closing(_batches(session.train)) as stream:

@@ -1,0 +1,171 @@
+"""Preflight's checks, one at a time. These only set a check up; all judging is in `trainkit.checks`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from trainkit.checks import weights
+from trainkit.checks.data.scan import scan_data
+from trainkit.checks.dead import judge_units
+from trainkit.checks.flow import judge_gradients
+from trainkit.checks.gradients import measure_gradients
+from trainkit.checks.preflight import run_preflight, run_sweep
+from trainkit.checks.units import measure_units
+from trainkit.config import ChecksConfig, Config
+from trainkit.data import Source
+from trainkit.findings import Report, SettingsError
+from trainkit.objective import Objective
+from trainkit.session import Session
+from trainkit.state.snapshot import sources_kept
+from trainkit.step import Step
+from trainkit.tools import probe, verdicts
+from trainkit.tools.weights import check_devices
+from trainkit.trainer import Trainer
+
+_STAGE = "toolbox"
+
+
+def check_gradients(model: nn.Module) -> verdicts.GradientCheck:
+    """The gradient of each parameter, as the last `backward` left it."""
+    gradients = measure_gradients(probe.unwrapped(model).named_parameters())
+    return verdicts.GradientCheck(gradients, findings=judge_gradients(gradients, _STAGE))
+
+
+def check_dead_neurons(model: nn.Module, sample_input: Any) -> verdicts.DeadNeurons:
+    """The dead and the saturated units of each layer, in one pass in the model's present mode."""
+    model = probe.unwrapped(model)
+    with probe.untouched(model), torch.no_grad():
+        args, kwargs = probe.arguments(model, sample_input)
+        layers = measure_units(model, lambda: model(*args, **kwargs))
+        return verdicts.DeadNeurons(layers, findings=judge_units(layers, model, _STAGE))
+
+
+def validate_model(model: nn.Module) -> verdicts.ModelValidation:
+    """Looks for non-finite weights, mixed devices and unregistered layers, without running the model."""
+    model = probe.unwrapped(model)
+    findings = [*weights.check_weights(model, _STAGE), *check_devices(model)]
+    if hidden := weights.unregistered(model):
+        findings.append(weights.unregistered_finding(hidden, _STAGE))
+    return verdicts.ModelValidation(type(model).__name__, sorted(weights.devices(model)), findings=findings)
+
+
+def validate_data(loader: Iterable[Any]) -> verdicts.DataValidation:
+    """Preflight's data scan, with no model. Past preflight's default budget it reads a sample."""
+    with closing(probe.source_of(loader)) as source, sources_kept(source), probe.generator_kept(loader):
+        stage, findings = scan_data(source, None, seconds=ChecksConfig().budget)
+    coverage = stage.details["coverage"]["train"]
+    if not coverage["scanned"] and not findings:
+        raise SettingsError("the loader gives no batches")
+    return verdicts.DataValidation(
+        **_outline(Report([stage], findings)),
+        scanned_samples=coverage["scanned"],
+        total_samples=coverage["total"],
+        class_counts=stage.details.get("class_counts", {}),
+    )
+
+
+def verify_step(
+    model: nn.Module, optimizer: torch.optim.Optimizer, loss_fn: Callable[..., Any], x: Any, y: Any
+) -> verdicts.StepVerification:
+    """Verifies the forward, loss, backward and update of `loss_fn(model(x), y)`, then undoes them."""
+    model = probe.unwrapped(model)
+    if not hasattr(optimizer, "param_groups") or isinstance(optimizer, torch.optim.LBFGS):
+        raise SettingsError(
+            f"expected an optimizer that steps without a closure, not {type(optimizer).__name__}"
+        )
+    config, device = Config(seed=torch.initial_seed()), probe.device_of(model)
+    args, kwargs = probe.arguments(model, x)
+    batch: Any = (*args, y)
+    objective = Objective(loss_fn, None, config.precision, device)
+    if kwargs:
+        batch = kwargs, y
+        objective = Objective(
+            None, lambda net, pair: loss_fn(net(**pair[0]), pair[1]), config.precision, device
+        )
+    step, source = Step(model, optimizer, objective, None, config, device), probe.source_of([batch])
+    with probe.untouched(model, optimizer), torch.enable_grad():
+        if step.is_lazy():
+            with suppress(Exception), step.evaluating():  # if this fails, the check will say why
+                step.forward(source.peek(1)[0])
+        if not model.training:
+            model.train()
+        report = run_preflight(step, source, None, config, only=["verify_step"])
+    phases = [verdicts.Phase(name, **phase) for name, phase in report.stages[0].details["phases"].items()]
+    return verdicts.StepVerification(**_outline(report), phases=phases)
+
+
+def overfit(
+    trainer: Trainer, data: Any = None, batch_size: int | None = None, epochs: int = 1, metric: str = "loss"
+) -> verdicts.Sweep:
+    """Tries to memorise 1, 2, 4, 8 and 16 samples and 1% of the data, for up to `100 * epochs` epochs each.
+
+    `data` is a dataset or a loader, by default the trainer's. The verdicts go by the loss; the curves
+    show `metric`, which is "loss", "accuracy" or one of step_fn's metrics.
+    """
+    session = probe.session_of(trainer)
+    probe.require_counts(epochs=epochs, batch_size=1 if batch_size is None else batch_size)
+    options = {"batch_size": batch_size, "epochs": epochs, "metric": metric}
+    report = _run_stage(
+        session, data, batch_size, lambda source: run_sweep(session.step, source, session.config, **options)
+    )
+    runs = [
+        verdicts.SweepRun(run["samples"], run["batch_size"], run["verdict"], run["losses"])
+        for run in report.stages[0].details.get("runs", [])
+    ]
+    return verdicts.Sweep(**_outline(report), metric=metric, runs=runs)
+
+
+def check_flow(trainer: Trainer, data: Any = None) -> verdicts.FlowCheck:
+    """The parameters that get no gradient, or a useless one, in the trainer's first few steps."""
+    session = probe.session_of(trainer)
+    report = _run_stage(session, data, None, lambda source: _only("check_flow", session, source))
+    rows = report.stages[0].details.get("parameters", [])
+    return verdicts.FlowCheck(**_outline(report), parameters=[verdicts.ParameterFlow(**row) for row in rows])
+
+
+def _run_stage(
+    session: Session, data: Any, batch_size: int | None, run: Callable[[Source], Report]
+) -> Report:
+    """If the stage gets nowhere because the step itself fails, that failure is the answer."""
+    source = session.train if data is None else probe.source_of(_loader(session.train, data, batch_size))
+    with session.opened(write=False), probe.generator_kept(source.loader):
+        report = run(source)
+        (stage,) = report.stages
+        if stage.status == "inconclusive" or not any(stage.details.values()):
+            with sources_kept(source):
+                if not source.peek(1):
+                    raise SettingsError("the data gives no batches")
+            if errors := [f for f in _only("verify_step", session, source).findings if f.severity == "error"]:
+                return Report([replace(stage, status="failed", summary="The step itself fails.")], errors)
+    return report
+
+
+def _only(stage: str, session: Session, source: Source) -> Report:
+    return run_preflight(session.step, source, None, session.config, session.planned_steps(), only=[stage])
+
+
+def _loader(train: Source, data: Any, batch_size: int | None) -> Any:
+    """A dataset is batched and collated as the trainer's own is."""
+    if hasattr(data, "__iter__") and not isinstance(data, Dataset):
+        return data
+    if not isinstance(data, Dataset) and not hasattr(data, "__getitem__"):
+        raise SettingsError(f"data must be a dataset or a loader, not {type(data).__name__}")
+    batched = getattr(train.loader, "batch_sampler", None) is not None
+    return DataLoader(
+        data,
+        batch_size or train.batch_size or 16,
+        shuffle=not isinstance(data, IterableDataset),
+        collate_fn=train.loader.collate_fn if batched else None,
+    )
+
+
+def _outline(report: Report) -> dict[str, Any]:
+    (stage,) = report.stages
+    return {"name": stage.name, "status": stage.status, "summary": stage.summary, "findings": report.findings}

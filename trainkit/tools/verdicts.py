@@ -1,0 +1,166 @@
+"""The results of the tools in `checks.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+from trainkit.checks.gradients import Gradient
+from trainkit.checks.units import LayerUnits
+from trainkit.findings import StageStatus
+from trainkit.report.plots import plot_sweep
+from trainkit.tools.result import Part, Table, Verdict, counted, number
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_FINE = ("ok", "frozen")
+
+
+@dataclass(frozen=True, repr=False)
+class GradientCheck(Verdict):
+    parameters: list[Gradient]
+
+    def _headline(self) -> str:
+        return f"Gradients of {counted(len(self.parameters), 'tensor')}: {self._verdict()}"
+
+    def _parts(self) -> Iterator[Part]:
+        rows = [
+            [
+                g.name,
+                g.status,
+                *(() if g.status in ("none", "frozen") else map(number, (g.mean, g.min, g.max, g.norm))),
+            ]
+            for g in self.parameters
+        ]
+        flagged = [index for index, g in enumerate(self.parameters) if g.status not in _FINE]
+        yield Table(["parameter", "status", ">mean |g|", ">min |g|", ">max |g|", ">norm"], rows, flagged)
+
+
+@dataclass(frozen=True, repr=False)
+class DeadNeurons(Verdict):
+    layers: list[LayerUnits]
+
+    def _headline(self) -> str:
+        dead, units = sum(layer.dead for layer in self.layers), sum(layer.units for layer in self.layers)
+        return f"{dead:,} of {counted(units, 'unit')} dead or saturated on this input: {self._verdict()}"
+
+    def _parts(self) -> Iterator[Part]:
+        blamed = {place for finding in self.findings for place in finding.where}
+        rows = [[u.name, u.kind, number(u.dead), number(u.units), f"{u.share:.0%}"] for u in self.layers]
+        flagged = [index for index, layer in enumerate(self.layers) if layer.name in blamed]
+        yield Table(["after layer", "activation", ">dead", ">units", ">share"], rows, flagged)
+        if not rows:
+            yield "The model has no activation that can die or saturate."
+
+
+@dataclass(frozen=True, repr=False)
+class ModelValidation(Verdict):
+    model: str
+    devices: list[str]
+
+    def _headline(self) -> str:
+        return f"{self.model}{' on ' if self.devices else ''}{', '.join(self.devices)}: {self._verdict()}"
+
+
+@dataclass(frozen=True, repr=False)
+class StageVerdict(Verdict):
+    """One stage of preflight. If it could not decide, `status` is "inconclusive" and `summary` says why."""
+
+    name: str
+    status: StageStatus
+    summary: str
+
+    def _headline(self) -> str:
+        return f"{self.name}: {self.status if self.ok and self.status != 'passed' else self._verdict()}"
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str  # "forward", "loss", "backward" or "update"
+    status: StageStatus
+    summary: str
+
+
+@dataclass(frozen=True, repr=False)
+class StepVerification(StageVerdict):
+    phases: list[Phase]
+
+    def _parts(self) -> Iterator[Part]:
+        rows = [[phase.name, phase.status, phase.summary] for phase in self.phases]
+        yield Table(
+            ["phase", "status", ""], rows, [i for i, p in enumerate(self.phases) if p.status == "failed"]
+        )
+        if self.status == "inconclusive":
+            yield self.summary
+
+
+@dataclass(frozen=True)
+class SweepRun:
+    samples: int
+    batch_size: int
+    verdict: str  # such as "fits", "stuck" or "diverges"
+    curve: list[float]  # the metric after each epoch
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep(StageVerdict):
+    metric: str
+    runs: list[SweepRun]
+
+    def plot(self) -> Figure:
+        """A matplotlib figure with a panel for each run."""
+        return plot_sweep([asdict(run) | {"losses": run.curve} for run in self.runs], self.metric)
+
+    def _parts(self) -> Iterator[Part]:
+        rows = [
+            [
+                *map(number, (run.samples, run.batch_size, len(run.curve))),
+                run.verdict,
+                *map(number, run.curve[:1] + run.curve[-1:]),
+            ]
+            for run in self.runs
+        ]
+        yield Table([">samples", ">batch size", ">epochs", "verdict", f">first {self.metric}", ">last"], rows)
+        yield self.summary
+
+
+@dataclass(frozen=True)
+class ParameterFlow:
+    name: str
+    status: str  # as a Gradient's
+    max: float
+    norm: float
+
+
+@dataclass(frozen=True, repr=False)
+class FlowCheck(StageVerdict):
+    parameters: list[ParameterFlow]
+
+    @property
+    def without_gradient(self) -> list[str]:
+        """The trainable parameters whose gradient is None or zero in every step that was tried."""
+        return [parameter.name for parameter in self.parameters if parameter.status in ("none", "zero")]
+
+    def _parts(self) -> Iterator[Part]:
+        rows = [
+            [p.name, p.status, *(() if p.status in ("none", "frozen") else map(number, (p.max, p.norm)))]
+            for p in self.parameters
+        ]
+        flagged = [index for index, p in enumerate(self.parameters) if p.status not in _FINE]
+        yield Table(["parameter", "gradient", ">max |g|", ">norm"], rows, flagged)
+        yield self.summary
+
+
+@dataclass(frozen=True, repr=False)
+class DataValidation(StageVerdict):
+    scanned_samples: int
+    total_samples: int | None  # None for a stream that was not read to its end
+    class_counts: dict[str, int]
+
+    def _parts(self) -> Iterator[Part]:
+        yield f"Scanned {self.summary}."
+        total = sum(self.class_counts.values())
+        rows = [[name, number(count), f"{count / total:.0%}"] for name, count in self.class_counts.items()]
+        yield Table(["class", ">samples", ">share"], rows)
