@@ -40,11 +40,3 @@ def found(
     """A finding whose `step` is the one at which the trouble began."""
     places = list(dict.fromkeys(where))
     return Finding(code, severity, STAGE, message, places, list(samples), int(began), 0, evidence, help)
-
-
-def listed(names: Iterable[str]) -> str:
-    """Such as "a, b and 7 more"."""
-    *others, last = dict.fromkeys(names)
-    if len(others) > 2:
-        others, last = others[:2], f"{len(others) - 1} more"
-    return f"{', '.join(others)} and {last}" if others else last

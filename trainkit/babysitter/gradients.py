@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from trainkit.babysitter.alert import Alert, found, listed
+from trainkit.babysitter.alert import Alert, found
 from trainkit.babysitter.curve import BLOCK, Curve, Trend, extend
 from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
+from trainkit.checks.weights import listed
 from trainkit.findings import Finding
 
 _GROWTH, _LARGE = 100.0, 100.0
@@ -105,10 +106,10 @@ class StillLayers(Alert):
             severity="warning",
             began=began,
             message=f"Since step {began} the gradient vanishes before it reaches "
-            f"{listed(w.layer for w in reversed(group))}: it is {ratio:.1e} of the strongest layer's."
+            f"{listed(_layers(group))}: it is {ratio:.1e} of the strongest layer's."
             f"{curve.jump_before(began)}",
             help="Look for saturated activations after that layer. Residual connections and normalisation help.",
-            where=[w.layer for w in reversed(group)],
+            where=_layers(group),
             relative_gradient=ratio,
             threshold=_VANISHED,
         )
@@ -123,15 +124,14 @@ class StillLayers(Alert):
             names = {w.name for w in group}
             # A head or an expert may rightly fall idle. The layer that reads the input may not.
             trunk = matrices[0].name in names or 2 * len(group) > len(matrices)
-            wrong = trunk and names.isdisjoint(self.sometimes) and not _routed(run.model, names, matrices)
+            wrong = trunk and names.isdisjoint(self.sometimes) and not _routed(run.model, names)
         else:
             wrong = reason != "rate"
         stopped: dict[str, Any] = {
             "began": began,
-            "message": f"{listed(w.layer for w in reversed(group))} stopped updating at about step {began}, "
-            f"because {cause}.",
+            "message": f"{listed(_layers(group))} stopped updating at about step {began}, because {cause}.",
             "help": advice,
-            "where": [w.layer for w in reversed(group)],
+            "where": _layers(group),
             "steps_without_update": run.step - began + 1,
         }
         if wrong:
@@ -154,9 +154,14 @@ def _why_still(weight: Weight, strongest: float) -> str | None:
     return "rounded" if weight.update_norm == 0 and weight.tensor.element_size() < 4 else None
 
 
-def _routed(model: nn.Module, still: set[str], matrices: Sequence[Weight]) -> bool:
+def _routed(model: nn.Module, still: set[str]) -> bool:
     """Whether all lie in lists or dicts of modules, as experts and the inputs of several tasks do."""
     lists = tuple(
         f"{name}." for name, m in model.named_modules() if isinstance(m, nn.ModuleList | nn.ModuleDict)
     )
     return all(name.startswith(lists) for name in still)
+
+
+def _layers(group: Sequence[Weight]) -> list[str]:
+    """From the output backwards, so that the first is where the gradient's flow breaks."""
+    return list(dict.fromkeys(weight.layer for weight in reversed(group)))

@@ -8,15 +8,16 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from trainkit.babysitter.alert import Alert, found, listed
+from trainkit.babysitter.alert import Alert, found
 from trainkit.babysitter.curve import Curve, Trend, extend
 from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
+from trainkit.checks.weights import listed
 from trainkit.findings import Finding
 from trainkit.memory import device_memory, format_bytes, read_memory, resident_bytes
 from trainkit.state.objects import reachable
@@ -24,10 +25,15 @@ from trainkit.state.objects import reachable
 Roots = Callable[[Run], Mapping[str, Any]]
 
 _MOST_OBJECTS, _MOST_NODES = 100_000, 1_000_000
-_LONG = 32  # a container of this many items is judged by its last
+_LONG = 32  # a container of this many items is judged by its first and last
 _GROWING_STEPS = 50
 _LEAST_GROWTH = 128 << 20
 _FROM_FIRST_INDEX = re.compile(r"\[\d+\].*")
+
+
+class Graphs(NamedTuple):
+    oldest: int  # autograd numbers its nodes as it makes them
+    nodes: int
 
 
 @dataclass
@@ -37,29 +43,28 @@ class GraphGrowth(Alert):
     roots: Roots
     due: float = 10
     searched_at: int = 0
-    growing: dict[str, list[int]] = field(default_factory=dict)  # holder -> first step, nodes then, nodes now
+    held: dict[str, Graphs] = field(default_factory=dict)
+    growing: dict[str, tuple[int, int]] = field(default_factory=dict)  # holder -> since which step, from what
 
     def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
         if run.step < self.due:
             return None
-        before, self.growing, suspects = self.growing, {}, []
-        for holder, nodes in graph_holders(self.roots(run)).items():
-            first_step, first_nodes, last_nodes = before.get(holder, (run.step, nodes, nodes))
-            if nodes - last_nodes >= run.step - self.searched_at:  # a node for each step, at least
-                self.growing[holder] = [first_step, first_nodes, nodes]
-                suspects.append(holder)
-            else:
-                self.growing[holder] = [run.step, nodes, nodes]
-        again, self.searched_at = bool(self.growing.keys() - before.keys() or suspects), run.step
-        self.due = run.step + (0 if again else min(run.step, 2000))
-        # Twice in a row, so that a state which merely has a larger graph this time does not count.
-        leaking = [
-            h for h in suspects if before[h][2] > before[h][1] and run.step - before[h][0] >= _GROWING_STEPS
-        ]
+        before, self.held = self.held, graph_holders(self.roots(run))
+        # While its oldest node stays, a holder has let go of nothing.
+        self.growing = {
+            holder: self.growing.get(holder, (self.searched_at, before[holder].nodes))
+            for holder, (oldest, nodes) in self.held.items()
+            if holder in before
+            and oldest == before[holder].oldest
+            and nodes - before[holder].nodes >= run.step - self.searched_at
+        }
+        suspicious = self.growing or self.held.keys() - before.keys()
+        self.searched_at, self.due = run.step, run.step + (0 if suspicious else min(run.step, 2000))
+        leaking = [holder for holder, (step, _) in self.growing.items() if run.step - step >= _GROWING_STEPS]
         if not leaking:
             return None
         self.due = math.inf
-        first_step, first_nodes, nodes = self.growing[leaking[0]]
+        (first_step, first_nodes), nodes = self.growing[leaking[0]], self.held[leaking[0]].nodes
         rate = (nodes - first_nodes) / (run.step - first_step)
         began = max(1, round(run.step - nodes / rate) + 1)
         return found(
@@ -117,19 +122,22 @@ class MemoryGrowth(Alert):
         return None
 
 
-def graph_holders(roots: Mapping[str, Any]) -> Counter[str]:
-    """How many nodes of autograd graphs each attribute or container keeps alive."""
-    nodes: Counter[str] = Counter()
+def graph_holders(roots: Mapping[str, Any]) -> dict[str, Graphs]:
+    """The autograd graphs that each attribute or container keeps alive."""
+    held: dict[str, Graphs] = {}
     seen: dict[str, set[Any]] = {}
     for holder, tensor, copies in _held_tensors(roots):
-        known = seen.setdefault(holder, set())
-        before, waiting = len(known), [tensor.grad_fn]
+        known, waiting, numbers = seen.setdefault(holder, set()), [tensor.grad_fn], []
         while waiting and len(known) < _MOST_NODES:
-            if (node := waiting.pop()) is not None and node not in known:
+            # A node without parents stands for a parameter, and is shared by all steps.
+            if (node := waiting.pop()) is not None and node not in known and node.next_functions:
                 known.add(node)
+                numbers.append(node._sequence_nr())
                 waiting.extend(parent for parent, _ in node.next_functions)
-        nodes[holder] += (len(known) - before) * copies
-    return +nodes
+        if numbers:
+            oldest, nodes = held.get(holder, (numbers[0], 0))
+            held[holder] = Graphs(min(oldest, *numbers), nodes + len(numbers) * copies)
+    return held
 
 
 def tensor_holders(roots: Mapping[str, Any]) -> Counter[str]:
@@ -149,10 +157,11 @@ def _held_tensors(roots: Mapping[str, Any]) -> Iterator[tuple[str, Tensor, int]]
         if isinstance(value, deque) and value.maxlen is not None:  # it cannot grow for long
             covered.add(holder)
         elif isinstance(value, list | deque | dict) and len(value) >= _LONG and _is_log(value):
-            last = next(reversed(value.values() if isinstance(value, dict) else value))
-            if holder not in covered:
-                inside = islice(reachable({"": last}), _LONG)
-                yield from ((holder, item, len(value)) for _, item in inside if isinstance(item, Tensor))
+            items = value.values() if isinstance(value, dict) else value
+            ends = ((next(reversed(items)), len(value) - 1), (next(iter(items)), 1))
+            for end, copies in () if holder in covered else ends:
+                inside = islice(reachable({"": end}), _LONG)
+                yield from ((holder, item, copies) for _, item in inside if isinstance(item, Tensor))
             covered.add(holder)
         elif isinstance(value, Tensor) and holder not in covered:
             yield holder, value, 1

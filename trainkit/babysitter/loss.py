@@ -70,7 +70,8 @@ class Jumps:
                 loss=now,
                 first_loss=curve.start,
             )
-        one_batch = sum(loss > self.ceiling for loss in during) == 1
+        above = sum(loss > self.ceiling for loss in during)
+        one_batch = above == 1
         ending = "came back" if back else f"is {now:.3g} after {self.length} steps"
         spike: dict[str, Any] = {
             "began": began,
@@ -83,7 +84,8 @@ class Jumps:
         }
         # After an epoch every sample has been seen, so a rare hard one no longer explains a record.
         seen_all = began > (run.steps_per_epoch or math.inf)
-        unheard_of = seen_all and self.calm and peak - self.usual > 5 * (self.record - self.usual)
+        factor = 5 if above <= 3 else 20  # a change of task also jumps, and then falls slowly
+        unheard_of = seen_all and self.calm and peak - self.usual > factor * (self.record - self.usual)
         if unheard_of or (cause and peak > curve.start):
             return found(code="loss-spike", severity="warning", **spike)
         return found(code="loss-jumped", severity="info", **spike)

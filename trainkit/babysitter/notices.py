@@ -60,6 +60,8 @@ class Notices:
         evidence = {**finding.evidence, "noticed_at": run.step}
         saved = Checkpoints(run.run_dir).all() if run.run_dir else []
         if earlier := [checkpoint for checkpoint in saved if checkpoint.step < began]:
+            if finding.severity != "info":
+                Checkpoints(earlier[-1].path.parents[1]).hold(earlier[-1])
             step, run_dir = earlier[-1].step, run.config.run_dir or str(run.run_dir)
             evidence["checkpoint"] = f"{run_dir}/checkpoints/{earlier[-1].path.name}"
             way_back = (

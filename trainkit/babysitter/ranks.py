@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from trainkit.babysitter.alert import found, listed
+from trainkit.babysitter.alert import found
 from trainkit.babysitter.records import Weight
+from trainkit.checks.weights import listed
 from trainkit.findings import Finding
 
 Fingerprint = dict[str, tuple[float, float]]
@@ -35,7 +36,7 @@ def drift(fingerprints: Sequence[Fingerprint], agreed_at: int) -> Finding | None
         severity="warning",
         began=agreed_at + 1,
         message=f"The ranks' weights have drifted apart since step {agreed_at + 1} at the earliest: "
-        f"{listed(names)} on rank {listed(map(str, ranks))} no longer match rank 0's.",
+        f"{listed(dict.fromkeys(names))} on rank {listed(map(str, sorted(set(ranks))))} no longer match rank 0's.",
         help="Every rank must change weights, gradients and learning rates alike: look for `if run.is_main`, "
         "or an edit that depends on the rank's own batch.",
         where=names,

@@ -34,25 +34,30 @@ class BadSettings(Alert):
             self.typical_update = max(self.typical_update, median(updates))
             self.largest_update = max(self.largest_update, *updates)
             self.first_norms = self.first_norms or {w.name: w.norm for w in matrices}
-        return self._explain(curve, matrices) if curve.stuck else None
+        return self._decayed(curve, matrices) or (self._wrong_rate(curve, matrices) if curve.stuck else None)
 
-    def _explain(self, curve: Curve, matrices: Sequence[Weight]) -> Finding | None:
-        began, state = _stuck_since(curve), _stuck_state(curve)
+    def _decayed(self, curve: Curve, matrices: Sequence[Weight]) -> Finding | None:
         decaying = [w for w in matrices if w.setting("weight_decay") and self.first_norms.get(w.name)]
         kept = median([w.norm / self.first_norms[w.name] for w in decaying] or [1])
-        if kept < _DECAYED:
+        # When almost nothing is left, waiting would only let the symptoms speak first.
+        gone = kept < _DECAYED / 10 and curve.levels and (curve.set_back or not curve.has_learned)
+        if gone or (kept < _DECAYED and curve.stuck):
             decay = max(w.setting("weight_decay") for w in decaying)
             return found(
                 code="weights-decayed",
                 severity="warning",
-                began=began,
-                message=f"{state}: a weight decay of {decay:.3g} outweighs the gradient, and has shrunk the "
-                f"weights to {kept:.1%} of their size.",
+                began=_stuck_since(curve),
+                message=f"{_stuck_state(curve)}: a weight decay of {decay:.3g} outweighs the gradient, and "
+                f"has shrunk the weights to {kept:.1%} of their size.",
                 help="Lower weight_decay.",
                 where=[w.layer for w in decaying],
                 weight_norm_kept=kept,
                 threshold=_DECAYED,
             )
+        return None
+
+    def _wrong_rate(self, curve: Curve, matrices: Sequence[Weight]) -> Finding | None:
+        began, state = _stuck_since(curve), _stuck_state(curve)
         if self.typical_update > _TOO_LARGE:
             return found(
                 code="updates-too-large",
@@ -93,12 +98,14 @@ class Plateau(Alert):
             )
         if curve.steps < _FLAT_STEPS or not curve.levels or curve.set_back:
             return None
+        if 0 <= curve.level < curve.start / 20:  # it has converged
+            return None
         latter_half = since(curve.levels, run.step / 2)
         third = max(len(latter_half) // 3, 1)
         margin = max(curve.noise / 4, 0.01 * abs(curve.level))
-        if abs(median(latter_half[:third]) - median(latter_half[-third:])) > margin:
-            return None
         began = next((step for step, level in curve.levels if level <= curve.level + margin), run.step)
+        if began > run.step / 2 or abs(median(latter_half[:third]) - median(latter_half[-third:])) > margin:
+            return None
         return found(
             code="loss-plateau",
             severity="info",
