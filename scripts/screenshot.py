@@ -12,11 +12,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
-TARGET = Path(__file__).resolve().parents[1] / "docs" / "images" / "report.png"
-RUN = ("recipe=shapes", "debug=true", "model.bug=detach", "run_dir=runs/shapes")
-WIDTH, HEIGHT, SCALE = 1080, 1250, 1.5
+ROOT = Path(__file__).resolve().parents[1]
+TARGET = ROOT / "docs" / "images" / "report.png"
+RUN = ("recipe=shapes", "debug=true", "model.bug=dead_relu", "run_dir=runs/shapes")
+WIDTH, SCALE = 1080, 1.5
+SECTIONS = 3  # findings, preflight and samples
 
 _FLAGS = (
     "--headless",
@@ -39,6 +42,14 @@ def chromium(page: Path, *options: str) -> str:
         return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
 
 
+def top_sections(image: Image.Image) -> Image.Image:
+    """Cuts at a rule between sections, which is the only thing that spans the page."""
+    pixels = np.asarray(image)
+    ruled = (pixels != pixels[0, 0]).any(axis=2).mean(axis=1) > 0.9
+    rules = np.flatnonzero(ruled[1:] & ~ruled[:-1])
+    return image.crop((0, 0, image.width, int(rules[SECTIONS])))
+
+
 def main() -> None:
     if shutil.which("chromium") is None:
         sys.exit("chromium is not on PATH")
@@ -47,11 +58,13 @@ def main() -> None:
         page, shot = Path(scratch, "runs/shapes/report.html"), Path(scratch, "shot.png")
         if not page.exists():
             sys.exit("the run wrote no report")
-        size = f"--window-size={WIDTH},{HEIGHT}", f"--force-device-scale-factor={SCALE}"
+        if any(str(path) in page.read_text(encoding="utf-8") for path in (ROOT, scratch)):
+            sys.exit("the report names a path of this machine, which the picture must not show")
+        size = f"--window-size={WIDTH},2400", f"--force-device-scale-factor={SCALE}"
         chromium(page, *size, "--disable-lcd-text", f"--screenshot={shot}")
         TARGET.parent.mkdir(parents=True, exist_ok=True)
         with Image.open(shot) as image:
-            image.convert("RGB").save(TARGET, optimize=True)
+            top_sections(image.convert("RGB")).save(TARGET, optimize=True)
     print(f"Wrote {TARGET}, {TARGET.stat().st_size // 1000} kB")
 
 

@@ -144,3 +144,11 @@ def test_numbers_that_are_not_finite_and_text_that_is_not_printable():
 def test_changed_settings_come_first(run):
     shown = section(run, "settings").partition("<details")[0]
     assert re.findall("<dt>(.*?)</dt><dd>(.*?)</dd>", shown) == [("max_steps", "77")]
+
+
+def test_a_stuck_sweep_looks_flat():
+    runs = [{"samples": 4, "batch_size": 4, "verdict": "stuck", "losses": [1.098, 1.096, 1.095]}]
+    path = re.search(
+        '<path d="([^"]*)', section(make_run(stages=[stage("overfit sweep", runs=runs)]), "overfit")
+    )
+    assert np.ptp([int(y) for y in re.findall(r" (\d+)", path[1])]) < 10  # of 1000

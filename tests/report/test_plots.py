@@ -71,6 +71,7 @@ def test_the_sweep_has_a_panel_for_each_run():
         "8 samples in batches of 4: diverges",
     ]
     assert curves(figure)[0] == {"accuracy": [[1, 2], [2, 1]]}
+    assert all(axes.get_ylim()[0] <= 0 < 2 <= axes.get_ylim()[1] for axes in figure.axes)
     assert figure._repr_png_().startswith(b"\x89PNG")
 
 

@@ -63,10 +63,10 @@ def test_damaged_lines_cost_only_themselves(tmp_path):
 
 
 @given(st.lists(st.floats(), max_size=6), st.booleans())
-def test_any_values_get_an_axis_with_distinct_labels(values, log):
+def test_any_values_get_an_axis_with_distinct_labels(values, from_zero):
     points = Series.of(values, 10).points[:, 1]
     with np.errstate(over="raise", invalid="raise", divide="raise"):
-        axis = Axis.around(points, log)
+        axis = Axis.around(points, from_zero)
         assert all(0 <= place <= 100 for place in axis.place(points))
         labels = [label for _, label in axis.ticks()]
     assert 2 <= len(set(labels)) == len(labels) <= 7

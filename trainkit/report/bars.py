@@ -35,7 +35,7 @@ class Bars(NamedTuple):
 
 def class_bars(counts: Mapping[str, int]) -> Bars:
     axis, total = Axis(0, max([1, *counts.values()])), sum(counts.values()) or 1
-    bars = [Bar(name, axis.place(n), f"{n:,}", f"{100 * n / total:.3g}%") for name, n in counts.items()]
+    bars = [Bar(name, axis.place(n), f"{n:,}", _per_cent(n / total)) for name, n in counts.items()]
     if len(bars) > _MOST_NAMED:
         bars.sort(key=lambda bar: -bar.length)
     return _arrange(bars, axis, _both_ends(bars), "The commonest and the rarest")
@@ -75,6 +75,10 @@ def dead_bars(layers: Sequence[Mapping[str, Any]], blamed: Sequence[str]) -> Bar
     worst = sorted((bar for bar in bars if bar.length), key=lambda bar: (not bar.flagged, -bar.length))
     arranged = _arrange(bars, Axis(0, 100), worst, "The most affected" if worst else "No unit is dead.")
     return arranged._replace(ticks=[(place, f"{label}%") for place, label in arranged.ticks])
+
+
+def _per_cent(share: float) -> str:
+    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 
 
 def _both_ends(ranked: list[Bar]) -> list[Bar]:

@@ -23,10 +23,12 @@ class Axis:
     log: bool = False
 
     @classmethod
-    def around(cls, values: Any, log: bool = False) -> Axis:
+    def around(cls, values: Any, from_zero: bool = False) -> Axis:
         if not len(values):
             return cls(0, 1)
-        if wants_log(values, 0 if log else 0.5):
+        if from_zero:
+            values = np.append(values, 0)
+        elif wants_log(values):
             high = math.log10(values.max())
             low = max(math.log10(values[values > 0].min()), high - _MOST_DECADES)
             return cls(low - (high - low) / 20, high + (high - low) / 20, log=True)
@@ -75,18 +77,18 @@ class Chart(NamedTuple):
 
 
 def line_chart(
-    title: str, curves: Mapping[str, Series], last_step: float, detail: int, log: bool = False
+    title: str, curves: Mapping[str, Series], last_step: float, detail: int, from_zero: bool = False
 ) -> Chart:
-    """`detail` is about the chart's width in pixels. `log` prefers that scale, if the values allow it."""
+    """`detail` is about the chart's width in pixels."""
     x = Axis(0, max(last_step, 1))
-    y = Axis.around(np.concatenate([series.points[:, 1] for series in curves.values()]), log)
+    y = Axis.around(np.concatenate([series.points[:, 1] for series in curves.values()]), from_zero)
     lines = []
     for name, series in curves.items():
         drawn = Series(3 * detail)
         drawn.add(*series.points.T)
         path = _path(drawn.points, x, y, "L{:.0f} {:.0f}")
         if series.count > 2 * _TREND_POINTS and len(series.points):
-            trend = _path(series.trend(_TREND_POINTS), x, y, "L{:.0f} {:.0f}")
+            trend = _path(series.trend(min(_TREND_POINTS, series.count // 8)), x, y, "L{:.0f} {:.0f}")
             lines.append(Line(name, series.last, trend, path, ""))
         else:
             dots = _path(series.points, x, y, "M{:.0f} {:.0f}h0") if len(series.points) <= _MOST_DOTS else ""

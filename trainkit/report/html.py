@@ -50,7 +50,7 @@ def _content(run: Record) -> Json:
     scanned = run.details("data scan").get("class_counts")
     inspection = run.details("batch inspection")
     blamed = [place for finding in verdict.findings if finding.severity != "info" for place in finding.where]
-    bad_flow = run.stage("check_flow").get("status") in ("warning", "failed")
+    parameters = run.details("check_flow").get("parameters", [])
     defaults = dict(flatten(Config().to_dict()))
     changed = {
         key: value for key, value in run.settings.items() if key not in defaults or defaults[key] != value
@@ -67,7 +67,7 @@ def _content(run: Record) -> Json:
         "classes": bars.class_bars(scanned or inspection.get("class_counts") or {}),
         "scanned": bool(scanned),
         "sweep": [(trial, _sweep_chart(trial)) for trial in run.details("overfit sweep").get("runs", [])],
-        "gradients": bars.gradient_bars(run.details("check_flow").get("parameters", []), bad_flow),
+        "gradients": bars.gradient_bars(parameters, run.alarmed("check_flow")),
         "dead": bars.dead_bars(run.details("dead neurons").get("layers", []), blamed),
         **_history(run, verdict),
         "failures": [(failure, run.read(failure.path / SAMPLES)) for failure in _failures(run, verdict)],
@@ -115,9 +115,10 @@ def _history(run: Record, verdict: Verdict) -> Json:
 
 
 def _sweep_chart(trial: Json) -> Chart:
+    """Drawn from zero, or a loss that is stuck would fill its chart as if it fell."""
     losses = trial.get("losses", [])
     return line_chart(
-        sweep_title(trial), {"loss": Series.of(losses, 2 * _NARROW)}, len(losses), _NARROW, log=True
+        sweep_title(trial), {"loss": Series.of(losses, 2 * _NARROW)}, len(losses), _NARROW, from_zero=True
     )
 
 

@@ -54,7 +54,10 @@ def plot_sweep(runs: Sequence[Mapping[str, Any]], metric: str = "loss") -> Figur
     figure, axes = _figure(len(runs))
     for panel, run in zip(axes, runs, strict=True):
         _draw(panel, f"{sweep_title(run)}: {run['verdict']}", {metric: Series.of(run["losses"], _POINTS)})
+        panel.set(xlabel="epoch", yscale="linear")
         panel.set_ylabel(**_text("ylabel", metric))
+        panel.update_datalim([(1, 0)])  # or a loss that is stuck would fill its panel as if it fell
+        panel.autoscale_view()
     return figure
 
 

@@ -58,6 +58,9 @@ class Record:
     def stage(self, name: str) -> Json:
         return next((stage for stage in self.stages if stage.get("name") == name), {})
 
+    def alarmed(self, stage: str) -> bool:
+        return self.stage(stage).get("status") in ("warning", "failed")
+
     def details(self, stage: str) -> Json:
         return self.stage(stage).get("details") or {}
 

@@ -110,11 +110,11 @@ def panels(names: Iterable[str]) -> dict[str, list[str]]:
     return grouped
 
 
-def wants_log(values: NDArray[np.float64], share: float = 0.5) -> bool:
-    """Whether a linear axis would press more than `share` of these values flat against zero."""
+def wants_log(values: NDArray[np.float64]) -> bool:
+    """Whether a linear axis would press most of these values flat against zero."""
     if not len(values) or values.min() < 0 or not values.any():
         return False
-    return bool(np.mean(values[values > 0] < values.max() / 10) > share)
+    return bool(values.max() > 10 * np.median(values[values > 0]))
 
 
 def number(value: Any) -> float:
