@@ -1,4 +1,4 @@
-"""Real processes for tests. They fork from a server that has imported torch, so each starts in milliseconds."""
+"""Real processes for tests. They fork from a server that has imported torch, so they start at once."""
 
 import atexit
 import multiprocessing

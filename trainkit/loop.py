@@ -130,12 +130,11 @@ class Loop:
             due = updated and progress.step % policy.every == 0
         else:
             due = time.monotonic() - session.saved_at > policy.minutes * 60
-        due, signal, stopping, fatal = self.cluster.highest(
-            due, self.signals.received, self.view._stopping, bool(session.journal.fatal)
-        )
+        flags = due, self.signals.received, self.view._stopping, bool(session.journal.fatal)
+        saving, signal, stopping, fatal = self.cluster.highest(*flags)
         if stopping or self.at_limit():
             return False
-        if due or signal or fatal:
+        if saving or signal or fatal:
             path = self.save()
             self.stop_if_fatal(fatal)
             if signal:

@@ -59,7 +59,7 @@ def _run(arguments: Sequence[str]) -> int:
         _trainer(found, config).fit()
         return DONE
     failure = Path(config.replay)
-    if folders.was_killed(failure) and _SUPERVISED not in os.environ:
+    if folders.may_kill(failure) and _SUPERVISED not in os.environ:
         return _replay_in_child(arguments)
     return FAILED if _trainer(found, config).replay(failure).reproduced else DONE
 

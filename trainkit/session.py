@@ -254,7 +254,7 @@ def prepare_model(
     while isinstance(model, nn.parallel.DistributedDataParallel) or "_orig_mod" in model._modules:
         inner = model._modules.get("_orig_mod", model._modules.get("module"))
         compiled = model if "_orig_mod" in model._modules and not hasattr(inner, "reducer") else compiled
-        model = inner  # type: ignore[assignment]
+        model = inner
     before = {parameter.device for parameter in model.parameters()}
     for module in (model, *others):
         if isinstance(module, nn.Module):

@@ -35,7 +35,8 @@ _LAUNCHER = {
 @cache
 def schema(owner: type = Config, prefix: str = "") -> dict[str, tuple[Field[Any], Any]]:
     """The field and annotation of each of the trainer's own settings, by dotted key."""
-    found, kinds = {}, get_type_hints(owner)
+    found: dict[str, tuple[Field[Any], Any]] = {}
+    kinds = get_type_hints(owner)
     for f in fields(owner):
         if is_dataclass(kinds[f.name]):
             found |= schema(kinds[f.name], f"{prefix}{f.name}.")
@@ -137,9 +138,9 @@ def resolve(given: Layer, *, saved: Layer | None = None, recipe: Layer | None = 
     if values["resume_step"] is not None and values["resume"] is None:
         raise SettingsError("resume_step needs resume=RUN")
     nested = _nest(values)
-    sections = {name: Section(nested.pop(name, None)) for name in RECIPE_SECTIONS}
+    nested |= {name: Section(nested.get(name)) for name in RECIPE_SECTIONS}
     checkpoint, checks = CheckpointConfig(**nested.pop("checkpoint")), ChecksConfig(**nested.pop("checks"))
-    return Config(**nested, **sections, checkpoint=checkpoint, checks=checks)
+    return Config(**nested, checkpoint=checkpoint, checks=checks)
 
 
 def from_python(config: Config | Mapping[str, Any] | None) -> Config:

@@ -67,7 +67,8 @@ class Step:
             raise batch.error
         self.phase = "forward"
         reseed(self.seed, purpose, batch.epoch, batch.number, self.device)
-        return (self.synced or self.objective)(self.compiled or self.model, batch.data)
+        model = self.model if self.compiled is None else self.compiled
+        return (self.synced or self.objective)(model, batch.data)
 
     def backward(self, batches: Sequence[Batch], weight: float | None = None) -> Measured:
         """Leaves the gradient of `weight` times the batches' summed loss; by default, of their mean."""

@@ -60,7 +60,7 @@ class Trainer:
             )
         objective = Objective(loss_fn, step_fn, config.precision, ranks.device)
         step = Step(self.model, optimizer, objective, scheduler, config, ranks.device)
-        step.compiled = compiled or (torch.compile(self.model) if config.compile else None)
+        step.compiled = torch.compile(self.model) if config.compile and compiled is None else compiled
         train = open_source(train_loader, ranks, seed, "train", config.skip_samples)
         val = None if val_loader is None else open_source(val_loader, ranks, seed, "val")
         self._session = Session(config, ranks, step, train, val, self.callbacks)

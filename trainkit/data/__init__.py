@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from trainkit.cluster import Cluster
@@ -20,7 +21,7 @@ def open_source(
 ) -> Source:
     if type(loader).__module__.startswith("accelerate."):
         raise SettingsError(f"pass the {split} DataLoader itself, not one that Accelerate has prepared")
-    if not hasattr(loader, "__iter__"):
+    if not hasattr(loader, "__iter__") or isinstance(loader, Tensor):
         raise SettingsError(f"{split}_loader is a {type(loader).__name__}; wrap the dataset in a DataLoader")
     # A subclass with its own __iter__ does something to its batches that we must not bypass.
     if type(loader).__iter__ is DataLoader.__iter__ and not isinstance(loader.dataset, IterableDataset):

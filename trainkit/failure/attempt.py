@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
 from trainkit import validation
@@ -31,12 +32,23 @@ class Failure(NamedTuple):
     def is_non_finite(self) -> bool:
         return isinstance(self.error, NonFiniteError)
 
+    @property
+    def is_dead_worker(self) -> bool:
+        """torch says so if it notices in time. Otherwise the connection to the worker breaks first."""
+        if isinstance(self.error, RuntimeError) and str(self.error).startswith("DataLoader worker (pid"):
+            return True
+        in_transfer = any("multiprocessing" in frame.f_code.co_filename for frame, _ in self._frames())
+        return self.phase == "load" and in_transfer and isinstance(self.error, OSError | EOFError)
+
     def is_like(self, other: Failure | None) -> bool:
         return other is not None and self._kind() == other._kind()
 
     def _kind(self) -> tuple[Any, ...]:
-        frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(self.error.__traceback__)]
-        return type(self.error), self.phase, None if self.is_non_finite else frames[-1:]
+        lines = [(frame.f_code, line) for frame, line in self._frames()]
+        return type(self.error), self.phase, None if self.is_non_finite else lines[-1:]
+
+    def _frames(self) -> Iterator[tuple[FrameType, int]]:
+        return traceback.walk_tb(self.error.__traceback__)
 
 
 @dataclass

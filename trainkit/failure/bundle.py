@@ -38,7 +38,7 @@ class Incident(NamedTuple):
 def write(session: Session, incident: Incident) -> Path:
     """Needs no other rank. If the state cannot be read, as after a CUDA assert, the rest is still kept."""
     assert session.folder is not None and session.config.seed is not None
-    seed, failure = session.config.seed, incident.failure
+    seed, failure, loader = session.config.seed, incident.failure, session.train.loader
     split = "val" if incident.validating else "train"
     batches = [
         {
@@ -65,7 +65,7 @@ def write(session: Session, incident: Incident) -> Path:
         "versions": _versions(session.cluster.device),
     }
     record = {
-        "seed": seed,
+        "prefetched": getattr(loader, "num_workers", 0) * (getattr(loader, "prefetch_factor", 0) or 0),
         "position": list(session.state.progress.position),
         "batches": [
             entry | {"data": batch.data, "loaded": batch.error is None}

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trainkit.config import Config
 from trainkit.failure import bundle, folders
 from trainkit.failure.differences import climb
 from trainkit.findings import Finding
@@ -23,7 +24,7 @@ def replay(session: Session, folder: Path) -> str:
 def carry_on(session: Session, incident: bundle.Incident, finding: Finding, folder: Path | None) -> str:
     """From the failure's own state where that is sound, so that no step is lost; else from a checkpoint."""
     assert session.folder is not None
-    run, config = short_path(str(session.folder.path)), session.config
+    run, config, ranks = short_path(str(session.folder.path)), session.config, session.cluster.size
     if finding.code == "divergence":
         began = rise.step if (rise := climb(incident.past)) else 0
         slower = {"optim.lr": float(f"{config.optim.lr / 10:.3g}")} if config.optim.get("lr") else {}
@@ -31,22 +32,21 @@ def carry_on(session: Session, incident: bundle.Incident, finding: Finding, fold
         earlier = [c.step for c in session.folder.checkpoints.all() if c.step <= began]
         if not earlier:
             return f"no checkpoint is from before the climb; start again with {_arguments(slower)}"
-        return _resume(session, {"resume": run, "resume_step": max(earlier), **slower})
+        return resume_command(config, ranks, {"resume": run, "resume_step": max(earlier), **slower})
     sound = folder is not None and incident.failure.phase != "update" and folders.summary(folder)["has_state"]
     overrides: dict[str, Any] = {"resume": short_path(str(folder)) if sound else run}
     if finding.samples and all(isinstance(index, int) for index in finding.samples):
         if incident.validating:  # skip_samples is for the training set
-            return _resume(session, overrides | {"on_failure": "skip"})
-        return _resume(
-            session, overrides | {"skip_samples": sorted({*config.skip_samples, *finding.samples})}
+            return resume_command(config, ranks, overrides | {"on_failure": "skip"})
+        return resume_command(
+            config, ranks, overrides | {"skip_samples": sorted({*config.skip_samples, *finding.samples})}
         )
-    return _resume(session, overrides)
+    return resume_command(config, ranks, overrides)
 
 
-def _resume(session: Session, overrides: Mapping[str, Any]) -> str:
-    if not session.config.recipe:
+def resume_command(config: Config, ranks: int, overrides: Mapping[str, Any]) -> str:
+    if not config.recipe:
         return f"config={dict(overrides)!r}"
-    ranks = session.cluster.size
     if ranks == 1:
         return _command(overrides)
     on_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)

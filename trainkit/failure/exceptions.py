@@ -36,6 +36,10 @@ def symptom(inquiry: Inquiry) -> Finding:
         inquiry.evidence |= {"error": failure.headline, "memory": str(read_memory())}
         hint = "Lower the batch size and raise `accumulate` to match, or use precision=bf16."
         return inquiry.finding(code="out-of-memory", message=f"{subject} ran out of memory.", hint=hint)
+    if failure.is_dead_worker:
+        inquiry.evidence |= {"error": failure.headline, "memory": str(read_memory())}
+        hint = "It crashed, or the system killed it for its memory. Replay without workers to see where."
+        return inquiry.finding(code="worker-died", message="a worker of the loader died.", hint=hint)
     if failure.phase == "update":
         inquiry.evidence["blame"] = "no sample is to blame: the loss and gradients were fine"
     return inquiry.finding(code="exception", message=f"{subject} raised {failure.headline}")

@@ -15,10 +15,14 @@ from trainkit.step import Step
 
 
 def explain(
-    step: Step, batches: Sequence[Batch], source: Source | None, reset: Callable[[], Any]
+    step: Step,
+    batches: Sequence[Batch],
+    source: Source | None,
+    reset: Callable[[], Any],
+    validating: bool = False,
 ) -> Finding | None:
     """Why these batches fail, or None if they pass. `reset` brings back the state before the step."""
-    attempt = Attempt(step, reset)
+    attempt = Attempt(step, reset, validating)
     try:
         failure = attempt(batches, update=True)
         return None if failure is None else cause(Inquiry(attempt, batches, source, failure, Past()))
@@ -36,7 +40,7 @@ def cause(inquiry: Inquiry) -> Finding:
                 inquiry.batch = batch
                 inquiry.take(again)
                 return numerics.cause(inquiry) if again.is_non_finite else exceptions.cause(inquiry)
-        inquiry.evidence["blame"] = "no sample is to blame: no batch of the step fails again on its own"
+        inquiry.evidence["blame"] = "no sample is to blame: no batch fails again, run alone and uncompiled"
     return symptom(inquiry)
 
 

@@ -23,6 +23,11 @@ def was_killed(folder: Path) -> bool:
     return bool(inflight.read(folder))
 
 
+def may_kill(failure: Path) -> bool:
+    """Whether replaying this could end the process that does it."""
+    return was_killed(failure) or not summary(failure).get("batches")
+
+
 def newest_failure(folder: Path) -> Path:
     """A failure's folder. If the run last ended in a kill, which leaves none, the run's own folder."""
     if (folder / "manifest.json").exists() and folder.resolve().parent.name == "checkpoints":

@@ -168,6 +168,8 @@ class Guard:
             if step.phase in ("forward", "backward") and not self._validating:
                 with suppress(RuntimeError):  # the device may be lost
                     self._buffers.restore()
+                if failure.is_dead_worker:  # torch raises that wherever the run happens to be
+                    failure, self._batches = Failure(error, "load"), ()
             return self._fail(failure)
         finally:
             if self._cluster.size > 1:

@@ -99,8 +99,8 @@ class _Stage:
                 f"replay: {self._folder} failed between steps, so there is no step to run again"
             )
         session.state.load_state_dict(saved)
-        if not record["batches"]:  # the loader itself failed, as when a worker dies
-            return self._last_step(step, summary["ranks"], validating, past)
+        if not record["batches"]:  # the loader itself failed, perhaps in a worker that was batches ahead
+            return self._from_loader(step, summary["ranks"], validating, past, record["prefetched"])
         batches = bundle.saved_batches(record, self._source(validating), refetch)
         return self._verdict(step, self._try(batches, validating), batches, validating, past)
 
@@ -137,23 +137,23 @@ class _Stage:
                     past = Past([row for row in rows if row["step"] <= progress.step])
                     return self._verdict(progress.step + 1, failure, batches, False, past)
                 progress.position = after
-        return self._last_step(step, ranks, validating, Past(list(rows)))
+        return self._from_loader(step, ranks, validating, Past(list(rows)))
 
-    def _last_step(self, step: int, ranks: int, validating: bool, past: Past) -> Replay:
-        """The step at the state's position, or the validation before it, with batches from the loader."""
+    def _from_loader(self, step: int, ranks: int, validating: bool, past: Past, ahead: int = 0) -> Replay:
+        """The step at the state's position, or the validation before it, with batches fetched afresh."""
         logger.info("Running %s %d", "the validation after step" if validating else "step", step)
         progress = Progress() if validating else self._session.state.progress
-        batches: Sequence[Batch] = ()
-        failure = None
         try:
             with closing(self._windows(progress, ranks, validating)) as windows:
-                for batches, after in windows:
-                    if (failure := self._try(batches, validating)) or not validating or after.epoch:
+                for count, (batches, after) in enumerate(windows):
+                    if failure := self._try(batches, validating):
+                        break
+                    if after.epoch > progress.position.epoch or (count >= ahead and not validating):
                         break
         except SettingsError:
             raise
         except Exception as error:
-            failure, batches = Failure(error, "load"), ()
+            failure, batches = Failure(error, "load"), []
         return self._verdict(step, failure, batches, validating, past)
 
     def _windows(

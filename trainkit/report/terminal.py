@@ -65,6 +65,3 @@ def shown(value: Any) -> str:
         more = f", and {len(value) - _MOST_LISTED} more" if len(value) > _MOST_LISTED else ""
         return ", ".join(map(shown, value[:_MOST_LISTED])) + more
     return str(value)
-
-
-_shown = shown

@@ -44,7 +44,7 @@ def reachable(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def own_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
     """The generators that reseeding the global ones does not reach."""
-    shared = (torch.default_generator, random._inst, np.random.mtrand._rand)  # type: ignore[attr-defined]
+    shared = (torch.default_generator, random._inst, np.random.mtrand._rand)
     return {
         path: value
         for path, value in reachable(roots)

@@ -1,0 +1,261 @@
+"""Time per step as a multiple of a bare PyTorch loop, beside other trainers. See docs/benchmarks.md.
+
+    python scripts/speed.py [--models mlp cnn] [--rounds 9] [--only Trainer ...] [--profile Trainer]
+
+With a GPU, `--models resnet18 gpt2` measures those in bf16.
+"""
+
+import argparse
+import contextlib
+import cProfile
+import io
+import logging
+import pstats
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import trainkit
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+BATCH, EPOCH, WARM_UP = 32, 1000, 20
+
+
+class Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = self.model(x).logits
+        return logits.transpose(1, 2) if logits.ndim == 3 else logits
+
+
+def make(name: str) -> tuple[nn.Module, Tensor, Tensor]:
+    """The model, and one batch's worth of inputs and labels or more."""
+    torch.manual_seed(0)
+    labels = torch.randint(10, (1024,))
+    if name == "mlp":
+        return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10)), torch.randn(1024, 32), labels
+    if name == "cnn":
+        blocks = [(nn.Conv2d(i, o, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for i, o in ((1, 16), (16, 32))]
+        model = nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
+        return model, torch.randn(1024, 1, 28, 28), labels
+    import transformers as hf
+
+    if name == "resnet18":
+        sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
+        resnet = hf.ResNetForImageClassification(hf.ResNetConfig(**sizes, num_labels=10))
+        return Logits(resnet), torch.randn(1024, 3, 224, 224), labels
+    tokens = torch.randint(50257, (1024, 257))
+    return Logits(hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False))), tokens[:, :-1], tokens[:, 1:]
+
+
+class Repeated(TensorDataset):
+    def __len__(self) -> int:
+        return BATCH * EPOCH
+
+    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
+        return super().__getitem__(index % 1024)
+
+
+@dataclass
+class Job:
+    """Each contender calls `tick` after each update, so that start-up and shut-down are not counted."""
+
+    name: str
+    steps: int
+    folder: str
+    ticks: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        model, *data = make(self.name)
+        self.model = model.to(DEVICE)
+        self.optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+        self.loader = DataLoader(Repeated(*data), BATCH, shuffle=True)
+        self.bf16 = DEVICE.type == "cuda"
+
+    def loss(self, batch: Any, model: Any = None) -> Tensor:
+        with torch.autocast(DEVICE.type, torch.bfloat16) if self.bf16 else contextlib.nullcontext():
+            return F.cross_entropy((model or self.model)(batch[0].to(DEVICE)), batch[1].to(DEVICE))
+
+    def update(self, batch: Any) -> Tensor:
+        self.optimizer.zero_grad()
+        loss = self.loss(batch)
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+    def tick(self) -> None:
+        if self.bf16 and len(self.ticks) + 1 in (WARM_UP, self.steps):
+            torch.cuda.synchronize()
+        self.ticks.append(time.perf_counter())
+
+    def seconds_per_step(self) -> float:
+        return (self.ticks[self.steps - 1] - self.ticks[WARM_UP - 1]) / (self.steps - WARM_UP)
+
+
+def bare(job: Job) -> None:
+    for _, batch in zip(range(job.steps), job.loader, strict=False):
+        job.update(batch)
+        job.tick()
+
+
+def anomaly(job: Job) -> None:
+    with torch.autograd.set_detect_anomaly(True):
+        bare(job)
+
+
+def accelerate(job: Job) -> None:
+    from accelerate import Accelerator
+
+    accelerator = Accelerator()
+    model, optimizer, loader = accelerator.prepare(job.model, job.optimizer, job.loader)
+    for _, batch in zip(range(job.steps), loader, strict=False):
+        optimizer.zero_grad()
+        accelerator.backward(job.loss(batch, model))
+        optimizer.step()
+        job.tick()
+
+
+def lightning(job: Job, logs: bool) -> None:
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = job.model
+
+        def training_step(self, batch: Any) -> Tensor:
+            loss = job.loss(batch)
+            if logs:
+                self.log("loss", loss, prog_bar=True)
+            return loss
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            job.tick()
+
+        def configure_optimizers(self) -> Any:
+            return job.optimizer
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    quiet = {"enable_checkpointing": False, "enable_model_summary": False, "default_root_dir": job.folder}
+    trainer = lightning.Trainer(
+        max_steps=job.steps, devices=1, logger=logs, enable_progress_bar=logs, **quiet
+    )
+    trainer.fit(Module(), job.loader)
+
+
+def transformers(job: Job) -> None:
+    import transformers as hf
+
+    class Trainer(hf.Trainer):
+        def get_train_dataloader(self) -> Any:
+            return job.loader
+
+        def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:
+            return job.loss(inputs, model)
+
+    class Tick(hf.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            job.tick()
+
+    arguments = hf.TrainingArguments(
+        job.folder, max_steps=job.steps, save_strategy="no", report_to=[], disable_tqdm=True, max_grad_norm=0
+    )
+    Trainer(job.model, arguments, optimizers=(job.optimizer, None), callbacks=[Tick()]).train()
+
+
+def ignite(job: Job) -> None:
+    from ignite.engine import Engine, Events
+    from ignite.handlers import TerminateOnNan
+
+    engine = Engine(lambda _, batch: job.update(batch).item())
+    engine.add_event_handler(Events.ITERATION_COMPLETED, TerminateOnNan())
+    engine.add_event_handler(Events.ITERATION_COMPLETED, job.tick)
+    engine.run(job.loader, epoch_length=job.steps)
+
+
+def ours(job: Job, kind: Any) -> None:
+    class Tick:
+        def on_step(self, *_: Any) -> None:
+            job.tick()
+
+    # The labels are random, so preflight has much to say. Its time and the report's are outside the ticks.
+    config = {"max_steps": job.steps, "run_dir": job.folder, "report": False, "checks": {"budget": 2}}
+    config["precision"] = "bf16" if job.bf16 else "no"
+    kind(job.model, job.optimizer, job.loader, F.cross_entropy, callbacks=[Tick()], config=config).fit()
+
+
+CONTENDERS: dict[str, Callable[[Job], None]] = {
+    "bare loop again (noise)": bare,
+    "Trainer": partial(ours, kind=trainkit.Trainer),
+    "DebugTrainer": partial(ours, kind=trainkit.DebugTrainer),
+    "plain Accelerate loop": accelerate,
+    "Lightning": partial(lightning, logs=False),
+    "Lightning, bar and log": partial(lightning, logs=True),
+    "Transformers Trainer": transformers,
+    "Ignite, TerminateOnNan": ignite,
+    "detect_anomaly": anomaly,
+}
+
+
+class Terminal(io.StringIO):
+    """So that progress bars are drawn."""
+
+    def isatty(self) -> bool:
+        return True
+
+
+def measure(contender: Callable[[Job], None], model: str) -> float:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        job = Job(model, EPOCH if model == "mlp" else 220, folder)
+        with contextlib.redirect_stdout(Terminal()), contextlib.redirect_stderr(Terminal()):
+            contender(job)
+        return job.seconds_per_step()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--models", nargs="+", default=["mlp", "cnn"], choices=["mlp", "cnn", "resnet18", "gpt2"]
+    )
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", nargs="+", default=list(CONTENDERS), choices=list(CONTENDERS))
+    parser.add_argument("--profile", choices=list(CONTENDERS))
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    for model in options.models:
+        if options.profile:
+            measure(CONTENDERS[options.profile], model)
+            with cProfile.Profile() as profile:
+                measure(CONTENDERS[options.profile], model)
+            pstats.Stats(profile).sort_stats("cumulative").print_stats("trainkit", 40)
+            continue
+        ratios: dict[str, list[float]] = {name: [] for name in options.only}
+        baselines = [measure(bare, model)]
+        for _ in range(options.rounds):
+            for name, found in ratios.items():  # each between two bare runs, since the machine's speed drifts
+                seconds = measure(CONTENDERS[name], model)
+                baselines.append(measure(bare, model))
+                found.append(seconds / statistics.mean(baselines[-2:]))
+        print(
+            f"\n{model} on {DEVICE}, bare {statistics.median(baselines) * 1e3:.2f} ms a step: median (quartiles)"
+        )
+        for name, found in ratios.items():
+            low, median, high = statistics.quantiles(found, method="inclusive")
+            print(f"  {name:<26}{median:.3f}  ({low:.3f} to {high:.3f})", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""What many tests need: the toy recipe, and what a run leaves in its folder."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from trainkit import Trainer
+from trainkit.run import main
+from trainkit.state import store
+from trainkit.state.checkpoints import Checkpoints
+
+TOY = Path(__file__).with_name("toy.py")
+RECIPE = f"recipe={TOY}"
+QUIET = {"report": False, "verbose": 0}
+
+
+def toy(*arguments):
+    """The toy recipe's command line, in this process. Returns the exit code."""
+    return main([RECIPE, "verbose=0", *map(str, arguments)])
+
+
+def linear(x=None, y=None, model=None, batch_size=4, config=None, kind=Trainer, **arguments):
+    """A trainer of a small classifier, with any of its parts replaced."""
+    torch.manual_seed(0)
+    x = torch.randn(24, 4) if x is None else x
+    y = torch.arange(len(x)) % 3 if y is None else y
+    model = model or nn.Linear(x.shape[-1], 3)
+    defaults = {
+        "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
+        "train_loader": DataLoader(TensorDataset(x, y), batch_size=batch_size),
+        "loss_fn": None if "step_fn" in arguments else nn.CrossEntropyLoss(),
+    }
+    return kind(model=model, config=QUIET | (config or {}), **defaults | arguments)
+
+
+def lines(run, name):
+    path = Path(run, name)
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def findings(run, severity=None):
+    return [found for found in lines(run, "findings.jsonl") if severity in (None, found["severity"])]
+
+
+def weights(run):
+    return load_file(Path(run, "model.safetensors"))
+
+
+def steps_saved(run):
+    return [checkpoint.step for checkpoint in Checkpoints(Path(run)).all()]
+
+
+def assert_identical(left, right):
+    torch.testing.assert_close(left, right, rtol=0, atol=0)
+
+
+def assert_same_run(left, right):
+    """Weights, optimizer state and every logged loss, bit for bit."""
+    assert_identical(weights(left), weights(right))
+    states = [
+        store.read(Checkpoints(Path(run)).all()[-1].path)["optimizer"]["state"] for run in (left, right)
+    ]
+    assert_identical(*states)
+    logs = [[(r["step"], r["loss"], r["lr"]) for r in lines(run, "metrics.jsonl")] for run in (left, right)]
+    assert logs[0] == logs[1]
