@@ -71,8 +71,8 @@ def read_splits(root: Path, size: int) -> tuple[ImageFolder, ImageFolder]:
             f"data.root: {root} has splits, but no train/ with one folder of images per class"
         )
     if len(train) < 2:
-        found = f"only one class, {next(iter(train))!r}" if train else "no folder with images in it"
-        raise SettingsError(f"data.root: {source} has {found}; it needs one folder of images per class")
+        has = f"only one class, {next(iter(train))!r}" if train else "no folder with images in it"
+        raise SettingsError(f"data.root: {source} has {has}; it needs one folder of images per class")
     if train_name and val_name:
         val = splits[val_name]
         if unknown := sorted(set(val) - set(train)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch.utils.data import Dataset
 from trainkit.recipes.drawn_shapes import DrawnShapes
 from trainkit.recipes.image_folder import ImageFolder
 
-Images = DrawnShapes | ImageFolder
+Images: TypeAlias = DrawnShapes | ImageFolder
 
 
 class Standardised(Dataset[tuple[Tensor, int]]):

@@ -47,7 +47,7 @@ def duplicates(survey: Survey) -> list[Finding]:
             where=[*survey.inputs, *files(survey.source, samples)],
             samples=samples,
             evidence={"share": copies / count, "threshold": _WORTH_SAYING},
-            help="That is normal after oversampling, or with few possible inputs. Otherwise remove the copies.",
+            help="This is normal after oversampling, or with few possible inputs. Otherwise remove them.",
         )
     ]
 

@@ -40,7 +40,7 @@ def leaked_target(survey: Survey) -> list[Finding]:
                     f"The target leaks into the input: {place} is a copy of {survey.target.field}.",
                     where=[name, survey.target.field],
                     evidence={"correlation": correlation, "threshold": _SAME, "samples": sketch.size},
-                    help="Drop that column from the features. In a forecast, end the window before the target.",
+                    help="Drop that column. In a forecast, end the window before the target.",
                 )
             ]
     return []

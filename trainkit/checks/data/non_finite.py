@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from trainkit.batches import map_leaves
 from trainkit.checks.data.reading import Array, Fields, Rows
 from trainkit.checks.data.survey import STAGE, Survey, files, or_skip, subject
 from trainkit.checks.data.suspects import Suspects
+from trainkit.checks.weights import has_values
+from trainkit.data import Batch
 from trainkit.findings import Finding, Severity
 
 
@@ -29,46 +34,46 @@ class NonFinite:
                 self._suspects[name, kind].see(rows)
 
     def findings(self) -> list[Finding]:
-        survey, found, blamed = self._survey, [], list[list[object]]()
-        # The rarest first: it is the likelier cause when a batch has both kinds.
-        for (name, kind), suspects in sorted(self._suspects.items(), key=lambda item: item[1].count):
-            if (example := suspects.example) is None:
-                continue
-            values = example.fields[name]
-            if survey.step is not None:
-                effect = survey.fails(example.batch)
-            else:
-                effect = None if np.isin(values, (0, -np.inf)).all() and values.ndim > 1 else "untested"
-            samples, count = suspects.named() if effect else ([], suspects.count)
-            if samples and samples in blamed:
-                continue
-            blamed.append(samples)
-            what = f"{name} has {kind} in {subject(survey.source, samples, count)}"
-            if effect is None:
-                message = f"{what}, which {'the step copes with' if survey.step else 'looks like a mask'}."
-                hint = ""
-            else:
-                message = f"{what}." if survey.step is None else f"{what}, and so {_consequence(effect)}."
-                hint = "Look for a missing value, a division by zero or a log of zero in loading them."
-                hint += or_skip(survey.source, samples)
-            found.append(
-                Finding(
-                    "non-finite-sample",
-                    self._severity if effect else "info",
-                    STAGE,
-                    message,
-                    where=[name, *files(survey.source, samples)],
-                    samples=samples,
-                    evidence={"samples": count, "scanned": survey.reader.read},
-                    help=hint,
-                )
-            )
+        found: list[Finding] = []
+        for (name, kind), suspects in self._suspects.items():
+            if suspects.example is not None:
+                finding = self._finding(name, kind, suspects, suspects.example)
+                if not finding.samples or all(finding.samples != other.samples for other in found):
+                    found.append(finding)
         return found
+
+    def _finding(self, name: str, kind: str, suspects: Suspects, example: Rows) -> Finding:
+        source = self._survey.source
+        severity, effect = self._verdict(example.fields[name], example.batch)
+        samples, count = ([], suspects.count) if severity == "info" else suspects.named()
+        hint = "Look for a missing value, a division by zero or a log of zero in loading them."
+        return Finding(
+            "non-finite-sample",
+            severity,
+            STAGE,
+            f"{name} has {kind} in {subject(source, samples, count)}{effect}.",
+            where=[name, *files(source, samples)],
+            samples=samples,
+            evidence={"samples": count, "scanned": self._survey.reader.scanned},
+            help="" if severity == "info" else hint + or_skip(source, samples),
+        )
+
+    def _verdict(self, values: Array, batch: Batch) -> tuple[Severity, str]:
+        survey = self._survey
+        if survey.step is not None and (failure := survey.fails(batch)) is None:
+            return "info", ", which the step copes with"
+        if values.ndim > 1 and np.isin(values, (0, -np.inf)).all() and (values == 0).any():
+            return "info", ", which looks like a mask"
+        if survey.step is None:
+            return self._severity, ""
+        if survey.fails(batch._replace(data=map_leaves(_mended, batch.data))) == failure:
+            return "warning", ""  # the step fails anyway, so the experiment shows nothing
+        return self._severity, f", and so {failure if str(failure).startswith('the ') else 'the step raises'}"
 
 
 def _flags(name: str, kind: str, fields: Fields) -> Array:
     return np.isnan(fields[name]) if kind == "NaN" else np.isinf(fields[name])
 
 
-def _consequence(effect: str) -> str:
-    return effect if effect.startswith("the ") else "the step raises"
+def _mended(leaf: Any) -> Any:
+    return leaf.nan_to_num(0.5, 0.5, 0.5) if isinstance(leaf, Tensor) and has_values(leaf) else leaf

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainkit.checks.data.reading import Array, is_reshuffled
+from trainkit.checks.data.plan import is_reshuffled
+from trainkit.checks.data.reading import Array
 from trainkit.checks.data.survey import STAGE, Survey
 from trainkit.findings import Finding
 
 _WINDOW = 16  # smaller batches are taken together
 _MIXED = 0.5
-_EVIDENCE = 6  # the classes beyond the first that shuffled windows would have, added up
+_CHANGES = 16  # of class, in shuffled data. With fewer, a rare class could come together by chance.
 
 
 def sorted_classes(survey: Survey) -> list[Finding]:
@@ -20,12 +21,11 @@ def sorted_classes(survey: Survey) -> list[Finding]:
     labels = labels[~np.isnan(labels)]
     size = int(np.unique(survey.numbers, return_counts=True)[1].max())
     window = size * -(-_WINDOW // size)
-    if len(labels) <= window:
+    mixed = np.random.default_rng(0).permutation(labels)
+    if len(labels) <= window or np.count_nonzero(np.diff(mixed)) < _CHANGES:
         return []
-    found, shuffled = (
-        _classes(order, window) for order in (labels, np.random.default_rng(0).permutation(labels))
-    )
-    if (shuffled - 1).sum() < _EVIDENCE or (found - 1).sum() >= _MIXED * (shuffled - 1).sum():
+    found, shuffled = _classes(labels, window), _classes(mixed, window)
+    if (found - 1).sum() > _MIXED * (shuffled - 1).sum():
         return []
     reshuffled = is_reshuffled(survey.source)
     # Metric learning draws a few classes for each batch on purpose, but no classifier wants just one.
@@ -44,7 +44,7 @@ def sorted_classes(survey: Survey) -> list[Finding]:
                 "if shuffled": float(shuffled.mean()),
                 "threshold": _MIXED,
             },
-            help="Pass shuffle=True to the DataLoader. For a stream, shuffle the files and use a larger buffer.",
+            help="Pass shuffle=True to the DataLoader. For a stream, shuffle its files and its buffer.",
         )
     ]
 

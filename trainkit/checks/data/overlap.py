@@ -13,7 +13,7 @@ from torch.utils.data import Subset
 
 from trainkit.checks.data.augmentation import is_random
 from trainkit.checks.data.duplicates import is_continuous
-from trainkit.checks.data.reading import plain_sampler
+from trainkit.checks.data.plan import plain_sampler
 from trainkit.checks.data.survey import STAGE, Survey, files, in_order
 from trainkit.checks.weights import listed
 from trainkit.data import IndexedSource
@@ -29,8 +29,9 @@ def overlap(train: Survey, val: Survey) -> list[Finding]:
     # One batch may be a whole graph, of which a mask picks the split.
     if len(set(train.digests)) < 2 or not val.digests or (train.ids[0] is None and not any(train.numbers)):
         return []
-    seen = Counter(train.digests[position] for position in train.once)
-    shared = [position for position in val.once if val.digests[position] in seen]
+    ours, theirs = _contents(train, val), _contents(val, train)
+    seen = Counter(ours[position] for position in train.once)
+    shared = [position for position in val.once if theirs[position] in seen]
     # Good-Turing: a fresh sample matches a training sample as often as those match one another.
     chance = 1 - sum(count == 1 for count in seen.values()) / len(train.once)
     if shared and chance and len(seen) > len(train.once) / 4 and is_continuous(train):
@@ -42,7 +43,7 @@ def overlap(train: Survey, val: Survey) -> list[Finding]:
     noise = math.sqrt(chance * (1 - chance) * (1 / size + 2 / len(train.once)))
     if share <= chance + 4 * noise:
         return []
-    covered = min(1.0, train.reader.read / (train.reader.total or 1)) if train.reader.limit else 1.0
+    covered = min(1.0, train.reader.scanned / (train.reader.total or 1)) if train.reader.limit else 1.0
     serious = len(shared) >= _COUNT and (share - chance) / covered >= _SHARE
     return [
         Finding(
@@ -84,6 +85,15 @@ def unseen_classes(train: Survey, val: Survey) -> list[Finding]:
     ]
 
 
+def _contents(survey: Survey, other: Survey) -> list[Any]:
+    """An id, of a user for one, may recur with another target. That is another sample."""
+    if survey.sketch.floats or survey.targets is None or other.targets is None:
+        return survey.digests
+    if survey.targets.shape[1] != other.targets.shape[1]:
+        return survey.digests
+    return list(zip(survey.digests, map(bytes, survey.targets), strict=True))
+
+
 def _same_origin(train: Survey, val: Survey) -> list[int]:
     """Augmentation hides equal contents, but not an equal index into one dataset, or an equal file."""
     ours, theirs = train.source, val.source
@@ -93,7 +103,7 @@ def _same_origin(train: Survey, val: Survey) -> list[int]:
     whole = ours.dataset is theirs.dataset and plain_sampler(ours) and plain_sampler(theirs)
     if not whole and _origin(ours.dataset, 0)[0] == _origin(theirs.dataset, 0)[0]:
         key, most = _origin, None
-    elif is_random(ours) and file_of(ours.dataset, train.ids[0]):
+    elif file_of(ours.dataset, train.ids[0]) and is_random(ours):
         key, most = _file_digest, _MOST_FILES
     else:
         return []

@@ -76,7 +76,7 @@ class Range:
     def _advice(self) -> str:
         use = self._use
         if use.kind == "token":
-            return "Make the embedding as large as the vocabulary, with any added tokens, and pad with a real id."
+            return "Make the embedding as large as the vocabulary, added tokens included."
         if use.kind == "binary":
             return "Binary cross-entropy needs targets from 0 to 1: recode -1 as 0, and 255 as 1."
         if set(self._values) == {use.size}:

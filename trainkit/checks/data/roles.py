@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ _LOSSES: dict[str, Kind] = {
 }
 _SAME_SHAPE = CASTS | {"long", "int", "cpu", "cuda", "detach", "pad"}
 _DENSE = CONVOLUTIONS | {"linear", "addmm", "matmul", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+_MOST_SLICES = 4
 _TARGET_NAME = re.compile(r"\W(y|\w*labels?|\w*targets?)\W*$")
 _BOOKKEEPING = re.compile(r"\W(id|idx|index|indices|\w*mask|\w*weights?|\w*lengths?)\W*$")
 
@@ -75,7 +77,11 @@ def find_roles(rows: Rows, step: Step | None, classes: int | None, training: boo
     meetings = (op for op in trace.ops if op.is_layer or _meets_weights(op))
     fed = frozenset().union(*(op.fields for op in meetings))
     inputs = [name for name in rows.fields if name in fed] or guess.inputs
-    uses = [use for use in trace.uses if use.field in rows.fields]
+    # A loop over time steps uses a field in many slices, which together are the field.
+    slices = Counter(use[:4] for use in trace.uses)
+    uses = [Use(*key) for key, count in slices.items() if count > _MOST_SLICES]
+    uses += [use for use in trace.uses if slices[use[:4]] <= _MOST_SLICES]
+    uses = [use for use in uses if use.field in rows.fields]
     # A loss of the user's own making tells us nothing, but a field that no operation reads is no target.
     read = frozenset().union(*(op.fields for op in trace.ops if op.learned))
     known = {use.field for use in uses if use.kind != "token"} | trace.reworked
@@ -130,8 +136,12 @@ class _Uses(Trace):
         if op.name == "getitem":
             self._keys[op] = second
         elif op.name in _LOSSES and isinstance(first, Tensor) and isinstance(second, Tensor):
-            if _LOSSES[op.name] != "class" or second.is_floating_point():
-                self._note(second, "binary" if _LOSSES[op.name] == "binary" else "value")
+            if _LOSSES[op.name] == "binary":
+                # Weights, here or afterwards, can mask a code for "unknown" such as -1.
+                weighted = kwargs.get("weight") is not None or kwargs.get("reduction") == "none"
+                self._note(second, "value" if weighted else "binary")
+            elif _LOSSES[op.name] == "value" or second.is_floating_point():
+                self._note(second, "value")
             elif first.ndim:
                 self._note(second, "class", first.shape[first.ndim > 1], kwargs.get("ignore_index", -100))
         elif op.name in ("embedding", "embedding_bag") and isinstance(second, Tensor):
@@ -158,10 +168,10 @@ class _Uses(Trace):
         return found
 
     def _note(self, tensor: Any, kind: Kind, size: int | None = None, ignored: int | None = None) -> None:
-        op, key = self.maker(tensor), ...
+        op, key = self.maker(tensor), cast(Any, ...)
         while op.inputs and (op.name in _SAME_SHAPE or (op.name in MOVES and key is ...)):
             if op.name == "getitem":
-                if len(op.inputs) > 1:  # picked by a mask
+                if not _is_plain(self._keys[op]):  # picked by a mask
                     break
                 key = self._keys[op]
             op = op.inputs[0]
@@ -173,6 +183,16 @@ class _Uses(Trace):
         # On a GPU the operation's own check would leave the device unusable.
         if size and (((tensor < 0) | (tensor >= size)) & (tensor != (ignored or 0))).any():
             raise IndexError(f"an index is outside 0 to {size - 1}")
+
+
+def _is_plain(key: Any) -> bool:
+    if isinstance(key, slice):
+        key = (key.start, key.stop, key.step)
+    return (
+        all(map(_is_plain, key))
+        if isinstance(key, tuple | list)
+        else key is ... or isinstance(key, int | None)
+    )
 
 
 def _meets_weights(op: Op) -> bool:

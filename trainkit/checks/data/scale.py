@@ -9,7 +9,7 @@ from trainkit.checks.data.survey import STAGE, Survey, files, or_skip, subject
 from trainkit.checks.weights import listed
 from trainkit.findings import Finding, Severity
 
-# Initialisers assume inputs of about 1. Raw 8-bit pixels are about 100, and pixels divided by 255 twice 0.002.
+# Initialisers assume inputs of about 1. Raw pixels are about 100, and pixels divided by 255 twice 0.002.
 _LARGE, _TINY = 30.0, 3e-3
 _LARGE_OUTPUT = 5.0
 _EXTREME = 1000.0
@@ -28,7 +28,7 @@ def constant_inputs(survey: Survey) -> list[Finding]:
             "constant-input",
             "warning" if varied else "info",
             STAGE,
-            f"The input {listed(survey.inputs)} is constant: it is identical in all {count:,} samples scanned.",
+            f"The input {listed(survey.inputs)} is constant: it is the same in all {count:,} samples.",
             where=survey.inputs,
             evidence={"distinct inputs": 1, "scanned": count},
             help="Check that __getitem__ uses its index, and that no cast or clamp wipes the values out.",
@@ -108,7 +108,7 @@ def validation_scale(train: Survey, val: Survey) -> list[Finding]:
                     "validation-scale-differs",
                     "warning",
                     STAGE,
-                    f"{name} is scaled differently for validation: a sample's values span {theirs:.3g} there, "
+                    f"{name} is scaled differently for validation: a sample spans {theirs:.3g} there, "
                     f"and {ours:.3g} in training.",
                     where=[name],
                     evidence={"training span": ours, "validation span": theirs, "threshold ratio": _MISMATCH},

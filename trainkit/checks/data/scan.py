@@ -81,11 +81,10 @@ class _Scan:
             watchers = self._watchers(survey)
             for rows in itertools.chain([first], batches):
                 survey.see(rows)
-                for watcher in watchers:
-                    watcher.see(rows)
+                watchers = [watcher for watcher in watchers if self._show(watcher, rows)]
         earlier = len(self.findings)
-        for check in (unloadable, *watchers):
-            self._run(check.findings)
+        for check in (unloadable.findings, *(watcher.findings for watcher in watchers)):
+            self._run(check)
         # One field may reach several losses or tables, and is still one cause.
         distinct = {(f.code, f.severity, *f.where[:1]): f for f in reversed(self.findings[earlier:])}
         self.findings[earlier:] = reversed(distinct.values())
@@ -124,6 +123,15 @@ class _Scan:
             watchers.append(targets.Constant(survey, survey.roles.target))
         return watchers
 
+    def _show(self, watcher: Watcher, rows: Rows) -> bool:
+        """Returns whether the check can go on."""
+        try:
+            watcher.see(rows)
+        except Exception as error:
+            self.unfinished.append(f"{type(watcher).__name__} could not run ({first_line(error)})")
+            return False
+        return True
+
     def _run(self, check: Callable[..., list[Finding]], *surveys: Survey) -> bool:
         """Returns whether the check raised an alarm."""
         try:
@@ -136,8 +144,8 @@ class _Scan:
 
 
 def _coverage(reader: Reader) -> dict[str, Any]:
-    total = reader.total if reader.total is not None or reader.limit else reader.read
-    return {"scanned": min(reader.read, total or reader.read), "total": total, "stopped by": reader.limit}
+    total = reader.total if reader.total is not None or reader.limit else reader.scanned
+    return {"scanned": reader.scanned, "total": total, "stopped by": reader.limit}
 
 
 def _covered(reader: Reader) -> str:

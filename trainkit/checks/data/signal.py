@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from trainkit.checks.data.duplicates import is_continuous
 from trainkit.checks.data.reading import Array
 from trainkit.checks.data.survey import STAGE, Survey
 from trainkit.checks.weights import listed
@@ -24,6 +25,7 @@ _NEIGHBOURS = 8
 _CODE_WIDTH = 8
 _TIGHT = 0.65  # spread within groups, against one Gaussian cloud's; evenly spread values give 0.69 or more
 _SIZES_MATCH = 0.15
+_SYMBOLS = 8
 
 
 def no_signal(survey: Survey) -> list[Finding]:
@@ -55,7 +57,9 @@ def no_signal(survey: Survey) -> list[Finding]:
             return []
     evidence = {"best probe's score": best, "threshold": _SIGNAL, "samples": len(targets)}
     inputs, field = listed(survey.inputs), survey.target.field
-    tightness = 1.0 if counts is None else min(_tightness(view, counts, rng) for view in views)
+    tightness = 1.0
+    if counts is not None and not _few_symbols(survey):
+        tightness = min(_tightness(view, counts, rng) for view in views)
     if grouped := tightness < _TIGHT:
         evidence |= {"spread within groups": tightness, "spread threshold": _TIGHT}
         message = (
@@ -65,7 +69,7 @@ def no_signal(survey: Survey) -> list[Finding]:
     elif best > _HINT:
         return []
     else:
-        message = f"Quick probes find no signal about {field} in {inputs}. The task is hard, or they are mismatched."
+        message = f"Quick probes find no signal about {field} in {inputs}, as on a hard task."
     hint = "Look at a few samples beside their labels. Were the two listed, sorted or shuffled separately?"
     where = [*survey.inputs, field]
     return [
@@ -73,6 +77,12 @@ def no_signal(survey: Survey) -> list[Finding]:
             "no-signal", "warning" if grouped else "info", STAGE, message, where, evidence=evidence, help=hint
         )
     ]
+
+
+def _few_symbols(survey: Survey) -> bool:
+    """Such inputs, as of modular arithmetic, fall into groups whatever the task."""
+    values = survey.sketch.views()["values"]
+    return np.median((values != np.median(values, 0)).sum(1)) < _SYMBOLS and not is_continuous(survey)
 
 
 def _standardised(x: Array) -> Array:

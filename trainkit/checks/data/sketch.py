@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 import torch
@@ -12,33 +12,38 @@ from torch import Tensor
 
 from trainkit.checks.data.reading import Array, Fields
 
-ROWS = 1024
-_WIDTH, _SIDE, _BANDS, _BUCKETS = 512, 12, 32, 251
+_ROWS = 1024
+_WIDTH, _SIDE, _BANDS, _LINES, _BUCKETS = 512, 12, 32, 32, 251
 
 
 class Sketch:
-    """`values` are the inputs, pooled if large. `spectrum` ignores shifts. `bag` and `places` count tokens."""
+    """`values` are the inputs, pooled; `spectrum` ignores shifts; `bag` and `places` count tokens."""
 
     def __init__(self) -> None:
         self.size = 0
         self.shapes: dict[str, set[tuple[int, ...]]] = defaultdict(set)
         self.floats: set[str] = set()
-        self._parts: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
+        # Allocated once: small pieces kept between large batches would fragment the heap.
+        self._tables: dict[tuple[str, str], Array] = {}
+        self._filled: Counter[tuple[str, str]] = Counter()
 
     def add(self, inputs: Fields) -> None:
-        if self.size >= ROWS or not inputs:
+        if self.size >= _ROWS or not inputs:
             return
         for name, array in inputs.items():
-            array = array[: ROWS - self.size]
+            array = array[: _ROWS - self.size]
             self.shapes[name].add(array.shape[1:])
             self.floats |= {name} if array.dtype.kind == "f" else set()
             for view, part in _views(array).items():
-                parts = self._parts[view, name]
-                parts.append(_pooled(part, parts[0].shape[1] if parts else min(part.shape[1], _WIDTH)))
+                if (view, name) not in self._tables:
+                    self._tables[view, name] = np.zeros((_ROWS, min(part.shape[1], _WIDTH)), np.float32)
+                rows = self._tables[view, name][self.size : self.size + len(array)]
+                rows[:] = _pooled(part, rows.shape[1]).nan_to_num(0, 0, 0).numpy()
+                self._filled[view, name] += len(array)
         self.size += len(array)
 
     def values(self, name: str) -> Array:
-        return torch.cat(self._parts["values", name]).numpy()
+        return self._tables["values", name][: self.size]
 
     def is_exact(self, name: str) -> bool:
         """Whether `values` has this field's own numbers."""
@@ -47,27 +52,32 @@ class Sketch:
     def views(self) -> dict[str, Array]:
         """Each view of all the inputs side by side."""
         columns = defaultdict(list)
-        for (view, _), parts in self._parts.items():
-            if sum(map(len, parts)) == self.size:
-                columns[view].append(torch.cat(parts))
-        return {view: torch.cat(parts, 1).numpy() for view, parts in columns.items()}
+        for (view, name), table in self._tables.items():
+            if self._filled[view, name] == self.size:
+                columns[view].append(table[: self.size])
+        return {view: np.hstack(tables) for view, tables in columns.items()}
 
 
 def _views(array: Array) -> dict[str, Tensor]:
-    x = torch.tensor(np.ascontiguousarray(array), dtype=torch.float32).nan_to_num(0, 0, 0)
+    x = torch.from_numpy(np.ascontiguousarray(array, dtype=np.float32))
     views = {"values": x.reshape(len(x), -1)}
     if x.ndim > 3 and x[0].numel() > _WIDTH:
         sides = (min(x.shape[-2], _SIDE), min(x.shape[-1], _SIDE))
         views["values"] = F.adaptive_avg_pool2d(x.flatten(1, -3), sides).flatten(1)
     if array.dtype.kind == "i" and array.itemsize >= 4:
-        tokens = torch.tensor(np.ascontiguousarray(array), dtype=torch.long).reshape(len(x), -1)
+        tokens = torch.from_numpy(np.ascontiguousarray(array, dtype=np.int64)).reshape(len(x), -1)
         views["bag"] = _counts(tokens)
         views["places"] = _counts(tokens + 97 * torch.arange(tokens.shape[1]))
     elif axes := [axis for axis in range(1, x.ndim)[-2:] if x.shape[axis] >= 8]:
-        powers = (torch.fft.rfft(x.movedim(axis, -1)).abs() for axis in axes)
-        bands = [_pooled(power.reshape(len(x), -1, power.shape[-1]).mean(1), _BANDS) for power in powers]
-        views["spectrum"] = torch.cat(bands, 1)
+        views["spectrum"] = torch.cat([_spectrum(x.movedim(axis, -1)) for axis in axes], 1)
     return views
+
+
+def _spectrum(x: Tensor) -> Tensor:
+    """Of some of the lines along the last axis."""
+    if x.ndim > 2:
+        x = x[..., :: 1 + x.shape[-2] // _LINES, :]
+    return _pooled(torch.fft.rfft(x.reshape(len(x), -1, x.shape[-1])).abs().mean(1), _BANDS)
 
 
 def _counts(tokens: Tensor) -> Tensor:

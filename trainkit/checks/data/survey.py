@@ -26,7 +26,7 @@ class Survey:
         self, reader: Reader, roles: Roles, step: Step | None, first: Rows, train: Survey | None
     ) -> None:
         self.reader, self.source, self.roles, self.step = reader, reader.source, roles, step
-        by_row = _fields_by_row(self.source, first)
+        self.by_row = by_row = _fields_by_row(self.source, first)
         self.inputs = [name for name in roles.inputs if name in by_row]
         self.target = roles.target if roles.target and roles.target.field in by_row else None
         self.first, self.sketch = first.batch, Sketch()

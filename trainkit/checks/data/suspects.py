@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from trainkit.checks.data.reading import Array, Fields, Rows, arrays, keeps_rows
 from trainkit.checks.data.survey import MOST_NAMED, in_order
 from trainkit.data import Batch, IndexedSource, Source
@@ -25,7 +27,7 @@ class Suspects:
         if self._field not in rows.fields or not (flags := self._test(rows.fields)).any():
             return
         self.example = self.example or rows
-        guilty = flags.reshape(rows.size, -1).any(1).nonzero()[0] if rows.has_rows(flags) else ()
+        guilty = np.flatnonzero(flags.reshape(rows.size, -1).any(1)).tolist() if rows.has_rows(flags) else []
         if self.count < MOST_NAMED:
             indices = [rows.ids[row] for row in guilty] if rows.ids else []
             self._flagged.append((rows.batch._replace(data=None), indices))

@@ -7,7 +7,8 @@ from collections import Counter
 
 import numpy as np
 
-from trainkit.checks.data.reading import Array, Fields, Rows, is_reshuffled
+from trainkit.checks.data.plan import is_reshuffled
+from trainkit.checks.data.reading import Array, Fields, Rows
 from trainkit.checks.data.roles import Use
 from trainkit.checks.data.survey import STAGE, Survey, split_name, subject
 from trainkit.checks.data.suspects import Suspects
@@ -52,7 +53,7 @@ class Ignored:
         if harmful or share == 1:
             severity = self._severity if self._empty is not None and survey.step else "warning"
         outcome = (
-            "a batch made only of such samples has a mean loss of 0/0, NaN"
+            "a batch made only of such samples has a mean loss of 0/0, which is NaN"
             if harmful
             else "they teach nothing"
         )
@@ -70,13 +71,14 @@ class Ignored:
                     "empty batches per epoch": expected,
                     "threshold": _LIKELY,
                 },
-                help="Drop those samples. If truncation cut off their targets, truncate the other end or less.",
+                help="Drop those samples. If truncation cut off their targets, truncate the other end.",
             )
         ]
 
     def _empty_rows(self, fields: Fields) -> Array:
         values = np.atleast_1d(self._use.of(fields))
-        return (values == self._use.ignored).all(tuple(range(1, values.ndim)))
+        first = int(self._use.field in self._survey.by_row)  # otherwise the batch counts as one row
+        return np.atleast_1d((values == self._use.ignored).all(tuple(range(first, values.ndim))))
 
 
 class Constant:
