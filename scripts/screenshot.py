@@ -18,7 +18,7 @@ from PIL import Image
 ROOT = Path(__file__).resolve().parents[1]
 TARGET = ROOT / "docs" / "images" / "report.png"
 RUN = ("recipe=shapes", "debug=true", "model.bug=dead_relu", "run_dir=runs/shapes")
-WIDTH, SCALE = 1080, 1.5
+WIDTH, SCALE = 1080, 1.4
 SECTIONS = 3  # findings, preflight and samples
 
 _FLAGS = (

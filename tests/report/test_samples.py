@@ -51,6 +51,7 @@ def picture(sample):
         (IMAGES, LABELS),
         [IMAGES, LABELS, torch.tensor([10, 11])],
         {"id": torch.tensor([10, 11]), "labels": LABELS, "pixels": IMAGES},
+        (IMAGES, torch.ones(2, 8, 8, dtype=torch.bool), LABELS),
         Example(IMAGES, LABELS),
         namedtuple("Pair", "x y")(IMAGES, LABELS),
         (IMAGES.numpy(), LABELS.numpy()),

@@ -12,7 +12,7 @@ from report.folders import add_failure, error, falling, make_run, stage
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from trainkit import DebugTrainer, Interrupted, PreflightError, Trainer, TrainingFailure
+from trainkit import DebugTrainer, Interrupted, PreflightError, Trainer, TrainingFailure, watch
 from trainkit.report.record import Record
 from trainkit.report.verdict import judge
 
@@ -144,3 +144,15 @@ def test_a_callbacks_own_error_is_not_taken_for_preflights():
     with pytest.raises(TrainingFailure):
         fit(callbacks=[Veto()])
     assert verdict().headline == "Training failed at step 1"
+
+
+def test_a_watched_loop_gets_a_page_too():
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watch(model, optimizer, run_dir="run"):
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.ones(4, 2)).square().mean().backward()
+            optimizer.step()
+    assert "<h1>Finished at step 3</h1>" in page()
+    assert '<section id="history">' in page() and "left out" not in page()

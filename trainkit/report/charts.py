@@ -11,7 +11,7 @@ import numpy as np
 
 from trainkit.report.series import Points, Series, wants_log
 
-_TREND_POINTS, _MOST_DOTS, _MOST_DECADES = 150, 30, 16
+_TREND_POINTS, _MOST_DECADES, _PIXELS_PER_DOT = 150, 16, 20
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,8 @@ def line_chart(
             trend = _path(series.trend(min(_TREND_POINTS, series.count // 8)), x, y, "L{:.0f} {:.0f}")
             lines.append(Line(name, series.last, trend, path, ""))
         else:
-            dots = _path(series.points, x, y, "M{:.0f} {:.0f}h0") if len(series.points) <= _MOST_DOTS else ""
+            sparse = len(series.points) * _PIXELS_PER_DOT <= detail
+            dots = _path(series.points, x, y, "M{:.0f} {:.0f}h0") if sparse else ""
             lines.append(Line(name, series.last, path, "", dots))
     gaps = {round(float(x.place(step))) for series in curves.values() for step in series.gaps}
     return Chart(title, x, y, lines, sorted(gaps), sum(series.non_finite for series in curves.values()))

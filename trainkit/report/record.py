@@ -77,11 +77,12 @@ class Record:
         return {}
 
     def _settings(self) -> Json:
-        try:
-            return {key: infer(value) for key, value in settings.from_file(self.path / "config.yaml").items()}
-        except SettingsError:
-            self.unreadable.append("config.yaml")
-            return {}
+        path = self.path / "config.yaml"
+        with suppress(SettingsError):
+            return {key: infer(value) for key, value in settings.from_file(path).items()}
+        if path.exists():  # a loop of the user's own has no settings
+            self.unreadable.append(path.name)
+        return {}
 
     def _failures(self) -> list[Failure]:
         """Oldest first."""

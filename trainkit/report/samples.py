@@ -97,11 +97,11 @@ def _first_image(fields: dict[str, Any]) -> thumbnails.Pixels | None:
 
 
 def _label(fields: dict[str, Any], classes: Sequence[Any]) -> str | None:
-    """A single value in the field that is named as a target, or else in the second of a tuple."""
-    name = next((name for name in fields if _TARGET.search(name)), "batch[1]")
-    if len(values := _values(fields.get(name)) or []) != 1:
+    """A single value in a field that is named as a target, or else in the second or third of a tuple."""
+    names = [*filter(_TARGET.search, fields), "batch[1]", "batch[2]"]
+    label = next((found[0] for name in names if len(found := _values(fields.get(name)) or []) == 1), None)
+    if label is None:
         return None
-    label = values[0]
     if isinstance(label, int) and len(classes):
         return str(classes[label]) if 0 <= label < len(classes) else f"{label} (no such class)"
     return _describe(label)
