@@ -196,3 +196,48 @@ def test_preflight_is_a_pytest_assertion_that_writes_nothing(tmp_path):
     with pytest.raises(AssertionError, match=r"label-out-of-range.*label"):
         assert debugged(nn.Linear(4, 2)).preflight().ok
     assert not list(tmp_path.iterdir())
+
+
+def sgd_step(model):
+    return verify_step(model, torch.optim.SGD(model.parameters(), 0.1), F.cross_entropy, X, Y)
+
+
+def test_a_step_that_trains_only_part_of_the_model_is_flagged():
+    result = sgd_step(Detached())
+    assert [phase.status for phase in result.phases] == ["passed", "passed", "warning", "passed"]
+    assert codes(result) == ["graph-cut"] and result.status == "warning"
+
+
+def test_verify_step_works_wherever_a_loop_calls_it():
+    model, twin = mlp(), mlp()
+    loss = model(X).sum()
+    with torch.inference_mode():
+        assert sgd_step(model).ok
+    loss.backward()
+    twin(X).sum().backward()
+    assert torch.equal(model[0].weight.grad, twin[0].weight.grad)
+
+
+def test_a_model_without_values_is_refused():
+    with pytest.raises(SettingsError, match="meta device"):
+        sgd_step(mlp().to("meta"))
+    with pytest.raises(SettingsError, match="meta device"):
+        check_dead_neurons(mlp().to("meta"), X)
+
+
+def test_a_dataset_need_not_inherit_from_torch_and_gets_the_trainers_collate_fn():
+    class Rows:  # as a Hugging Face dataset is
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return {"features": X[index], "class": Y[index]}
+
+        def __iter__(self):
+            return map(self.__getitem__, range(4))
+
+    def collate(rows):
+        return torch.stack([row["features"] for row in rows]), torch.stack([row["class"] for row in rows])
+
+    result = check_flow(trainer(mlp(), DataLoader(Rows(), 2, collate_fn=collate)), Rows())
+    assert result.status == "passed" and len(result.parameters) == 4

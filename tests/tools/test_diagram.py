@@ -116,3 +116,15 @@ def test_no_box_overlaps_another_or_lies_on_a_long_edge(widths, data):
         assert rows[edge.source] < rows[edge.target]
         for node in (node for node in xs if rows[edge.source] < rows[node] < rows[edge.target]):
             assert abs(layout.lanes[edge.source] - xs[node]) > widths[node] / 2
+
+
+def test_experts_fold_although_each_gets_another_number_of_rows():
+    class Experts(nn.ModuleList):
+        def forward(self, x):
+            for count, expert in enumerate(self, 1):
+                x = x + expert(x[:count]).sum(0)
+            return x
+
+    diagram = visualize_model(Experts(nn.Linear(4, 4) for _ in range(20)), (20, 4))
+    labels = ["x", "index", "Linear", "sum", "add", "Linear (19 more)", "output"]
+    assert [node.label for node in diagram.nodes] == labels

@@ -48,7 +48,7 @@ def test_bytes_match_the_arithmetic(device):
     assert (result.batch_size, result.batch_bytes) == (16, 4 * 16 * 4)
     # In ReLU's backward: its output, the gradients on both its sides, the head's, the scores and their own.
     assert result.peak_bytes == 524 + 256 + 3 * hidden + 204 + 2 * scores
-    assert result.peak_phase == "backward"
+    assert result.peak_phase == "backward" and model[0].weight.grad is None
 
 
 def test_activation_checkpointing_lowers_the_peak():
@@ -137,3 +137,11 @@ def test_profile_training_refuses_bad_arguments():
         profile_training(trainer(mlp()), 0)
     with pytest.raises(SettingsError, match="existing folder"):
         profile_training(trainer(mlp()), trace="nowhere/trace.json")
+
+
+def test_a_short_list_or_stream_goes_round_again():
+    listed, streamed = (profile_training(trainer(mlp(), kind(list(loader(32)))), 10) for kind in (list, iter))
+    assert listed.steps == streamed.steps == 10
+    assert "not timed" in streamed.explanation and "not timed" not in listed.explanation
+    with pytest.raises(SettingsError, match="no batches"):
+        profile_training(trainer(mlp(), []))

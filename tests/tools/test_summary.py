@@ -105,3 +105,8 @@ def test_500_layers_print_as_one_block_and_its_repeats():
 def test_something_else_than_a_model_is_refused():
     with pytest.raises(SettingsError, match=r"must be an nn\.Module, not OrderedDict"):
         summary(mlp().state_dict())
+
+
+def test_a_shape_in_place_of_an_input_is_refused():
+    with pytest.raises(SettingsError, match=r"try torch\.randn\(2, 4\)"):
+        summary(mlp(), (2, 4))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from trainkit.checks import weights
 from trainkit.checks.data.scan import scan_data
@@ -41,6 +41,7 @@ def check_gradients(model: nn.Module) -> verdicts.GradientCheck:
 def check_dead_neurons(model: nn.Module, sample_input: Any) -> verdicts.DeadNeurons:
     """The dead and the saturated units of each layer, in one pass in the model's present mode."""
     model = probe.unwrapped(model)
+    probe.require_values(model)
     with probe.untouched(model), torch.no_grad():
         args, kwargs = probe.arguments(model, sample_input)
         layers = measure_units(model, lambda: model(*args, **kwargs))
@@ -80,25 +81,31 @@ def verify_step(
         raise SettingsError(
             f"expected an optimizer that steps without a closure, not {type(optimizer).__name__}"
         )
-    config, device = Config(seed=torch.initial_seed()), probe.device_of(model)
-    args, kwargs = probe.arguments(model, x)
-    batch: Any = (*args, y)
-    objective = Objective(loss_fn, None, config.precision, device)
-    if kwargs:
-        batch = kwargs, y
-        objective = Objective(
-            None, lambda net, pair: loss_fn(net(**pair[0]), pair[1]), config.precision, device
-        )
-    step, source = Step(model, optimizer, objective, None, config, device), probe.source_of([batch])
+    probe.require_values(model)
     with probe.untouched(model, optimizer), torch.enable_grad():
+        config, device = Config(seed=torch.initial_seed()), probe.device_of(model)
+        objective = Objective(loss_fn, None, config.precision, device)
+        args, kwargs = probe.arguments(model, x)
+        if kwargs:
+            objective = Objective(None, lambda net, b: loss_fn(net(**b[0]), b[1]), config.precision, device)
+        source = probe.source_of([(kwargs, y) if kwargs else (*args, y)])
+        step = Step(model, optimizer, objective, None, config, device)
         if step.is_lazy():
             with suppress(Exception), step.evaluating():  # if this fails, the check will say why
                 step.forward(source.peek(1)[0])
         if not model.training:
             model.train()
-        report = run_preflight(step, source, None, config, only=["verify_step"])
-    phases = [verdicts.Phase(name, **phase) for name, phase in report.stages[0].details["phases"].items()]
-    return verdicts.StepVerification(**_outline(report), phases=phases)
+        # Preflight leaves it to check_flow to say that only part of the model gets gradients.
+        report = run_preflight(step, source, None, config, only=["verify_step", "check_flow"])
+    stage, flow = report.stages
+    phases = stage.details["phases"]
+    if flow.status in ("warning", "failed"):
+        phases["backward"]["status"] = flow.status
+        stage = stage if stage.status == "failed" else replace(stage, status=flow.status)
+    return verdicts.StepVerification(
+        **_outline(Report([stage], report.findings)),
+        phases=[verdicts.Phase(name, **phase) for name, phase in phases.items()],
+    )
 
 
 def overfit(
@@ -153,10 +160,12 @@ def _only(stage: str, session: Session, source: Source) -> Report:
 
 def _loader(train: Source, data: Any, batch_size: int | None) -> Any:
     """A dataset is batched and collated as the trainer's own is."""
-    if hasattr(data, "__iter__") and not isinstance(data, Dataset):
+    if isinstance(data, list | tuple) and data is not train.dataset:
+        return data  # of batches
+    if data is train.loader or not hasattr(data, "__getitem__"):
+        if not hasattr(data, "__iter__"):
+            raise SettingsError(f"data must be a dataset or a loader, not {type(data).__name__}")
         return data
-    if not isinstance(data, Dataset) and not hasattr(data, "__getitem__"):
-        raise SettingsError(f"data must be a dataset or a loader, not {type(data).__name__}")
     batched = getattr(train.loader, "batch_sampler", None) is not None
     return DataLoader(
         data,

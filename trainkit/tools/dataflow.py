@@ -46,7 +46,8 @@ class Operation:
 
     @property
     def signature(self) -> Hashable:
-        return self.role, self.name if self.role == "operation" else None, tuple(self.shapes)
+        """Without the number of rows, which differs from one expert to the next."""
+        return self.role, self.role == "operation" and self.name, *(shape[1:] for shape in self.shapes)
 
     def operations(self) -> Iterator[Operation]:
         yield self
@@ -61,6 +62,12 @@ class Call:
     items: list[Call | Operation] = field(default_factory=list)
     shapes: list[Shape] = field(default_factory=list)
     parameters: int = 0
+
+    @property
+    def is_layer(self) -> bool:
+        """A layer stays in one piece, unless it is the whole model and the user's own."""
+        builtin = type(self.module).__module__.startswith("torch.")
+        return probe.is_layer(self.module) and (builtin or self.path != "")
 
     @cached_property
     def signature(self) -> Hashable:
@@ -84,7 +91,21 @@ def record(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> l
         recorder.top.items.append(
             Operation(name, "output", recorder.makers_of([tensor]), [probe.shape_of(tensor)])
         )
+    _prune(recorder.top, set())
     return recorder.top.items
+
+
+def _prune(call: Call, needed: set[Operation]) -> None:
+    """Drops operations that feed nothing, such as assertions. An idle layer is news, and stays."""
+    kept: list[Call | Operation] = []
+    for item in reversed(call.items):
+        if isinstance(item, Call):
+            _prune(item, needed)
+            kept += [item] if item.items else []
+        elif item in needed or item.role in ("input", "output") or call.is_layer:
+            needed.update(item.inputs)
+            kept.append(item)
+    call.items = kept[::-1]
 
 
 class _Recorder(TorchFunctionMode):

@@ -84,13 +84,13 @@ def visualize_model(
         raise SettingsError("pass either input_shape, such as (1, 3, 32, 32), or sample_input")
     if depth is not None:
         probe.require_counts(depth=depth)
-    with probe.untouched(model), torch.inference_mode(False), torch.no_grad():
+    with probe.untouched(model), torch.no_grad():
         model.eval()
         if input_shape is None:
             items = dataflow.record(model, *probe.arguments(model, sample_input))
         else:
             items = _record_on_zeros(model, input_shape)
-    if not any(next(item.operations(), None) for item in items):
+    if not items:
         raise SettingsError("there is nothing to draw: the model took and returned no tensors")
     return Diagram(type(model).__name__, *graph.build(items, depth))
 

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from trainkit.tools import probe
 from trainkit.tools.dataflow import Call, Operation
 from trainkit.tools.probe import Shape
 from trainkit.tools.repeats import runs
 
 _MOST_NODES = 44
+_LONGEST_LABEL = 40
 _FEWEST_OPERATIONS_FOLDED = 4
 _Item = Call | Operation
 
@@ -50,7 +50,6 @@ def _depth(items: Sequence[_Item]) -> int:
 
 def _boxes(items: Sequence[_Item], levels: int, fold: bool) -> Iterator[tuple[Node, Sequence[_Item]]]:
     """Each node with what it stands for. That is always a stretch of the pass, so the graph has no cycle."""
-    items = [item for item in items if next(item.operations(), None)]
     for run in runs([item.signature if fold else item for item in items]):
         copies = items[run.repeat : run.stop]
         calls = [item for item in copies if isinstance(item, Call)]
@@ -59,25 +58,19 @@ def _boxes(items: Sequence[_Item], levels: int, fold: bool) -> Iterator[tuple[No
         for item in items[run.start : run.stop - len(copies)]:
             if isinstance(item, Operation):
                 yield Node(item.name, item.role, "", item.shapes), [item]
-            elif levels > 1 and _opens(item):
+            elif levels > 1 and not item.is_layer:
                 yield from _boxes(item.items, levels - 1, fold)
             else:
-                role = "layer" if probe.is_layer(item.module) else "block"
+                role = "layer" if item.is_layer else "block"
                 path = "(not registered)" if item.path is None else item.path
                 yield Node(type(item.module).__name__, role, path, item.shapes, item.parameters), [item]
         if copies:
-            names = [type(i.module).__name__ if isinstance(i, Call) else i.name for i in copies]
+            names = [type(i.module).__name__ if isinstance(i, Call) else i.name for i in calls or copies]
             kinds = list(dict.fromkeys(names))
             label = f"{', '.join(kinds[:3])}{', …' if len(kinds) > 3 else ''} ({run.copies} more)"
             paths = " … ".join(dict.fromkeys(call.path for call in calls[:1] + calls[-1:] if call.path))
             weights = {call.module: call.parameters for call in calls}
             yield Node(label, "repeat", paths, copies[-1].shapes, sum(weights.values())), copies
-
-
-def _opens(call: Call) -> bool:
-    """A layer stays one node, unless the whole model is one of the user's own."""
-    builtin = type(call.module).__module__.startswith("torch.")
-    return not probe.is_layer(call.module) or (call.path == "" and not builtin)
 
 
 def _connect(boxes: list[tuple[Node, Sequence[_Item]]]) -> tuple[list[Node], list[Edge]]:
@@ -87,17 +80,14 @@ def _connect(boxes: list[tuple[Node, Sequence[_Item]]]) -> tuple[list[Node], lis
     for operation, index in home.items():
         sources[index].update(home[maker] for maker in operation.inputs if home[maker] != index)
     users = Counter(itertools.chain.from_iterable(sources.values()))
-    # An operation that feeds nothing is bookkeeping, such as an assertion. Such a layer is news.
-    for index in reversed(list(nodes)):
-        if nodes[index].role in ("operation", "parameter") and not users[index]:
-            users.subtract(sources.pop(index))
-            del nodes[index]
     for index in list(nodes):  # a straight run of operations becomes one node
         if nodes[index].role == "operation" and len(sources[index]) == 1:
             (before,) = sources[index]
-            if nodes[before].role == "operation" and users[before] == 1 and len(sources[before]) <= 1:
-                nodes[index] = replace(nodes[index], label=f"{nodes.pop(before).label}, {nodes[index].label}")
-                sources[index] = sources.pop(before)
+            label = f"{nodes[before].label}, {nodes[index].label}"
+            straight = nodes[before].role == "operation" and users[before] == 1 and len(sources[before]) <= 1
+            if straight and len(label) <= _LONGEST_LABEL:
+                nodes[index], sources[index] = replace(nodes[index], label=label), sources.pop(before)
+                del nodes[before]
     position = {index: place for place, index in enumerate(nodes)}
     edges = [Edge(position[source], position[index]) for index in nodes for source in sorted(sources[index])]
     return list(nodes.values()), edges

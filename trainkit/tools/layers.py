@@ -63,9 +63,10 @@ class Summary(Verdict):
     def _parts(self) -> Iterator[Part]:
         output = "output" if any(layer.calls for layer in self.layers) else ""
         yield Table(["layer", "type", output, ">parameters", ""], list(self._rows()))
+        weights, buffers = format_bytes(self.parameter_bytes), format_bytes(self.buffer_bytes)
         lines = [
             f"{self.trainable_parameters:,} trainable, {self.frozen_parameters:,} frozen",
-            f"{format_bytes(self.parameter_bytes)}, and {format_bytes(self.buffer_bytes)} of buffers",
+            f"{weights} of parameters, {buffers} of buffers",
         ]
         if self.dtypes:
             lines.append(f"{', '.join(self.dtypes)} on {', '.join(self.devices)}")

@@ -31,6 +31,7 @@ class SharedTracer:
     def stop(self) -> None:
         self._outermost = None
         self._step_aside()
+        self._locals.clear()
 
     def _trace(self, frame: FrameType, event: str, arg: Any) -> Any:
         if self._outermost is None:  # stopping, and not yet out of the way

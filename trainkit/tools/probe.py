@@ -81,12 +81,19 @@ def untouched(model: nn.Module, *others: Any) -> Iterator[None]:
         # The fused path of torch's transformer layers would hide what is inside them.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
+        stack.enter_context(torch.inference_mode(False))
+        # The values come back, so a graph that the caller has yet to run backward through stays valid.
+        versioned = tuple(t for t in state_of(model) if not (is_lazy(t) or t.is_inference()))
+        stack.enter_context(torch.autograd._unsafe_preserve_version_counter(versioned))
         stack.callback(Snapshot({"model": model, "others": others}).restore)
-        for module in model.modules():
+        for module in model.modules():  # what follows has no values, so a Snapshot passes over it
             if isinstance(module, nn.modules.lazy.LazyModuleMixin):
                 stack.callback(setattr, module, "__class__", type(module))
-        for tensor in filter(is_lazy, state_of(model)):
-            stack.callback(_make_lazy, tensor, type(tensor), tensor.data)
+        for tensor in state_of(model):
+            if is_lazy(tensor):
+                stack.callback(_make_lazy, tensor, type(tensor), tensor.data)
+            elif tensor.is_meta:
+                stack.callback(setattr, tensor, "grad", tensor.grad)
         yield
 
 
@@ -104,6 +111,8 @@ def arguments(model: nn.Module, sample: Any) -> tuple[tuple[Any, ...], dict[str,
         return (), dict(sample)
     if type(sample) in (tuple, list) and accepts(model, tuple(sample), {}):
         return tuple(sample), {}
+    if isinstance(sample, tuple) and sample and all(isinstance(size, int) for size in sample):
+        raise SettingsError(f"expected a sample input, not a shape: try torch.randn{tuple(sample)}")
     return (sample,), {}
 
 
@@ -187,6 +196,11 @@ def session_of(trainer: Any) -> Session:
 
 def count(parameters: Iterable[Tensor]) -> int:
     return sum(parameter.numel() for parameter in parameters if not is_lazy(parameter))
+
+
+def require_values(model: nn.Module) -> None:
+    if device_of(model).type == "meta":
+        raise SettingsError("the model is on the meta device, where it has no values to check")
 
 
 def require_counts(**values: Any) -> None:

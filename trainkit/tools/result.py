@@ -49,7 +49,7 @@ class Table:
             sides = ("right" if name.startswith(">") else "left" for name in self.columns)
             inner = "".join(
                 f'<{tag} style="text-align:{side};padding:2px 10px">{as_html(cell)}</{tag}>'
-                for side, cell in zip(sides, cells, strict=False)
+                for side, cell in itertools.zip_longest(sides, cells, fillvalue="")
             )
             return f'<tr style="{style}">{inner}</tr>'
 

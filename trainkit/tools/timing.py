@@ -26,6 +26,7 @@ from trainkit.trainer import Trainer
 _PHASES = ("loading", "forward", "backward", "update")
 _WARM_UP_STEPS = 3  # they pay for workers, compilation and the optimizer's state
 _TRACED_STEPS = 5
+_REUSED_BATCHES = 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,20 +81,26 @@ def profile_training(
         with no_trace(session.step, session.train), torch.compiler.set_stance("default"):
             timer.run(min(_WARM_UP_STEPS, num_steps))
             steps, samples, seconds = timer.run(num_steps)
+            if read_already := not steps:  # a short stream, by the warm-up or by preflight
+                timer.stream = _again(session.train)
+                steps, samples, seconds = timer.run(num_steps)
             if not steps:
-                raise SettingsError("train_loader ran out of batches during the warm-up steps")
+                raise SettingsError("train_loader gives no batches")
             if trace is not None:
                 with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
                     timer.run(min(_TRACED_STEPS, num_steps), labelled=True)
                 profiler.export_chrome_trace(os.fspath(trace))
     bottleneck = max(seconds, key=seconds.__getitem__)
+    explanation = _explain(bottleneck, seconds, getattr(session.train.loader, "num_workers", None))
+    if read_already:
+        explanation += " The stream had ended, so its batches were reused and reading them was not timed."
     return TrainingProfile(
         steps=steps,
         samples=samples,
         **{f"{phase}_seconds": spent for phase, spent in seconds.items()},
         samples_per_second=samples / sum(seconds.values()),
         bottleneck=bottleneck,
-        explanation=_explain(bottleneck, seconds, getattr(session.train.loader, "num_workers", None)),
+        explanation=explanation,
         trace=None if trace is None else Path(trace),
     )
 
@@ -102,7 +109,7 @@ class _Timer:
     """Drives a copy of the trainer's Step, whose `forward` reports when it starts and ends."""
 
     def __init__(self, step: Step, stream: Iterator[Batch], accumulate: int) -> None:
-        self._step, self._stream, self._accumulate = copy.copy(step), stream, accumulate
+        self._step, self.stream, self._accumulate = copy.copy(step), stream, accumulate
         self._step.synced = None
         self._step.forward = self._forward  # type: ignore[method-assign]
         self._seconds: dict[str, float] = {}
@@ -114,7 +121,7 @@ class _Timer:
         self._seconds, self._labelled = dict.fromkeys(_PHASES, 0.0), labelled
         while steps < most:
             with self._timed("loading"):
-                window = list(itertools.islice(self._stream, self._accumulate))
+                window = list(itertools.islice(self.stream, self._accumulate))
             if not window:
                 break
             samples += sum(len(b.indices or ()) or batches.row_count(b.data) for b in window)
@@ -150,7 +157,7 @@ class _Timer:
 def _batches(source: Source) -> Generator[Batch, None, None]:
     """Epoch after epoch; or else one pass over a stream, which keeps what is read for training."""
     if isinstance(source, StreamSource):
-        yield from source.ahead()
+        yield from _again(source) if isinstance(source.loader, list | tuple) else source.ahead()
         return
     assert isinstance(source, IndexedSource)
     with closing(source):
@@ -160,6 +167,11 @@ def _batches(source: Source) -> Generator[Batch, None, None]:
                 return
             yield first
             yield from loaded
+
+
+def _again(source: Source) -> Iterator[Batch]:
+    while kept := source.peek(_REUSED_BATCHES):
+        yield from kept
 
 
 def _explain(bottleneck: str, seconds: dict[str, float], workers: int | None) -> str:

@@ -90,7 +90,9 @@ class StepVerification(StageVerdict):
     def _parts(self) -> Iterator[Part]:
         rows = [[phase.name, phase.status, phase.summary] for phase in self.phases]
         yield Table(
-            ["phase", "status", ""], rows, [i for i, p in enumerate(self.phases) if p.status == "failed"]
+            ["phase", "status", ""],
+            rows,
+            [i for i, p in enumerate(self.phases) if p.status in ("warning", "failed")],
         )
         if self.status == "inconclusive":
             yield self.summary
