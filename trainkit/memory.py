@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,7 +86,7 @@ def read_memory() -> Memory:
 
 
 def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
 
 
 def device_memory() -> tuple[DeviceMemory, ...]:
@@ -136,6 +138,11 @@ def cgroup_allowances(
                 stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 # The kernel drops idle page cache before it kills anything.
                 yield _Allowance(limit, max(0, limit - used + int(stats.get(files[2], 0))))
+
+
+@cache
+def _process(pid: int) -> psutil.Process:
+    return psutil.Process(pid)
 
 
 def _peak_rss() -> int:

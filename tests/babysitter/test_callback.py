@@ -181,6 +181,12 @@ def test_a_resumed_run_alerts_as_the_straight_one(stop):
     assert written("resumed") == written("straight") != []
 
 
+def test_a_babysitter_that_joins_late_knows_how_the_run_began():
+    rise = {"change": lambda loss, step: loss + 0.8 * (step > 110)}
+    train(100, watched=False, config={"run_dir": "run"}, **rise)
+    assert alarms(train(200, config={"resume": "run"}, **rise)) == []
+
+
 def test_an_alert_after_the_last_checkpoint_is_not_repeated():
     x, y = blobs(64, seed=1)
     wrong = loader(x, (y + 1) % 4)

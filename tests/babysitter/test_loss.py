@@ -171,6 +171,15 @@ def test_validation_with_other_label_numbers():
     assert train(140, val_loader=loader(x, y)).findings == []
 
 
+def test_going_on_with_a_model_that_has_memorised_its_data():
+    data = {
+        "train_loader": loader(*blobs(64, spread=2.5)),
+        "val_loader": loader(*blobs(64, seed=1, spread=2.5)),
+    }
+    model = train(200, train_loader=data["train_loader"], watched=False).model
+    assert alarms(train(120, model=model, **data)) == []
+
+
 @pytest.mark.parametrize("every", [20, 100])
 def test_overfitting_a_small_set_is_only_worth_knowing(every):
     model = mlp()

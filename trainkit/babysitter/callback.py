@@ -21,7 +21,8 @@ from trainkit.babysitter.units import DyingUnits
 from trainkit.babysitter.validation import ValidationGap
 from trainkit.callbacks import Run
 from trainkit.findings import Finding, SettingsError
-from trainkit.state.snapshot import program
+from trainkit.history import read_lines
+from trainkit.run_folder import METRICS
 
 # The alerts look at the weights when they are recorded, but within these bounds, in steps.
 _CLOSEST_LOOKS, _FARTHEST_LOOKS = 10, 100
@@ -40,6 +41,7 @@ class Babysitter:
                 f"the Babysitter's frequency must be a whole number from 1, not {frequency!r}"
             )
         self.frequency = frequency
+        self._step = self._looked_at = self._next_look = 0
         self._forget()
 
     def on_start(self, run: Run) -> None:
@@ -54,7 +56,7 @@ class Babysitter:
         # These are about the process rather than the run, so each rank has its own and none is saved.
         self._local: list[Alert] = [GraphGrowth(self._roots), MemoryGrowth(self._roots), Starvation()]
         if run.is_main:
-            self._safely(run, self._notices.recall)
+            self._safely(run, self._catch_up)
 
     def before_update(self, run: Run) -> None:
         if run.step >= self._next_record or run.step >= self._next_look:
@@ -64,10 +66,10 @@ class Babysitter:
         self._step = step = run.step
         if run.is_main:
             self._safely(run, self._follow, metrics)
-        recording = step >= self._next_record
-        looking = step >= self._next_look or (recording and step - self._looked_at >= _CLOSEST_LOOKS)
-        if recording or looking:
-            self._safely(run, self._examine, recording, looking, metrics.get("grad_scale", 1.0))
+        if step < self._next_record and step < self._next_look:
+            return
+        recording, looking = step >= self._next_record, self._looks_at(step)
+        self._safely(run, self._examine, recording, looking, metrics.get("grad_scale", 1.0))
         if recording:
             self._next_record = self._record_after(run, step)
         if looking:
@@ -96,7 +98,8 @@ class Babysitter:
 
     def _forget(self) -> None:
         self._step = self._looked_at = self._next_look = 0
-        self._curve, self._notices = Curve(), Notices()
+        self._curve = Curve()
+        self._notices: Notices = Notices()
         self._jumps, self._divergence = Jumps(), Divergence()
         # Causes come before their symptoms, since the first to speak gives the warning.
         self._alerts = [
@@ -113,10 +116,15 @@ class Babysitter:
         epoch = run.steps_per_epoch or (100 if step < 1000 else 1000)
         return -(-(step * self.frequency // epoch + 1) * epoch // self.frequency)
 
+    def _looks_at(self, step: int) -> bool:
+        """Of the steps that are measured."""
+        return step >= self._next_look or step - self._looked_at >= _CLOSEST_LOOKS
+
     def _roots(self, run: Run) -> Mapping[str, Any]:
         """The user's objects, in which to look for what holds memory."""
         assert run._step is not None
-        return {name: root for name, root in program(run._step).items() if name != "optimizer"}
+        objective = run._step.objective
+        return {"model": run.model, "loss_fn": objective.loss_fn, "step_fn": objective.step_fn}
 
     def _safely(self, run: Run, work: Callable[..., None], *arguments: Any) -> None:
         if not self._working:
@@ -127,8 +135,15 @@ class Babysitter:
             self._working, self._measurement = False, None
             run.report(stood_down(run.step, error))
 
+    def _catch_up(self, run: Run) -> None:
+        self._notices.recall(run)
+        if run.step and run.run_dir and not self._curve.steps:  # it joins a run that had no Babysitter
+            for row in read_lines(run.run_dir / METRICS):
+                if row.get("loss") is not None:
+                    self._curve.add(row["step"], row["loss"], row["grad_norm"], row["lr"])
+
     def _measure(self, run: Run) -> None:
-        self._measurement = Measurement(run.model, run.optimizer)
+        self._measurement = Measurement(run.model, run.optimizer, units=self._looks_at(run.step))
 
     def _follow(self, run: Run, metrics: Mapping[str, Any]) -> None:
         curve, loss = self._curve, metrics.get("loss")

@@ -81,15 +81,20 @@ class Curve:
         return self.gain > max(3 * self.noise_at_best, 0.1 * abs(self.start))
 
     @property
+    def wanders(self) -> bool:
+        """The loss of a critic or a policy starts near 0 and takes either sign. Its level says nothing."""
+        return self.best < 0 and abs(self.start) < max(self.gain / 4, 3 * self.noise)
+
+    @property
     def set_back(self) -> bool:
         """Whether half of what was learned is lost again."""
-        return self.has_learned and self.level > self.start - self.gain / 2
+        return self.has_learned and not self.wanders and self.level > self.start - self.gain / 2
 
     @property
     def stuck(self) -> bool:
         """Whether, after a fair time, the loss is hardly below its first value and is not falling."""
         hardly = max(0.1 * abs(self.first), 2 * self.noise)
-        if len(self.losses) < _FAIR_TIME or self.first - self.level > hardly:
+        if len(self.losses) < _FAIR_TIME or self.first - self.level > hardly or self.wanders:
             return False
         earlier = since(self.levels, self.levels[-1][0] / 2)[0]
         return earlier - self.level <= max(self.noise, 0.01 * abs(self.level))

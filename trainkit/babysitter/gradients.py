@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from trainkit.babysitter.alert import Alert, found
-from trainkit.babysitter.curve import BLOCK, Curve, Trend, extend
+from trainkit.babysitter.curve import BLOCK, Curve
 from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
 from trainkit.checks.weights import listed
@@ -31,33 +31,29 @@ _REASONS = {
 
 @dataclass
 class Explosion(Alert):
-    norms: Trend = field(default_factory=list)  # the gradient's norm, while it was in order
+    first: float = 0.0  # it counts for ever: a converged run's gradient is small, and may rightly come back
+    sound: list[float] = field(default_factory=list)  # the norm at the last looks at which it was in order
+    sound_at: int = 0
 
     def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
-        if len(curve.norms) < BLOCK:
-            self.norms = [[run.step, max(curve.norms)]]
-            return None
-        now = median(curve.norms[-2 * BLOCK :])
-        # The start counts for ever, since a converged run's gradient is small and may rightly come back.
-        usual = max(self.norms[0][1], *(norm for _, norm in self.norms[-3:])) if self.norms else now
+        self.first = self.first or max(curve.norms)
+        now, usual = median(curve.norms[-2 * BLOCK :]), max([self.first, *self.sound])
         line = max(_GROWTH * usual, _LARGE)
-        if now <= line or usual == 0:
+        if now <= line:
             # A loss that sharpens as it falls has a growing gradient. One that does not fall has no excuse.
-            if not self.norms or now < usual or curve.level <= curve.best:
-                first = self.norms[:1]
-                extend(self.norms, run.step, now)
-                self.norms[:1] = first or self.norms[:1]
+            if now < usual or curve.level <= curve.best:
+                self.sound, self.sound_at = [*self.sound[-2:], now], run.step
             return None
         ago = next((i for i, norm in enumerate(reversed(curve.norms)) if norm <= 10 * usual), None)
-        began = self.norms[-1][0] if ago is None else min(run.step - ago + 1, run.step)
+        began = self.sound_at + 1 if ago is None else min(run.step - ago + 1, run.step)
         worst = max(weights, key=lambda weight: weight.grad_norm or 0)
         return found(
             code="gradient-exploded",
             severity="warning",
             began=began,
-            message=f"The gradient has exploded since step {began:.0f}: its norm has grown from {usual:.3g} to "
-            f"{now:.3g}, most of all in {worst.name}.{curve.jump_before(int(began))}",
-            help="Clip the gradient or lower the learning rate, and look for a division by a shrinking value.",
+            message=f"The gradient has exploded since step {began}: its norm has grown from {usual:.3g} to "
+            f"{now:.3g}, most of all in {worst.name}.{curve.jump_before(began)}",
+            help="Clip the gradient or lower the learning rate. Look for a division by a shrinking value.",
             where=[worst.name],
             grad_norm=now,
             threshold=line,
@@ -108,7 +104,7 @@ class StillLayers(Alert):
             message=f"Since step {began} the gradient vanishes before it reaches "
             f"{listed(_layers(group))}: it is {ratio:.1e} of the strongest layer's."
             f"{curve.jump_before(began)}",
-            help="Look for saturated activations after that layer. Residual connections and normalisation help.",
+            help="Look for saturated activations after that layer, or add skip connections and norms.",
             where=_layers(group),
             relative_gradient=ratio,
             threshold=_VANISHED,

@@ -99,19 +99,20 @@ class Divergence(Alert):
         """An explosion reaches NaN within a few steps, so it cannot wait for the next look."""
         if loss <= curve.first or len(curve.losses) < 4:
             return None
-        line = curve.first + 1000 * max(abs(curve.first), curve.gain)
         a, b, c = curve.losses[-3:]
-        climbing = line < a < b < c and curve.norms[-1] > 10 * min(curve.norms)
-        return self._diverged(run, curve, c, line) if climbing and c - a > abs(a) else None
+        if not (a < b < c and c - a > abs(a) and c > 1000 * abs(curve.first)):
+            return None
+        low = sorted(curve.losses)[len(curve.losses) // 4]  # the first loss may have been a lucky one
+        line = curve.first + 1000 * max(abs(curve.first), abs(low), curve.gain)
+        exploding = a > line and curve.norms[-1] > 10 * min(curve.norms)
+        return self._diverged(run, curve, c, line) if exploding else None
 
     def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
         recent, line = curve.losses[-_PATIENCE:], curve.start + 2 * max(abs(curve.start), curve.gain)
         if len(recent) < _PATIENCE or min(recent) <= line:
             return None
         recovering = median(recent[-BLOCK:]) - line < (median(recent[:BLOCK]) - line) / 2
-        # The loss of a critic or a policy starts near 0 and wanders far, with gradients of a steady size.
-        wandering = abs(curve.start) < 3 * curve.noise and curve.best < 0
-        return None if recovering or wandering else self._diverged(run, curve, curve.level, line)
+        return None if recovering or curve.wanders else self._diverged(run, curve, curve.level, line)
 
     def _diverged(self, run: Run, curve: Curve, now: float, line: float) -> Finding:
         low = min(curve.first, curve.best) + max(curve.gain / 4, 3 * curve.noise_at_best * curve.has_learned)

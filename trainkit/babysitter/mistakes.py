@@ -46,8 +46,8 @@ class Mistakes:
                 code="missing-zero-grad",
                 severity="warning",
                 began=began,
-                message=f"Since step {began} the gradients are not cleared with zero_grad after an update, so "
-                "each update also applies the gradients of all earlier steps.",
+                message=f"Since step {began} the gradients are not cleared with zero_grad after an update, "
+                "so each update also applies the gradients of all earlier steps.",
                 help="Call optimizer.zero_grad() after optimizer.step(), or before the first backward.",
                 steps_in_a_row=_IN_A_ROW,
             )

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import shlex
 from dataclasses import dataclass, field, replace
 
 from trainkit.babysitter.alert import STAGE
 from trainkit.babysitter.curve import Curve
 from trainkit.callbacks import Run
+from trainkit.failure.commands import resume_command
 from trainkit.findings import Finding
 from trainkit.history import read_lines
 from trainkit.run_folder import FINDINGS
 from trainkit.state.checkpoints import Checkpoints
+from trainkit.tracing import short_path
 
 # Whatever keeps a model from learning sets off several of these. Only the first is a warning.
 _ABOUT_LEARNING = {
@@ -19,6 +20,14 @@ _ABOUT_LEARNING = {
     "loss-spike", "units-died", "updates-too-large", "updates-too-small", "weights-decayed",
 }  # fmt: skip
 _MILDER = {"layer-idle", "loss-jumped", "loss-plateau", "units-dying"}
+# Preflight's codes, or their beginnings, that explain an alert whenever it comes.
+_FORESEEN = {
+    "graph-growing": ("state-not-detached",),
+    "learning-rate-vanished": ("schedule-", "zero-learning-rate"),
+    "validation-mismatch": ("validation-scale", "validation-class", "batchnorm-", "dropout-in-eval"),
+    **dict.fromkeys(("loss-diverged", "gradient-exploded", "units-died"), ("learning-rate-too-high",)),
+}
+_HARMLESS_TO_LEARNING = ("validation-", "duplicate-", "augmentation-", "workers-", "inexact-")
 _FROM_THE_START = 30  # steps
 _SAME_TROUBLE = 50
 
@@ -26,6 +35,7 @@ _SAME_TROUBLE = 50
 @dataclass
 class Notices:
     given: list[str] = field(default_factory=list)
+    preflight: list[str] = field(default_factory=list)  # the codes of its warnings
     cause: str = ""  # the code of the latest warning that may explain later trouble
     explains_until: int = 0  # the last step at which such trouble may begin
 
@@ -36,8 +46,10 @@ class Notices:
             if finding.stage == STAGE:
                 if finding.evidence.get("noticed_at") == run.step and finding.code not in self.given:
                     self.given.append(finding.code)
-            elif finding.severity != "info" and finding.step is None and not (self.cause or run.step):
-                self.cause, self.explains_until = finding.code, _FROM_THE_START
+            elif finding.severity != "info" and finding.step is None and finding.code not in self.preflight:
+                self.preflight.append(finding.code)
+                if not (self.cause or finding.code.startswith(_HARMLESS_TO_LEARNING)):
+                    self.cause, self.explains_until = finding.code, _FROM_THE_START
 
     def follow(self, run: Run, curve: Curve) -> None:
         """A trouble lasts until the loss recovers."""
@@ -48,31 +60,38 @@ class Notices:
         if finding is None or finding.code in self.given:
             return
         began = finding.step or run.step
-        explained = self.cause and began <= self.explains_until
-        if explained and finding.code in _MILDER:
+        cause = next(
+            (code for code in self.preflight if code.startswith(_FORESEEN.get(finding.code, ()))), ""
+        )
+        if began <= self.explains_until and finding.code in _ABOUT_LEARNING | _MILDER:
+            cause = cause or self.cause
+        if cause and finding.code in _MILDER:
             return
         self.given.append(finding.code)
-        if explained and finding.code in _ABOUT_LEARNING:
-            message = f"{finding.message} This probably goes with the earlier finding {self.cause}."
+        if cause:
+            message = f"{finding.message} This probably goes with the earlier finding {cause}."
             finding = replace(finding, severity="info", message=message)
-        elif finding.code in _ABOUT_LEARNING and finding.severity != "info":
+        elif (
+            finding.code in _ABOUT_LEARNING
+            and finding.severity != "info"
+            and finding.code not in run.config.checks.ignore
+        ):
             self.cause, self.explains_until = finding.code, began + _SAME_TROUBLE
-        evidence = {**finding.evidence, "noticed_at": run.step}
-        saved = Checkpoints(run.run_dir).all() if run.run_dir else []
-        if earlier := [checkpoint for checkpoint in saved if checkpoint.step < began]:
-            if finding.severity != "info":
-                Checkpoints(earlier[-1].path.parents[1]).hold(earlier[-1])
-            step, run_dir = earlier[-1].step, run.config.run_dir or str(run.run_dir)
-            evidence["checkpoint"] = f"{run_dir}/checkpoints/{earlier[-1].path.name}"
-            way_back = (
-                f"python -m trainkit.run {shlex.quote(f'resume={run_dir}')} resume_step={step}"
-                if run.config.recipe
-                else f'config={{"resume": {run_dir!r}, "resume_step": {step}}}'
-            )
-            advice = f"The last checkpoint before it is that of step {step}. To go back to it: {way_back}"
-            finding = replace(finding, help=f"{finding.help}\n{advice}")
-        elif run._step is not None and began > 1:
-            finding = replace(
-                finding, help=f"{finding.help}\nThere is no checkpoint from before step {began}."
-            )
-        run.report(replace(finding, evidence=evidence))
+        finding = replace(finding, evidence={**finding.evidence, "noticed_at": run.step})
+        run.report(finding if run._step is None else _with_way_back(run, finding, began))
+
+
+def _with_way_back(run: Run, finding: Finding, began: int) -> Finding:
+    assert run.run_dir is not None
+    checkpoints, run_dir = Checkpoints(run.run_dir), short_path(str(run.run_dir))
+    last = max((checkpoint for checkpoint in checkpoints.all() if checkpoint.step < began), default=None)
+    if last is None:
+        return replace(finding, help=f"{finding.help}\nThere is no checkpoint from before step {began}.")
+    if finding.severity != "info" and finding.code not in run.config.checks.ignore:
+        checkpoints.hold(last)
+    command = resume_command(run.config, run._cluster.size, {"resume": run_dir, "resume_step": last.step})
+    return replace(
+        finding,
+        evidence={**finding.evidence, "checkpoint": short_path(str(last.path))},
+        help=f"{finding.help}\nTo go back to the last checkpoint before step {began}: {command}",
+    )

@@ -70,7 +70,7 @@ class Passes:
         if (task := torch._C._current_graph_task_id()) == self._task:
             return
         self._task = task
-        # Only the call of backward knows the loss. Checkpointing nests such calls, and autograd.grad has none.
+        # Only the call of backward knows the loss. Checkpointing nests such calls; autograd.grad has none.
         calls = [f for f in self.stack() if f.f_code.co_name == "backward" and f.f_globals is _AUTOGRAD]
         roots = calls[-1].f_locals.get("tensors") if calls else None
         if not isinstance(roots, tuple) or not roots or roots[0] is self._root():

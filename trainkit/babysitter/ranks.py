@@ -36,7 +36,8 @@ def drift(fingerprints: Sequence[Fingerprint], agreed_at: int) -> Finding | None
         severity="warning",
         began=agreed_at + 1,
         message=f"The ranks' weights have drifted apart since step {agreed_at + 1} at the earliest: "
-        f"{listed(dict.fromkeys(names))} on rank {listed(map(str, sorted(set(ranks))))} no longer match rank 0's.",
+        f"{listed(dict.fromkeys(names))} on rank {listed(map(str, sorted(set(ranks))))} "
+        "no longer match rank 0's.",
         help="Every rank must change weights, gradients and learning rates alike: look for `if run.is_main`, "
         "or an edit that depends on the rank's own batch.",
         where=names,

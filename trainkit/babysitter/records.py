@@ -55,7 +55,7 @@ class Measurement:
     """Make it before the update, and `finish` it afterwards."""
 
     @torch.no_grad()
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, units: bool = True) -> None:
         self._groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
         self._named = trainable(model, optimizer)
         tensors = list(self._named.values())
@@ -86,9 +86,8 @@ class Measurement:
             *self._norms(nonzero.to(ratios.dtype), 1),
             *self._norms(self._before, 2),
         ]
-        owned = {
-            id(p) for m in model.modules() if isinstance(m, _UNIT_LAYERS) for p in m._parameters.values()
-        }
+        layers = (m for m in model.modules() if isinstance(m, _UNIT_LAYERS)) if units else ()
+        owned = {id(p) for layer in layers for p in layer._parameters.values()}
         self._units = {
             i: _per_unit(grads[i]) != 0
             for i, p in enumerate(tensors)

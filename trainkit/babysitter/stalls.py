@@ -63,8 +63,8 @@ class BadSettings(Alert):
                 code="updates-too-large",
                 severity="warning",
                 began=began,
-                message=f"{state}: the learning rate ({curve.peak_rate:.3g}) is too high. One update changed "
-                f"a typical layer by {self.typical_update:.0%} of its size.",
+                message=f"{state}: the learning rate ({curve.peak_rate:.3g}) is too high. One update "
+                f"changed a typical layer by {self.typical_update:.0%} of its size.",
                 help="Lower the learning rate tenfold or more, and start again.",
                 update_to_weight=self.typical_update,
                 threshold=_TOO_LARGE,
@@ -75,7 +75,7 @@ class BadSettings(Alert):
                 code="updates-too-small",
                 severity="warning",
                 began=began,
-                message=f"{state}: the learning rate ({curve.peak_rate:.3g}) is too low to move the weights.",
+                message=f"{state}: the learning rate ({curve.peak_rate:.3g}) is too low to move a weight.",
                 help="Raise the learning rate, until an update is about a thousandth of the weights.",
                 update_to_weight=self.largest_update,
                 threshold=_TOO_SMALL,

@@ -6,6 +6,7 @@ an extra forward pass confirms it and finds the activation.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +25,7 @@ from trainkit.seeding import generators_kept
 from trainkit.state.snapshot import Snapshot
 
 _LOOKS = 3  # without any gradient, for a unit to count as dead
-_MANY, _NEARLY_ALL = 0.5, 0.9
+_MANY, _MOST, _NEARLY_ALL = 0.5, 0.75, 0.9
 _FEWEST_UNITS = 4
 _LARGEST_PROBED = 1 << 30  # bytes of weights, since the extra pass needs a copy to leave no trace
 
@@ -55,14 +56,14 @@ class DyingUnits(Alert):
         began = int(np.sort(deaths)[len(deaths) // 2]) + 1
         # The first updates settle which units are used, and may retire many at once.
         at_once = began > 20 and np.sum(deaths == began - 1) >= _MANY * np.count_nonzero(alive_at)
-        harmful = curve.set_back or (curve.stuck and share >= _NEARLY_ALL)
+        harmful = share >= (_MOST if curve.set_back else _NEARLY_ALL if curve.stuck else math.inf)
         grounds = [bool(at_once), harmful, share >= _NEARLY_ALL]
         if grounds in self.judged:
             return None
         self.judged.append(grounds)
         measured = _probe(run)
         seen = next((units for units in measured or () if _covers(units, layer, share)), None)
-        if seen is None and (measured is not None or (share == 1 and not harmful)):
+        if seen is None and (measured is not None or (share == 1 and not (harmful and curve.norms[-1]))):
             return None  # an idle expert, a mask, or a loss that has reached its floor
         state = "are saturated" if seen and seen.saturates else "are dead"
         dying: dict[str, Any] = {

@@ -20,16 +20,22 @@ class ValidationGap(Alert):
     best: float = math.inf
     best_step: int = 0
     worse: int = 0  # validations in a row that were clearly worse than the best
+    first: float | None = None
     previous: float = math.inf
+    previous_epoch: int = 1
     absurd: list[float] = field(default_factory=list)  # those in a row that were worse than no training
     absurd_since: int = 0
     unexplained: bool = False  # whether they began too soon or too suddenly for overfitting
 
     def on_validation(self, run: Run, curve: Curve, metrics: Mapping[str, float]) -> Finding | None:
         loss = metrics.get("val/loss")
-        if loss is None or not curve.has_learned or curve.set_back:
+        if loss is None:
             return None
-        previous, self.previous = self.previous, loss
+        self.first = loss if self.first is None else self.first
+        previous, epochs_apart = self.previous, run.epoch - self.previous_epoch
+        self.previous, self.previous_epoch = loss, run.epoch
+        if not curve.has_learned or curve.set_back:
+            return None
         if loss < self.best:
             self.best, self.best_step = loss, run.step
         self.worse = self.worse + 1 if loss > self.best + curve.gain / 5 else 0
@@ -37,20 +43,27 @@ class ValidationGap(Alert):
             self.absurd, self.unexplained = [], False
         elif not self.absurd:
             sudden = previous - curve.level < (loss - curve.level) / 5
-            self.unexplained = sudden or run.epoch <= _UNMEMORISED_EPOCHS
+            self.unexplained = (epochs_apart if sudden else run.epoch) <= _UNMEMORISED_EPOCHS
             self.absurd, self.absurd_since = [loss], run.step
         else:
             self.absurd = [*self.absurd, loss][-_IN_A_ROW:]
         # BatchNorm's running statistics lag behind at first, and then catch up.
         lasting = len(self.absurd) == _IN_A_ROW and run.step - self.absurd_since >= 50
-        if self.unexplained and lasting and loss - curve.level > 0.8 * (self.absurd[0] - curve.level):
+        # A model that had memorised this data before the run began has had its gap all along.
+        inherited = 10 * abs(curve.start) < self.first and loss < 2 * self.first
+        if (
+            self.unexplained
+            and lasting
+            and not inherited
+            and loss - curve.level > 0.8 * (self.absurd[0] - curve.level)
+        ):
             return found(
                 code="validation-mismatch",
                 severity="warning",
                 began=self.absurd_since,
                 message=f"Since step {self.absurd_since} the validation loss ({loss:.3g}) is worse than an "
-                f"untrained model's ({curve.start:.3g}), while the training loss is {curve.level:.3g}. The gap "
-                "came too fast for overfitting: validation sees other data, or another model, than training.",
+                f"untrained model's ({curve.start:.3g}), while the training loss is {curve.level:.3g}. "
+                "That came too fast for overfitting: validation sees other data, or another model.",
                 help="Compare the two splits' preprocessing and label numbering, and the model in eval mode.",
                 validation_loss=loss,
                 threshold=curve.start + curve.gain / 2,
@@ -60,8 +73,8 @@ class ValidationGap(Alert):
                 code="overfitting",
                 severity="info",
                 began=self.best_step + 1,
-                message=f"The model has been overfitting since step {self.best_step}: the validation loss has "
-                f"risen from {self.best:.3g} to {loss:.3g}, while the training loss is {curve.level:.3g}.",
+                message=f"The model has been overfitting since step {self.best_step}: the validation loss "
+                f"has risen from {self.best:.3g} to {loss:.3g}, and training's is {curve.level:.3g}.",
                 help="Stop earlier, or add data, augmentation or regularisation.",
                 validation_loss=loss,
                 threshold=self.best + curve.gain / 5,

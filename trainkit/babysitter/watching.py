@@ -58,7 +58,7 @@ class Watch:
         self._rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
         self._folder = RunFolder(Path(run_dir)) if run_dir is not None and self._rank == 0 else None
         self._journal = Journal(None, Config().checks, self._rank)
-        path, alone = self._folder and self._folder.path, Cluster(torch.device("cpu"))
+        path, alone = self._folder.path if self._folder else None, Cluster(torch.device("cpu"))
         self._run = Run(model, optimizer, Config(), path, self._report, self._log, alone)
         self._tracker: Tracker | None = None
         self._exits: ExitStack | None = None
@@ -203,7 +203,7 @@ class Watch:
             severity="error",
             began=step,
             message=f"In step {step} {what}, so the update was not made and the weights are as they were.",
-            help="Check this batch with trainkit.inspect_batch, and rerun it under torch.autograd.detect_anomaly.",
+            help="Look at the batch with trainkit.inspect_batch, and rerun it under detect_anomaly.",
             where=[*spoiled, *self._line()],
         )
         self._passes.forget()
@@ -271,10 +271,7 @@ def _values(grad: Any) -> Tensor:
 def _norm(grads: list[Tensor]) -> Tensor | float:
     if not grads:
         return 0.0
-    with torch.no_grad():
-        return torch.linalg.vector_norm(
-            torch.stack([n.to(grads[0].device) for n in torch._foreach_norm(grads)])
-        )
+    return torch.linalg.vector_norm(torch.stack([n.to(grads[0].device) for n in torch._foreach_norm(grads)]))
 
 
 def _unless_disk_full(write: Callable[..., None], *arguments: Any) -> None:
