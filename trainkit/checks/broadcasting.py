@@ -16,17 +16,18 @@ def check_broadcasting(lab: Lab) -> Results:
         if op.name not in REGRESSING | {"sub", "mul"} or len(op.inputs) < 2 or op not in seen.upstream:
             continue
         first, second = op.inputs[:2]
-        size = _broadcast_size(first.shape, second.shape)
+        shapes = op.input_shapes[:2]
+        size = _broadcast_size(*shapes)
         # The same number of values on each side, and far more than that in the result.
-        if not math.prod(first.shape) == math.prod(second.shape) < size:
+        if not math.prod(shapes[0]) == math.prod(shapes[1]) < size:
             continue
         if op.name in REGRESSING or _is_accident(op, first, second):
             yield Finding(
                 "loss-broadcasts", "warning", lab.stage,
-                f"Shapes {list(first.shape)} and {list(second.shape)} broadcast inside the loss, so every "
+                f"Shapes {list(shapes[0])} and {list(shapes[1])} broadcast inside the loss, so every "
                 "prediction is compared with every sample's target, and the best the model can do is their mean.",
                 [*op.place.where(), *sorted((second if first.learned else first).fields)],
-                evidence={"operation": op.name, "values compared": size, "expected": math.prod(first.shape)},
+                evidence={"operation": op.name, "values compared": size, "expected": math.prod(shapes[0])},
                 help="Give both the same shape, with squeeze(-1) on the output or unsqueeze(-1) on the target.",
             )  # fmt: skip
             return

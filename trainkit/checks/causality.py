@@ -36,12 +36,7 @@ def check_causality(lab: Lab) -> Results:
         return
     base = few_rows(lab)
     task = next(_tasks(base), None) if base.error is None else None
-    # A variational autoencoder is meant to read the whole sequence, through its noisy bottleneck.
-    if (
-        task is None
-        or base.main is None
-        or any(op.name.startswith(("randn", "normal")) for op in base.upstream)
-    ):
+    if task is None or base.main is None or _is_autoencoder(base, task):
         return
     term, rows = base.main, len(batches.tensors(base.batch.data)[task.field])
     counted = _by_position(term.counted, task, rows).any(-1) if term.has_labels else None
@@ -63,19 +58,22 @@ def check_causality(lab: Lab) -> Results:
 
     answer = at + task.shift
     if not notices(slice(answer, answer + 1)):
-        if (
-            task.shift == 2
-            and term.has_labels
-            and len(base.terms) == 1
-            and not notices(slice(at + 1, at + 2))
-        ):
+        if task.shift == 2 and len(base.terms) == 1 and not notices(slice(at + 1, at + 2)):
             yield _shifted_twice(lab, term, task)
         else:
             yield Note("no position sees its future")
     elif task.shift:
         yield _sees_future(lab, base, task, at)
-    elif term.has_labels and not notices(slice(answer + 1, None)) and notices(slice(0, answer)):
+    elif not notices(slice(answer + 1, None)) and notices(slice(0, answer)):
         yield _not_shifted(lab, term, task)  # causal, so it is no autoencoder
+
+
+def _is_autoencoder(seen: Observation, task: _Task) -> bool:
+    """Its encoder is meant to read the whole sequence, beside a decoder that reads one item less."""
+    readers = [op for op in seen.layers if any(task.field in s.fields and not s.learned for s in op.inputs)]
+    return len({op.input_shapes[0] for op in readers}) > 1 or any(
+        op.name.startswith(("randn", "normal")) for op in seen.upstream
+    )
 
 
 def _tasks(seen: Observation) -> Iterator[_Task]:
@@ -83,7 +81,7 @@ def _tasks(seen: Observation) -> Iterator[_Task]:
     term, fields = seen.main, batches.tensors(seen.batch.data)
     if term is None:
         return
-    for shift in _SHIFTS:
+    for shift in _SHIFTS if term.has_labels else _SHIFTS[:1]:
         for name in sorted(term.predictor.fields & fields.keys()):
             field = fields[name].cpu()
             if (

@@ -15,7 +15,7 @@ _SCALE = {"unscaled-input", "extreme-sample"}
 _NO_SIGNAL = {"constant-input", "constant-target", "conflicting-labels"}
 _LOSS = {
     "activation-twice", "activation-on-logits", "not-log-probabilities", "not-probabilities", "wrong-class-axis",
-    "loss-arguments-swapped", "targets-not-probabilities", "target-out-of-reach", "loss-broadcasts", "loss-maximised",
+    "loss-arguments-swapped", "targets-not-probabilities", "target-out-of-reach", "loss-broadcasts", "loss-maximised", "loss-term-detached",
 }  # fmt: skip
 _TOO_LARGE = _SCALE | {"signal-explodes", "first-loss-too-high"}
 _BLOCKED = {
@@ -86,6 +86,6 @@ def explain_away(findings: Sequence[Finding]) -> tuple[list[Finding], dict[str, 
     final = {id(cause): replace(cause, severity="error") if id(cause) in fatal else cause for cause in causes}
     explained: dict[str, list[Finding]] = {}
     for finding, cause in zip(findings, causes, strict=True):
-        if cause.stage != finding.stage and finding.severity != "info":
+        if cause.stage != finding.stage and (finding.severity != "info" or finding.code == "cannot-overfit"):
             explained.setdefault(finding.stage, []).append(final[id(cause)])
     return [final[id(finding)] for finding in findings if id(finding) in final], explained

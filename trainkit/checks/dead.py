@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
-import torch
 from torch import nn
 
 from trainkit.checks.budget import OutOfTime
@@ -25,7 +24,7 @@ def check_units(lab: Lab) -> Results:
     with suppress(OutOfTime):
         for batch in fresh(lab.probes):
             size = lab.sampler.size(batch)
-            with lab.budget.spend("forward", size, essential=not samples), torch.no_grad(), counter:
+            with lab.budget.spend("forward", size, essential=not samples), counter:
                 lab.step.forward(batch)
             if (samples := samples + size) >= _ENOUGH:
                 break

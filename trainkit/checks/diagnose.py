@@ -34,7 +34,10 @@ def diagnose(lab: Lab) -> Iterator[Finding]:
             raise OutOfTime
         return result
 
+    lab.reset()
+    size = _weight_norm(lab)
     yours = trial()
+    shrunk = _weight_norm(lab) < 0.9 * size
     if yours.progress >= _FAILS:
         lab.learns = True
         return
@@ -43,19 +46,19 @@ def diagnose(lab: Lab) -> Iterator[Finding]:
         window = next(w for w in windows if any(b.number == lab.scratch.batch.number for b in w))
         yield replace(lab.failure(window, yours.error, lambda: None), severity="warning")
         return
+    if not goal.known and yours.error is None and min(goal.initial, *yours.losses) <= 0:
+        return  # a loss of either sign, such as a policy's, gives no scale to judge by
     fell = (goal.initial - yours.final) / (goal.initial - goal.floor)
     if yours.verdict != "inconclusive":
         lab.learns = lab.learns and None if fell > 0.1 and not goal.known else False
-        yield from _too_much(lab, yours, trial) or _too_little(lab, yours, trial, fell)
+        yield from _too_much(lab, yours, trial, shrunk) or _too_little(lab, yours, trial, fell)
 
 
-def _too_much(lab: Lab, yours: Fit, trial: Any) -> list[Finding]:
+def _too_much(lab: Lab, yours: Fit, trial: Any, shrunk: bool) -> list[Finding]:
     rate = lab.rates.peak
     decay = max(group.get("weight_decay") or 0 for group in lab.step.optimizer.param_groups)
-    if decay and yours.verdict != "diverges" and (better := trial(weight_decay=0.0)).verdict == "fits":
-        # A run on the edge of stability may swing either way at any small change.
-        if trial(weight_decay=decay / 2).verdict != "fits" or decay * rate > 1e-2:
-            return [
+    if decay and shrunk and (better := trial(weight_decay=0.0)).verdict == "fits":
+        return [
                 Finding(
                     "weight-decay-too-high", "warning", lab.stage,
                     f"The weight decay of {decay:.3g} is too large and drives the weights to zero: the model "
@@ -111,6 +114,10 @@ def _already_fits(lab: Lab, goal: Goal) -> bool:
     term = lab.first.main
     found = bounds([term]) if term else None
     return term is not None and found is not None and term.mean - found[0] < 0.8 * (found[1] - found[0])
+
+
+def _weight_norm(lab: Lab) -> float:
+    return math.hypot(*(p.detach().norm().item() for p in lab.step.optimized if p.ndim > 1))
 
 
 def _was_falling(result: Fit) -> bool:

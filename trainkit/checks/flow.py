@@ -18,7 +18,8 @@ from trainkit.findings import Finding, Severity
 from trainkit.step import NonFiniteError
 
 _STEPS = 8  # layers behind a zero-initialised gate get their first gradient only after a few updates
-_BRANCHES = {"item", "tolist", "bool", "int", "index", "nonzero", "unique", "topk", "argmax"}
+_BRANCHES = {"item", "tolist", "bool", "int", "index"}
+_ROUTES = _BRANCHES | {"nonzero", "where", "unique", "topk", "argmax"}
 
 
 def check_flow(lab: Lab) -> Results:
@@ -155,24 +156,25 @@ def _always_zero(lab: Lab, parameters: list[Tensor], best: dict[Tensor, Gradient
 
 def _by_severity(lab: Lab, parameters: list[Tensor]) -> dict[Severity, list[Tensor]]:
     """Idle parameters are as designed among experts or heads that the data picks, and in a library's model."""
-    idle, groups = set(parameters), {}  # type: set[Tensor], dict[Severity, list[Tensor]]
+    ops = [op for op in lab.first.ops if op.fields]
     varies = len({frozenset(p for p in seen.uses if p in lab.names) for seen in lab.observations}) > 1
-    branches = varies or any(op.name in _BRANCHES and op.fields for op in lab.first.ops)
-    excused: set[Tensor] = set()
+    if varies or any(op.name in _BRANCHES and not op.learned and op.place.module is not None for op in ops):
+        return {"info": parameters} if parameters else {}
+    routed = any(op.name in _ROUTES and op.place.module is not None for op in ops)
+    choices = (nn.ModuleDict, nn.ModuleList) if routed else nn.ModuleDict
+    idle, excused = set(parameters), set[Tensor]()
     for module in lab.model.modules():
-        if is_from_library(module):
-            excused.update(module.parameters())
-        elif varies or (
-            isinstance(module, nn.ModuleDict) or (isinstance(module, nn.ModuleList) and branches)
+        if _is_from_library(module) or (
+            isinstance(module, choices) and not idle.issuperset(module.parameters())
         ):
-            if not idle.issuperset(module.parameters()):
-                excused.update(module.parameters())
+            excused.update(module.parameters())
+    groups: dict[Severity, list[Tensor]] = {}
     for parameter in parameters:
         groups.setdefault("info" if parameter in excused else "warning", []).append(parameter)
     return groups
 
 
-def is_from_library(module: nn.Module) -> bool:
+def _is_from_library(module: nn.Module) -> bool:
     package = type(module).__module__.partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     return package not in ("torch", "trainkit") and file.startswith(sysconfig.get_path("purelib"))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -26,7 +27,7 @@ from trainkit.state.snapshot import Snapshot
 from trainkit.step import Step
 
 LONGEST_WARM_UP = 30  # experiments hurry through a longer one
-_BATCHES = 8
+_BATCHES, _SAMPLES = 8, 32  # the least that are sampled
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Lab:
         self.initial = {parameter: fingerprint(parameter) for parameter in step.parameters}
         self.scratch = copy.copy(step)  # the same step, but experiments set its learning rate themselves
         self.scratch.scheduler = None
+        self.warnings: list[warnings.WarningMessage] = []  # those of real steps, not of experiments
         self.blocker: str | None = None  # why no check can run the step
         self.learns: bool | None = None  # the overfit sweep's verdict, which confirms or clears suspects
 
@@ -71,7 +73,7 @@ class Lab:
     @cached_property
     def sampled(self) -> tuple[list[Batch], Batch | None]:
         """Batches from across the epoch, and its short last batch."""
-        return self.sampler.spread(_BATCHES)
+        return self.sampler.spread(max(_BATCHES, _SAMPLES // (self.train.batch_size or _SAMPLES)))
 
     @cached_property
     def tried(self) -> list[Observation]:
@@ -86,7 +88,8 @@ class Lab:
                     > self.config.checks.budget / 100
                 ):
                     break
-                found.append(self.observe(batch, essential=not found))
+                with self.listening():
+                    found.append(self.observe(batch, essential=not found))
         return found
 
     @property
@@ -126,6 +129,13 @@ class Lab:
         self.reset()
         return rates
 
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield
+        self.warnings += caught
+
     def owners(self, parameters: Iterable[Tensor]) -> list[nn.Module]:
         wanted = set(parameters)
         return [m for m in self.model.modules() if not wanted.isdisjoint(m.parameters(recurse=False))]
@@ -159,14 +169,16 @@ class Lab:
         The learning rate is `factor` times the schedule's peak, so that neither warm-up nor decay hides
         what the model can do. `settings` override the optimizer's.
         """
-        rates, step = self.rates, self.scratch
+        peaks, ramp = self.rates.peaks, min(self.rates.warm_up, LONGEST_WARM_UP) + 1
         self.reset()
-        ramp = min(rates.warm_up, LONGEST_WARM_UP) + 1
-        for number, window in enumerate(itertools.cycle(windows), 1):
-            for group, peak in zip(step.optimizer.param_groups, rates.peaks, strict=False):
+
+        def take(number: int, window: Sequence[Batch]) -> float:
+            for group, peak in zip(self.step.optimizer.param_groups, peaks, strict=False):
                 if number <= ramp:
                     group.update(settings | ({"lr": peak * factor * number / ramp} if peak else {}))
-            yield self.take_step(window, step, essential)
+            return self.take_step(window, self.scratch, essential)
+
+        return itertools.starmap(take, enumerate(itertools.cycle(windows), 1))
 
     def attempt(self, window: Sequence[Batch]) -> Exception | None:
         """A whole step from the starting state. Returns what it raised."""
@@ -188,7 +200,7 @@ class Lab:
             fresh(window),
             source,
             reset or self.reset,
-            **({"validating": True} if validating else {}),
+            validating,
         )
         if found is None:
             found = Finding(

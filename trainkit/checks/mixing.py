@@ -105,7 +105,7 @@ def _located(lab: Lab, variants: list[Batch], output: Op, share: float) -> Findi
             "Move axes with transpose or permute before view or reshape, which keep the memory order.",
         )
         cause = (
-            f"{reshape.name} from {list(reshape.inputs[0].shape)} to {list(reshape.shape)} does not transpose"
+            f"{reshape.name} from {list(reshape.input_shapes[0])} to {list(reshape.shape)} does not transpose"
         )
     else:
         culprit, hint = mixer or output, "Check its dim argument: axis 0 is the batch."
@@ -120,4 +120,4 @@ def _located(lab: Lab, variants: list[Batch], output: Op, share: float) -> Findi
 
 
 def _moves_rows(reshape: Op) -> bool:
-    return bool(reshape.fields) and reshape.inputs[0].shape[:1] != reshape.shape[:1]
+    return bool(reshape.fields) and reshape.input_shapes[0][:1] != reshape.shape[:1]

@@ -64,10 +64,13 @@ def check_overfit(lab: Lab, batch_size: int | None = None, epochs: int = 1, metr
 
 
 def sweep(lab: Lab, batch_size: int, epochs: int, metric: str) -> Iterator[Run]:
-    most_steps = epochs * max(_EPOCHS, _OPERATIONS // (len(lab.first.ops) + 10))
+    affordable = _OPERATIONS // (len(lab.first.ops) + 10)
     traced: dict[int, Observation] = {}
-    alone_breaks = False
-    for batches in _plans(lab, batch_size):
+    alone_breaks, count = False, 0
+    for batches in itertools.chain(_plans(lab, batch_size), [None]):
+        if batches is None and count:
+            return
+        batches = batches or [lab.first.batch]  # the step takes no batch but a real one
         sizes = [lab.sampler.size(batch) for batch in batches]
         if alone_breaks and max(sizes) == 1:  # more samples, one at a time, would only fail again
             continue
@@ -80,10 +83,12 @@ def sweep(lab: Lab, batch_size: int, epochs: int, metric: str) -> Iterator[Run]:
         steps = lab.train_on([[batch] for batch in batches])
         if metric != "loss":
             steps = _measuring(lab, steps, batches, metric, curve)
-        result = fit(steps, goal, len(batches), min(_EPOCHS * epochs, max(2, most_steps // len(batches))))
+        most = _EPOCHS if len(batches) == 1 else min(_EPOCHS, max(affordable, _EPOCHS // 2) // len(batches))
+        result = fit(steps, goal, len(batches), epochs * most)
         if isinstance(result.error, SettingsError):
             raise result.error
         yield Run(sum(sizes), max(sizes), result, result.losses if metric == "loss" else curve)
+        count += 1
         if result.out_of_time:
             raise OutOfTime
         alone_breaks = not _succeeds(result) and (sum(sizes) > 1 or result.verdict == "diverges")
@@ -179,7 +184,9 @@ def _summary(runs: list[Run], out_of_time: bool) -> str:
 
 def _cannot_overfit(lab: Lab, broken: Run, runs: list[Run]) -> Finding:
     """A small model may rightly lack the room for 16 samples, but any model can tell two apart."""
-    hopeless = not any(run.samples > 1 and run.fit.progress >= 0.1 for run in runs)
+    fits = [run.fit for run in runs if run.samples > 1]
+    # A custom loss may be a game between two players, which need not fall. It must still move.
+    hopeless = all(each.progress < 0.1 if each.goal.known else abs(each.progress) < 0.01 for each in fits)
     return Finding(
         "cannot-overfit", "warning" if hopeless else "info", lab.stage,
         f"The model cannot fit {broken.samples} sample{'s' * (broken.samples > 1)}, and neither another learning "

@@ -17,17 +17,17 @@ _STEPS = 6  # a zero-initialised head, gate or adapter has come apart by then
 def check_symmetry(lab: Lab) -> Results:
     held = set(lab.step.optimized)
     lab.reset()
-    layers = [op for op in lab.first.layers if op.name != "embedding" or len(lab.first.layers) > 1]
     weights = {
-        w: None for op in layers for w in op.weights if w in held and w in lab.names and _is_uniform(w)
+        w: None for op in lab.first.layers for w in op.weights if w in held and w in lab.names and _is_uniform(w)
     }
     if not weights:
         return
     zeros = not any(weight.any() for weight in weights)
     list(itertools.islice(lab.train_on([[batch] for batch in lab.probes]), _STEPS))
-    alike = [weight for weight in weights if weight.grad is not None and _is_uniform(weight)]
-    # One such layer alone has a random layer after it, which pulls it apart once a gradient arrives.
-    if alike and len(weights) > 1 and (lab.learns is not True or len(alike) > 1 or alike[0].grad.any()):  # type: ignore[union-attr]
+    grads = {weight: weight.grad.to_dense() for weight in weights if weight.grad is not None}
+    alike = [weight for weight, grad in grads.items() if _is_uniform(weight) and _is_uniform(grad)]
+    # A lone layer with no gradient at all is behind a closed gate, which is not its own fault.
+    if len(alike) > 1 or (alike and (lab.learns is False or grads[alike[0]].any())):
         names = [lab.names[weight].rpartition(".")[0] or lab.names[weight] for weight in alike]
         yield Finding(
             "symmetric-init", "warning", lab.stage,

@@ -43,6 +43,7 @@ class Op:
     place: Place = field(default_factory=Place)
     inputs: list[Op] = field(default_factory=list, repr=False)
     shape: tuple[int, ...] = ()
+    input_shapes: list[tuple[int, ...]] = field(default_factory=list)
     requires_grad: bool = False
     grad_enabled: bool = True
     fields: frozenset[str] = frozenset()  # the batch's fields that flow into it
@@ -124,7 +125,7 @@ class Trace(TorchFunctionMode):
         given = [] if name.endswith(_SHAPE_ONLY) else list(tensors_in((*args, *kwargs.values())))
         inputs = [self.maker(tensor) for tensor in (given[:1] if name in _SECOND_IS_A_PATTERN else given)]
         op = Op(
-            name, self._locator.here(), inputs, grad_enabled=torch.is_grad_enabled(),
+            name, self._locator.here(), inputs, input_shapes=list(map(_shape, given)), grad_enabled=torch.is_grad_enabled(),
             fields=frozenset().union(*(source.fields for source in inputs)),
             learned=any(source.learned for source in inputs),
             settings={k: v for k, v in (*enumerate(args), *kwargs.items()) if isinstance(v, int | float | str)},

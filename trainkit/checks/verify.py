@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
@@ -63,10 +62,10 @@ def _backward_and_update(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus,
         yield "backward", "failed", "the loss has no gradient"
         yield cuts.no_gradient_at_all(lab)
         return
+    steps = lab.train_on([window], essential=True)
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            next(lab.train_on([window], essential=True))
+        with lab.listening():
+            next(steps)
         if spoiled := non_finite(lab.model.named_parameters()):
             raise NonFiniteError(f"{spoiled[0]} is not finite after the update")
     except Exception as error:
@@ -74,7 +73,7 @@ def _backward_and_update(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus,
         yield phase, "failed", f"{type(error).__name__}: {error}"
         yield _kept_graph(lab, error, window[0]) or lab.failure(window, error)
         return
-    yield from _python_warnings(lab, caught)
+    yield from _python_warnings(lab)
     trainable = [parameter for parameter in step.parameters if parameter.requires_grad]
     pushed = [parameter for parameter in trainable if parameter.grad is not None]
     yield "backward", "passed", f"{len(pushed)} of {len(trainable)} tensors get gradients"
@@ -152,10 +151,10 @@ def _kept_graph(lab: Lab, error: Exception, batch: Batch) -> Finding | None:
     )  # fmt: skip
 
 
-def _python_warnings(lab: Lab, caught: list[warnings.WarningMessage]) -> Iterator[Finding]:
+def _python_warnings(lab: Lab) -> Iterator[Finding]:
     relevant = {
         str(warning.message): warning
-        for warning in caught
+        for warning in lab.warnings
         if not issubclass(warning.category, DeprecationWarning | PendingDeprecationWarning | ResourceWarning)
     }
     for text, warning in list(relevant.items())[:_MOST_WARNINGS]:

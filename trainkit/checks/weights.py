@@ -80,7 +80,8 @@ def _is_trained(module: nn.Module) -> bool | None:
     edge = max(-low, high) * math.sqrt(fan_in)
     if 1 - 10 / weight.numel() <= edge <= 1.0001:
         return False
-    return True if bias is not None else None
+    # Another scheme may have redrawn the weights and left the bias as it was.
+    return True if bias is not None and bias.abs().max() * math.sqrt(fan_in) > 1.0001 else None
 
 
 def grouped(names: Collection[str], everything: Iterable[str]) -> list[str]:

@@ -39,7 +39,7 @@ def leaked_target(survey: Survey) -> list[Finding]:
                     STAGE,
                     f"The target leaks into the input: {place} is a copy of {survey.target.field}.",
                     where=[name, survey.target.field],
-                    evidence={"correlation": correlation, "threshold": _SAME, "samples": sketch.size},
+                    evidence={"correlation": correlation, "threshold": _SAME, "compared": sketch.size},
                     help="Drop that column. In a forecast, end the window before the target.",
                 )
             ]

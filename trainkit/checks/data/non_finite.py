@@ -54,7 +54,7 @@ class NonFinite:
             f"{name} has {kind} in {subject(source, samples, count)}{effect}.",
             where=[name, *files(source, samples)],
             samples=samples,
-            evidence={"samples": count, "scanned": self._survey.reader.scanned},
+            evidence={"affected": count, "scanned": self._survey.reader.scanned},
             help="" if severity == "info" else hint + or_skip(source, samples),
         )
 

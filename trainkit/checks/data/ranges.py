@@ -42,7 +42,7 @@ class Range:
             f"outside the valid range of {valid}."
         )
         where = [use.field, *files(survey.source, samples)]
-        evidence = {"values": sorted(self._values)[:10], "valid": valid, "samples": count}
+        evidence = {"values": sorted(self._values)[:10], "valid": valid, "affected": count}
         hint = self._advice() + (or_skip(survey.source, samples) if count == len(samples) else "")
         if use.kind == "token":
             return [

@@ -23,7 +23,9 @@ _PERMUTATIONS = 48
 _HINT, _SIGNAL = 4.0, 6.0
 _NEIGHBOURS = 8
 _CODE_WIDTH = 8
-_TIGHT = 0.65  # spread within groups, against one Gaussian cloud's; evenly spread values give 0.69 or more
+# The spread within groups, against that of one Gaussian cloud. Points spread evenly along a line or a ring
+# give 0.69 in two or three groups; a cloud with more dimensions gives more.
+_TIGHT_FEW, _TIGHT_MANY = 0.65, 0.75
 _SIZES_MATCH = 0.15
 _SYMBOLS = 8
 
@@ -55,13 +57,13 @@ def no_signal(survey: Survey) -> list[Finding]:
     for similarity in _similarities(views):
         if (best := max(best, _score(similarity, shuffles))) > _SIGNAL:
             return []
-    evidence = {"best probe's score": best, "threshold": _SIGNAL, "samples": len(targets)}
+    evidence = {"best probe's score": best, "threshold": _SIGNAL, "probed": len(targets)}
     inputs, field = listed(survey.inputs), survey.target.field
-    tightness = 1.0
+    tightness, limit = 1.0, _TIGHT_FEW if counts is None or len(counts) <= 3 else _TIGHT_MANY
     if counts is not None and not _few_symbols(survey):
         tightness = min(_tightness(view, counts, rng) for view in views)
-    if grouped := tightness < _TIGHT:
-        evidence |= {"spread within groups": tightness, "spread threshold": _TIGHT}
+    if grouped := tightness < limit:
+        evidence |= {"spread within groups": tightness, "spread threshold": limit}
         message = (
             f"The labels in {field} do not belong to their inputs: {inputs} falls into clear groups of the "
             "classes' sizes, yet carries no more signal about the labels than about shuffled ones."
