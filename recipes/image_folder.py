@@ -67,9 +67,7 @@ def read_splits(root: Path, size: int) -> tuple[ImageFolder, ImageFolder]:
     train = splits[train_name] if train_name else _list(root)
     source = folders[train_name] if train_name else root
     if not train_name and train and set(folders) <= {*_TRAIN, *_VAL}:
-        raise SettingsError(
-            f"data.root: {root} has splits, but no train/ with one folder of images per class"
-        )
+        raise SettingsError(f"data.root: {root} has splits, but no train/ with one folder of images per class")
     if len(train) < 2:
         has = f"only one class, {next(iter(train))!r}" if train else "no folder with images in it"
         raise SettingsError(f"data.root: {source} has {has}; it needs one folder of images per class")

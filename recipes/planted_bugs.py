@@ -14,9 +14,7 @@ from trainkit.recipes.images import Standardised
 BUGS = ("relu_logits", "detach", "dead_relu", "last_batch", "nan_sample")
 
 
-def plant(
-    bug: str, model: nn.Sequential, train: Standardised, batch_size: int
-) -> Dataset[tuple[Tensor, int]]:
+def plant(bug: str, model: nn.Sequential, train: Standardised, batch_size: int) -> Dataset[tuple[Tensor, int]]:
     """Spoils the model in place, or the dataset. Returns the dataset to train on."""
     match bug:
         case "relu_logits":

@@ -20,9 +20,7 @@ def build(cfg: Config) -> dict[str, Any]:
     try:
         from transformers import AutoModelForCausalLM, AutoTokenizer
     except ImportError:
-        raise SettingsError(
-            "recipe=text needs transformers: install trainkit with its [text] extra"
-        ) from None
+        raise SettingsError("recipe=text needs transformers: install trainkit with its [text] extra") from None
 
     blocks = read_blocks(Path(cfg.data.file), AutoTokenizer.from_pretrained(cfg.model.name), cfg.data.length)
     held_out = min(max(len(blocks) // 20, 1), 256)

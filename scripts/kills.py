@@ -51,9 +51,7 @@ def compare(run: Path, reference: Path) -> int:
     newest, damaged = Checkpoints(run).newest_whole()
     assert newest is not None and not damaged
     ours, theirs = (store.read(folder / "checkpoints" / newest.path.name) for folder in (run, reference))
-    torch.testing.assert_close(
-        *([s["model"], s["optimizer"]["state"]] for s in (ours, theirs)), rtol=0, atol=0
-    )
+    torch.testing.assert_close(*([s["model"], s["optimizer"]["state"]] for s in (ours, theirs)), rtol=0, atol=0)
     losses = [History(folder / "metrics.jsonl")["loss"][: newest.step] for folder in (run, reference)]
     assert losses[0] == losses[1]
     return newest.step
@@ -83,9 +81,7 @@ def main() -> None:
                 flush=True,
             )
         assert start(run, steps, keep="1").wait() == 0
-        print(
-            f"{options.kills} kills, {inside} inside a save: exact up to the end, step {compare(run, reference)}"
-        )
+        print(f"{options.kills} kills, {inside} inside a save: exact up to the end, step {compare(run, reference)}")
 
 
 if __name__ == "__main__":

@@ -69,12 +69,8 @@ def main() -> None:
         losses = History(debug / "metrics.jsonl")["val/loss"]
         state = sum(file.stat().st_size for file in plain.glob("checkpoints/*/*")) / 1e6
         assert losses[-1] < losses[0] and math.isfinite(losses[-1])
-        print(
-            f"\nValidation loss {losses[0]:.3f} at step 7, {losses[-1]:.3f} at step {STEPS}. The resume is exact."
-        )
-        print(
-            f"Preflight adds {debug_peak - plain_peak:.0f} MB to the peak; the training state is {state:.0f} MB."
-        )
+        print(f"\nValidation loss {losses[0]:.3f} at step 7, {losses[-1]:.3f} at step {STEPS}. The resume is exact.")
+        print(f"Preflight adds {debug_peak - plain_peak:.0f} MB to the peak; the training state is {state:.0f} MB.")
 
 
 if __name__ == "__main__":

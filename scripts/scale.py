@@ -38,9 +38,7 @@ class Points(Dataset[Any]):
         return x * torch.nan if self.nan_at in indices else x, x[:, :3].argmax(1)
 
 
-def trainer(
-    kind: Any, data: Points, model: Any = None, batch: int = 32, hook: Any = None, **config: Any
-) -> Any:
+def trainer(kind: Any, data: Points, model: Any = None, batch: int = 32, hook: Any = None, **config: Any) -> Any:
     class Callback:
         def on_step(self, run: Any, metrics: Any) -> None:
             if hook:
@@ -126,9 +124,7 @@ def tensors(count: int) -> str:
 
 def checkpoint(megabytes: int) -> str:
     layers = round(megabytes * MB / 12 / 1000**2)  # weights and Adam's two moments, 4 bytes each
-    model = nn.Sequential(
-        nn.Linear(8, 1000), *(nn.Linear(1000, 1000) for _ in range(layers)), nn.Linear(1000, 3)
-    )
+    model = nn.Sequential(nn.Linear(8, 1000), *(nn.Linear(1000, 1000) for _ in range(layers)), nn.Linear(1000, 3))
     with contextlib.ExitStack() as stack:
         saves = []
 
@@ -136,9 +132,7 @@ def checkpoint(megabytes: int) -> str:
             stack.close()
             saves.append(stack.enter_context(cost()))
 
-        trainer(
-            Trainer, Points(96), model, hook=around_the_save, checkpoint={"every": 2}, run_dir="run"
-        ).fit()
+        trainer(Trainer, Points(96), model, hook=around_the_save, checkpoint={"every": 2}, run_dir="run").fit()
     with cost() as loaded:
         trainer(Trainer, Points(96), model, resume="run", max_steps=3).fit()
     plain, saving = saves[:2]
@@ -181,9 +175,7 @@ def main() -> None:
     chosen = [m for m in MEASUREMENTS if m.__name__ in sys.argv[1:]] or MEASUREMENTS
     for measurement, size in itertools.chain(*([(m, size) for size in MEASUREMENTS[m]] for m in chosen)):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            print(
-                f"{measurement.__name__} {size:>10,}: {pool.apply(measure, (measurement, size))}", flush=True
-            )
+            print(f"{measurement.__name__} {size:>10,}: {pool.apply(measure, (measurement, size))}", flush=True)
 
 
 if __name__ == "__main__":

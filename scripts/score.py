@@ -61,9 +61,7 @@ def main() -> int:
     for seed in options.seeds:
         counts = (named[seed], len(faults)), (early[seed], len(faults)), (alarms[seed], len(correct))
         print(f"{seed:4}  " + "  ".join(f"{f'{count} of {total}':>12}" for count, total in counts))
-    return int(
-        any(alarms.values()) or any(count < len(faults) - scoring.MOST_MISSED for count in named.values())
-    )
+    return int(any(alarms.values()) or any(count < len(faults) - scoring.MOST_MISSED for count in named.values()))
 
 
 if __name__ == "__main__":

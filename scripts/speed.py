@@ -150,9 +150,7 @@ def lightning(job: Job, logs: bool) -> None:
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     quiet = {"enable_checkpointing": False, "enable_model_summary": False, "default_root_dir": job.folder}
-    trainer = lightning.Trainer(
-        max_steps=job.steps, devices=1, logger=logs, enable_progress_bar=logs, **quiet
-    )
+    trainer = lightning.Trainer(max_steps=job.steps, devices=1, logger=logs, enable_progress_bar=logs, **quiet)
     trainer.fit(Module(), job.loader)
 
 
@@ -227,9 +225,7 @@ def measure(contender: Callable[[Job], None], model: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--models", nargs="+", default=["mlp", "cnn"], choices=["mlp", "cnn", "resnet18", "gpt2"]
-    )
+    parser.add_argument("--models", nargs="+", default=["mlp", "cnn"], choices=["mlp", "cnn", "resnet18", "gpt2"])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", nargs="+", default=list(CONTENDERS), choices=list(CONTENDERS))
     parser.add_argument("--profile", choices=list(CONTENDERS))
@@ -249,9 +245,7 @@ def main() -> None:
                 seconds = measure(CONTENDERS[name], model)
                 baselines.append(measure(bare, model))
                 found.append(seconds / statistics.mean(baselines[-2:]))
-        print(
-            f"\n{model} on {DEVICE}, bare {statistics.median(baselines) * 1e3:.2f} ms a step: median (quartiles)"
-        )
+        print(f"\n{model} on {DEVICE}, bare {statistics.median(baselines) * 1e3:.2f} ms a step: median (quartiles)")
         for name, found in ratios.items():
             low, median, high = statistics.quantiles(found, method="inclusive")
             print(f"  {name:<26}{median:.3f}  ({low:.3f} to {high:.3f})", flush=True)

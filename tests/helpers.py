@@ -61,9 +61,7 @@ def assert_identical(left, right):
 def assert_same_run(left, right):
     """Weights, optimizer state and every logged loss, bit for bit."""
     assert_identical(weights(left), weights(right))
-    states = [
-        store.read(Checkpoints(Path(run)).all()[-1].path)["optimizer"]["state"] for run in (left, right)
-    ]
+    states = [store.read(Checkpoints(Path(run)).all()[-1].path)["optimizer"]["state"] for run in (left, right)]
     assert_identical(*states)
     logs = [[(r["step"], r["loss"], r["lr"]) for r in lines(run, "metrics.jsonl")] for run in (left, right)]
     assert logs[0] == logs[1]

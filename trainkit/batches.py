@@ -76,9 +76,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 def clone(batch: Any) -> Any:
     """A copy that a step may change in place."""
-    return map_leaves(
-        lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else copy.copy(leaf), batch
-    )
+    return map_leaves(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else copy.copy(leaf), batch)
 
 
 def row_count(batch: Any) -> int:
@@ -92,9 +90,7 @@ def take_rows(batch: Any, rows: Sequence[int], count: int | None = None) -> Any:
 
     def take(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return (
-                leaf[list(rows)] if leaf.ndim and len(leaf) == count and not leaf.is_sparse else leaf.clone()
-            )
+            return leaf[list(rows)] if leaf.ndim and len(leaf) == count and not leaf.is_sparse else leaf.clone()
         if isinstance(leaf, list | tuple) and len(leaf) == count:
             return type(leaf)(leaf[row] for row in rows)
         return leaf
@@ -133,9 +129,7 @@ def describe(value: Any) -> str:
     numbers = value.detach() if value.is_floating_point() else value.detach().long()
     finite = numbers[numbers.isfinite()]
     if finite.numel():
-        low, high = (
-            f"{end.item():.3g}" if end.is_floating_point() else end.item() for end in finite.aminmax()
-        )
+        low, high = (f"{end.item():.3g}" if end.is_floating_point() else end.item() for end in finite.aminmax())
         text += f" from {low} to {high}"
     counts = {"NaN": int(numbers.isnan().sum()), "inf": int(numbers.isinf().sum())}
     return text + "".join(f", {count} {name}" for name, count in counts.items() if count)

@@ -51,9 +51,7 @@ class Config:
 
     recipe: str | None = _setting(None, "a built-in recipe's name, or the path of a Python file")
     run_dir: str | None = _setting(None, "where the run is written; null makes a new folder in runs/")
-    seed: int | None = _setting(
-        None, "null is 0 on the command line, torch's initial seed in Python", least=0
-    )
+    seed: int | None = _setting(None, "null is 0 on the command line, torch's initial seed in Python", least=0)
     max_steps: int | None = _setting(None, "stop after this many updates", least=1)
     epochs: int | None = _setting(None, "stop after this many epochs; one if neither limit is set", least=1)
     accumulate: int = _setting(1, "batches per update, on each rank", least=1)
@@ -62,9 +60,7 @@ class Config:
     compile: bool = _setting(False, "train through torch.compile")
     deterministic: bool = _setting(False, "use only deterministic kernels")
     verbose: int = _setting(1, "0 or false: warnings only; 1 or true: progress; 2: detail", least=0)
-    debug: Literal[False, True, "only"] = _setting(
-        False, "true: preflight, then train; only: preflight alone"
-    )
+    debug: Literal[False, True, "only"] = _setting(False, "true: preflight, then train; only: preflight alone")
     validate_every: int | None = _setting(None, "steps between validations; null is every epoch", least=1)
     val_batches: int | None = _setting(None, "validate on at most this many batches", least=1)
     log_every: int = _setting(20, "steps between TensorBoard points; metrics.jsonl has every step", least=1)

@@ -35,9 +35,7 @@ class SyncedObjective(nn.Module):
         self._sparse = [
             module.weight
             for module in model.modules()
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag)
-            and module.sparse
-            and module.weight.requires_grad
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad
         ]
 
     def wrap(self) -> DistributedDataParallel:
@@ -50,16 +48,12 @@ class SyncedObjective(nn.Module):
         for weight in self._sparse:  # DDP needs a sparse gradient from every rank, even an empty one
             if weight.grad is None:
                 rows = torch.empty(1, 0, dtype=torch.long, device=weight.device)
-                weight.grad = torch.sparse_coo_tensor(
-                    rows, weight.new_empty(0, weight.shape[1]), weight.shape
-                )
+                weight.grad = torch.sparse_coo_tensor(rows, weight.new_empty(0, weight.shape[1]), weight.shape)
         if model is None:
             return Outcome(self.anchor * 0, {})
         loss, metrics, *_ = self.objective(model, data)
         # Only the loss may lead DDP to parameters: one that a metric alone uses gets no gradient.
-        metrics = {
-            name: value.detach() if isinstance(value, Tensor) else value for name, value in metrics.items()
-        }
+        metrics = {name: value.detach() if isinstance(value, Tensor) else value for name, value in metrics.items()}
         return Outcome(loss + self.anchor * 0 if loss.requires_grad else loss, metrics)
 
     @staticmethod

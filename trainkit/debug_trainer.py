@@ -33,9 +33,7 @@ class DebugTrainer(Trainer):
         with session.opened(write=self.config.run_dir is not None):
             # One rank checks and all get its verdict.
             report = session.cluster.on_main(
-                lambda: run_preflight(
-                    session.step, session.train, session.val, self.config, session.planned_steps()
-                )
+                lambda: run_preflight(session.step, session.train, session.val, self.config, session.planned_steps())
             )
             self._report, self._report_written = report, False
             if session.cluster.is_main:
@@ -60,12 +58,7 @@ class DebugTrainer(Trainer):
 
     def _write_report(self) -> None:
         session = self._session
-        if (
-            self._report is None
-            or self._report_written
-            or session.folder is None
-            or not session.cluster.is_main
-        ):
+        if self._report is None or self._report_written or session.folder is None or not session.cluster.is_main:
             return
         self._report_written = True
         for finding in self._report.findings:

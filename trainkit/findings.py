@@ -67,7 +67,8 @@ class Report:
     def __repr__(self) -> str:
         """Short, and the worst first, since a failed `assert report.ok` shows only its ends."""
         worst = [f for severity in ("error", "warning") for f in self.findings if f.severity == severity]
-        return f"<Report: {'; '.join(map(str, worst)) or 'nothing wrong'}>"
+        undecided = [f"{s.name} {s.status}" for s in self.stages if s.status in ("inconclusive", "skipped")]
+        return f"<Report: {'; '.join(map(str, worst or undecided)) or 'nothing wrong'}>"
 
 
 class SettingsError(ValueError):

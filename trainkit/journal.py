@@ -61,7 +61,5 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    is_plain = (
-        math.isfinite(value) if isinstance(value, float) else isinstance(value, bool | int | str | None)
-    )
+    is_plain = math.isfinite(value) if isinstance(value, float) else isinstance(value, bool | int | str | None)
     return value if is_plain else str(value)

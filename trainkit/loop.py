@@ -24,9 +24,7 @@ from trainkit.step import Measured
 
 
 class Loop:
-    def __init__(
-        self, session: Session, guard: Guard, signals: StopSignals, callbacks: Sequence[Any]
-    ) -> None:
+    def __init__(self, session: Session, guard: Guard, signals: StopSignals, callbacks: Sequence[Any]) -> None:
         assert session.folder is not None
         self.session, self.guard, self.signals = session, guard, signals
         self.config, self.cluster, self.step = session.config, session.cluster, session.step
@@ -164,9 +162,7 @@ class Loop:
             session.tracker.amend(metrics, step)
         logger.info("epoch %d  step %d  %s", self.view.epoch, step, format_metrics(metrics))
         if scheduled and isinstance(self.step.scheduler, ReduceLROnPlateau):
-            self.step.scheduler.step(
-                metrics["val/loss" if self.step.scheduler.mode == "min" else "val/accuracy"]
-            )
+            self.step.scheduler.step(metrics["val/loss" if self.step.scheduler.mode == "min" else "val/accuracy"])
         self.call("on_validation", metrics)
 
     def call(self, hook: str, *arguments: Row) -> None:
@@ -176,9 +172,7 @@ class Loop:
 
     def stop_if_fatal(self, fatal: int) -> None:
         if fatal:
-            raise TrainingFailure(
-                f for found in self.cluster.gather(self.session.journal.fatal) for f in found
-            )
+            raise TrainingFailure(f for found in self.cluster.gather(self.session.journal.fatal) for f in found)
 
     def out_of_data(self, epoch: int) -> None:
         if (step := self.progress.step) == 0:

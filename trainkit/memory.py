@@ -93,9 +93,7 @@ def device_memory() -> tuple[DeviceMemory, ...]:
     devices = []
     for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
         stats = torch.cuda.memory_stats_as_nested_dict(index)
-        allocated, reserved = (
-            stats.get(f"{kind}_bytes", {}).get("all", {}) for kind in ("allocated", "reserved")
-        )
+        allocated, reserved = (stats.get(f"{kind}_bytes", {}).get("all", {}) for kind in ("allocated", "reserved"))
         total = torch.cuda.get_device_properties(index).total_memory
         now, cached, peak = allocated.get("current", 0), reserved.get("current", 0), allocated.get("peak", 0)
         devices.append(DeviceMemory(f"cuda:{index}", now, cached, peak, total))

@@ -56,11 +56,7 @@ class Objective:
                 return _outcome(self.step_fn(model, data), "step_fn")
             parts = batches.named_parts(data)
             result = (
-                model(**parts)
-                if parts is not None
-                else model(*data)
-                if isinstance(data, list | tuple)
-                else model(data)
+                model(**parts) if parts is not None else model(*data) if isinstance(data, list | tuple) else model(data)
             )
         logits = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
         return _outcome(result, "the model, with no loss_fn or step_fn,", logits, (parts or {}).get("labels"))
@@ -85,9 +81,7 @@ class Objective:
         return ((scores.argmax(1) == target) & counted).sum(), counted.sum()
 
     def _binary_threshold(self) -> float | None:
-        if self.loss_fn is F.binary_cross_entropy_with_logits or isinstance(
-            self.loss_fn, nn.BCEWithLogitsLoss
-        ):
+        if self.loss_fn is F.binary_cross_entropy_with_logits or isinstance(self.loss_fn, nn.BCEWithLogitsLoss):
             return 0.0
         return 0.5 if self.loss_fn is F.binary_cross_entropy or isinstance(self.loss_fn, nn.BCELoss) else None
 
@@ -104,9 +98,7 @@ def _outcome(result: Any, source: str, output: Any = None, target: Any = None) -
     if not isinstance(result, Tensor):
         if isinstance(result, Mapping):
             loss = result.get("loss")
-            metrics = {
-                str(name): value for name, value in result.items() if name != "loss" and _is_scalar(value)
-            }
+            metrics = {str(name): value for name, value in result.items() if name != "loss" and _is_scalar(value)}
         else:
             loss = result[0] if isinstance(result, tuple) and result else getattr(result, "loss", None)
     if not isinstance(loss, Tensor):
@@ -115,9 +107,7 @@ def _outcome(result: Any, source: str, output: Any = None, target: Any = None) -
         )
     if loss.ndim:
         if loss.numel() != 1:
-            raise ValueError(
-                f"{source} must return one number as the loss, not a tensor of shape {list(loss.shape)}"
-            )
+            raise ValueError(f"{source} must return one number as the loss, not a tensor of shape {list(loss.shape)}")
         loss = loss.reshape(())
     return Outcome(loss, metrics, output, target)
 

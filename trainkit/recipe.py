@@ -71,9 +71,7 @@ def find(name: str) -> Recipe:
     if source.suffix == ".py" and source.is_file():
         beside = (source.with_suffix(suffix) for suffix in (".yaml", ".yml"))
         return Recipe(str(source), source, next((file for file in beside if file.is_file()), None))
-    neighbours = [
-        str(Path(name).with_name(file.name)) for file in source.parent.glob("*.py") if Path(name).name
-    ]
+    neighbours = [str(Path(name).with_name(file.name)) for file in source.parent.glob("*.py") if Path(name).name]
     if source.suffix == ".py":
         hint = nearest(name, neighbours) if neighbours else "give its path as recipe=FILE"
         raise SettingsError(f"the recipe {name} does not exist; {hint}")

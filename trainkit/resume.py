@@ -36,9 +36,7 @@ def choose(folder: Path, config: Config) -> Choice | None:
     if found is not None:
         return Choice(found.path, tuple(damaged))
     if steps := sorted({checkpoint.step for checkpoint in checkpoints.all()}):
-        raise SettingsError(
-            f"resume_step={config.resume_step} is before every checkpoint; {folder} has steps {steps}"
-        )
+        raise SettingsError(f"resume_step={config.resume_step} is before every checkpoint; {folder} has steps {steps}")
     if (folder / WEIGHTS).exists():
         raise SettingsError(f"{folder} holds a finished run but no checkpoint to resume from")
     return None
@@ -113,8 +111,7 @@ def obstacles(state: TrainingState, source: Source) -> dict[str, str]:
     roots.pop("sampler", None)  # its generator is reseeded, and `order_matches` tests the rest
     roots = {name: root for name, root in roots.items() if name == "model" or not hasattr(root, "state_dict")}
     found = {
-        path: f"{path} is a generator of its own, which no checkpoint holds"
-        for path in objects.own_generators(roots)
+        path: f"{path} is a generator of its own, which no checkpoint holds" for path in objects.own_generators(roots)
     }
     if not isinstance(source, IndexedSource) and getattr(source.loader, "persistent_workers", False):
         found["train_loader"] = "a stream's persistent workers carry their random state from epoch to epoch"
@@ -136,26 +133,19 @@ def _differences(
     if not isinstance(source, IndexedSource):
         return
     if "batch size" in changed and before["batch size"] and now["batch size"]:
-        state.progress.position = Position(
-            position.epoch, position.batch * before["batch size"] // now["batch size"]
-        )
+        state.progress.position = Position(position.epoch, position.batch * before["batch size"] // now["batch size"])
     elif not {"dataset length", "seed"} & set(changed) and not source.order_matches(position):
         yield (
             "warning",
-            "the sampler's order depends on more than the seed and the epoch, "
-            "so this epoch may repeat or miss samples",
+            "the sampler's order depends on more than the seed and the epoch, so this epoch may repeat or miss samples",
         )
 
 
 def _overrides(keys: list[str], hyperparameters: list[str], values: dict[str, Any], step: int) -> Finding:
     parts = [f"{key}={values[key]}" for key in keys]
-    message = (
-        f"From step {step + 1} the run uses {', '.join(parts) or 'the new ' + ', '.join(hyperparameters)}."
-    )
+    message = f"From step {step + 1} the run uses {', '.join(parts) or 'the new ' + ', '.join(hyperparameters)}."
     if any(key.startswith("model.") for key in keys):
-        message += (
-            " The weights come from the checkpoint, so a setting that only initialises them has no effect."
-        )
+        message += " The weights come from the checkpoint, so a setting that only initialises them has no effect."
     return Finding(
         "settings-changed",
         "info",

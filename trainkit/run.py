@@ -80,9 +80,7 @@ def _configure(arguments: Sequence[str]) -> tuple[recipe.Recipe, Config]:
         settings.resolve(given)  # `recipe` may be there, mistyped
         if earlier is not None:
             raise SettingsError(f"{earlier} was trained from Python; go on there, or name a recipe=FILE.py")
-        raise SettingsError(
-            f"name a recipe: recipe={' or recipe='.join(recipe.built_in())} or recipe=FILE.py"
-        )
+        raise SettingsError(f"name a recipe: recipe={' or recipe='.join(recipe.built_in())} or recipe=FILE.py")
     found = recipe.find(name)
     config = settings.resolve(given, saved=saved, recipe=found.defaults())
     config.recipe, config.seed = found.name, config.seed or 0

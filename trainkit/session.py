@@ -115,11 +115,7 @@ class Session:
         """However training ends, the run's status and its report say so."""
         assert self.folder is not None
         try:
-            with (
-                status.recorded(self.folder.path, self.state.progress.step)
-                if self.cluster.is_main
-                else nullcontext()
-            ):
+            with status.recorded(self.folder.path, self.state.progress.step) if self.cluster.is_main else nullcontext():
                 yield
         except (Interrupted, KeyboardInterrupt):  # the scheduler's kill may be seconds away
             raise
@@ -196,9 +192,7 @@ class Session:
             if choice is None:
                 logger.warning("%s has no checkpoint yet, so the run starts from step 0.", folder)
             elif not all(self.cluster.gather(choice.path.exists())):
-                raise SettingsError(
-                    f"not every rank can read {choice.path}; resuming needs a shared file system"
-                )
+                raise SettingsError(f"not every rank can read {choice.path}; resuming needs a shared file system")
             else:
                 self._branch, self._notes = resume.load(choice, self.state, self.train, self.config)
                 self.origin = choice.path
@@ -238,9 +232,7 @@ class Session:
         return path
 
 
-def prepare_model(
-    model: Any, optimizer: Any, others: Sequence[Any], device: torch.device
-) -> tuple[nn.Module, Any]:
+def prepare_model(model: Any, optimizer: Any, others: Sequence[Any], device: torch.device) -> tuple[nn.Module, Any]:
     """The user's own module, on the device and in training mode, and their compiled wrapper if any."""
     if not isinstance(model, nn.Module):
         raise SettingsError(f"model must be an nn.Module, not {type(model).__name__}")

@@ -193,9 +193,7 @@ class Step:
         if not gradients:
             return 0.0
         if dtype is not None:
-            return math.hypot(
-                *(torch.linalg.vector_norm(g.cpu().abs(), dtype=dtype).item() for g in gradients)
-            )
+            return math.hypot(*(torch.linalg.vector_norm(g.cpu().abs(), dtype=dtype).item() for g in gradients))
         return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
 
 
@@ -203,7 +201,4 @@ def to_floats(values: Sequence[Any]) -> list[float]:
     """Numbers and one-element tensors as floats, with one transfer from the accelerator."""
     remote = [v.detach().float() for v in values if isinstance(v, Tensor) and not v.is_cpu]
     fetched = iter(torch.stack(remote).tolist() if remote else ())
-    return [
-        (float(v.item()) if v.is_cpu else next(fetched)) if isinstance(v, Tensor) else float(v)
-        for v in values
-    ]
+    return [(float(v.item()) if v.is_cpu else next(fetched)) if isinstance(v, Tensor) else float(v) for v in values]

@@ -67,9 +67,7 @@ class Tracker:
         try:
             line = _encode(row)
         except ValueError:  # JSON has no NaN, which a user's own metric may be
-            line = _encode(
-                {name: value if math.isfinite(value or 0) else None for name, value in row.items()}
-            )
+            line = _encode({name: value if math.isfinite(value or 0) else None for name, value in row.items()})
         self._last_length = self._file.write(f"{line}\n".encode())
         self.recent.append(row)
 

@@ -55,9 +55,7 @@ class Trainer:
         if isinstance(scheduler, ReduceLROnPlateau) and val_loader is None:
             raise SettingsError("ReduceLROnPlateau follows the validation loss, so it needs a val_loader")
         if config.on_failure == "pdb" and ranks.size > 1:
-            raise SettingsError(
-                "on_failure=pdb needs one process; give it to the replay of the failure instead"
-            )
+            raise SettingsError("on_failure=pdb needs one process; give it to the replay of the failure instead")
         objective = Objective(loss_fn, step_fn, config.precision, ranks.device)
         step = Step(self.model, optimizer, objective, scheduler, config, ranks.device)
         step.compiled = torch.compile(self.model) if config.compile and compiled is None else compiled
@@ -90,11 +88,11 @@ class Trainer:
             raise SettingsError("replay is set: call trainer.replay(path) instead of fit")
         session = self._session
         with session.opened():
+            if self.config.debug and not hasattr(self, "preflight"):
+                logger.warning("debug=true, but a plain Trainer runs no checks: use DebugTrainer for them.")
             with StopSignals() as signals, session.reported(), Guard(session) as guard, session.training():
                 Loop(session, guard, signals, self.callbacks).run()
-            logger.info(
-                "Finished at step %d. The run is in %s", session.state.progress.step, self.config.run_dir
-            )
+            logger.info("Finished at step %d. The run is in %s", session.state.progress.step, self.config.run_dir)
 
     def replay(self, path: str | Path, *, refetch: bool | None = None) -> Replay:
         """Re-runs the failed step of a run, or of one failure's folder, and leaves the trainer as it was."""

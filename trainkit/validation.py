@@ -30,9 +30,7 @@ def evaluate(step: Step, batch: Batch) -> Totals:
     return totals
 
 
-def validate(
-    step: Step, source: Source, most: int | None, measure: Callable[[Batch], Totals]
-) -> dict[str, float]:
+def validate(step: Step, source: Source, most: int | None, measure: Callable[[Batch], Totals]) -> dict[str, float]:
     sums: Counter[str] = Counter()
     weights: Counter[str] = Counter()
     source.cluster.share_buffers(step.model)
@@ -43,9 +41,7 @@ def validate(
                 weights[name] += weight  # type: ignore[assignment]
     shares = source.cluster.gather((sums, weights))
     names = dict.fromkeys(name for _, weights in shares for name, weight in weights.items() if weight)
-    return {
-        f"val/{name}": sum(s[name] for s, _ in shares) / sum(w[name] for _, w in shares) for name in names
-    }
+    return {f"val/{name}": sum(s[name] for s, _ in shares) / sum(w[name] for _, w in shares) for name in names}
 
 
 def _share(source: Source, most: int | None) -> Iterator[Batch]:

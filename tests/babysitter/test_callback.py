@@ -109,10 +109,7 @@ def test_it_does_not_change_the_run(make, steps, config):
     recorded = scalars(watched.run_dir)
     assert all(math.isfinite(value) for values in recorded.values() for value in values.values())
     if make is Awkward:
-        assert (
-            min(recorded["update_to_weight/table.weight"].values()) > 0
-            and "grad_norm/lazy.weight" in recorded
-        )
+        assert min(recorded["update_to_weight/table.weight"].values()) > 0 and "grad_norm/lazy.weight" in recorded
         assert not {"grad_norm/unused.weight", "grad_to_weight/zero", "grad_norm/frozen.bias"} & set(recorded)
 
 
@@ -168,9 +165,7 @@ KILL = After(65, lambda run: run.model[2].bias.fill_(-50))
 
 def written(run_dir):
     records = map(json.loads, (Path(run_dir) / "findings.jsonl").read_text().splitlines())
-    return [
-        (r["code"], r["severity"], r["step"], r["message"]) for r in records if r["stage"] == "babysitter"
-    ]
+    return [(r["code"], r["severity"], r["step"], r["message"]) for r in records if r["stage"] == "babysitter"]
 
 
 @pytest.mark.parametrize("stop", [33, 70, 110])

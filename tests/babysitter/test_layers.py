@@ -96,9 +96,7 @@ def test_an_idle_expert_is_only_worth_knowing():
 
 @pytest.mark.parametrize("count", [24, 32])
 def test_units_that_die(count):
-    finding = only_alarm(
-        train(150, After(60, lambda run: run.model[2].bias[:count].fill_(-50))), "units-died"
-    )
+    finding = only_alarm(train(150, After(60, lambda run: run.model[2].bias[:count].fill_(-50))), "units-died")
     assert finding.where[0] == "2" and 50 < finding.step <= 61 and finding.evidence["dead_share"] >= 0.7
 
 
@@ -121,10 +119,7 @@ def test_units_that_were_never_alive_or_are_masked_have_not_died():
         def forward(self, x):
             return x * (torch.arange(32) < self.kept)
 
-    assert (
-        alarms(train(150, After(60, lambda run: setattr(run.model[2], "kept", 12)), model=mlp(Pruned())))
-        == []
-    )
+    assert alarms(train(150, After(60, lambda run: setattr(run.model[2], "kept", 12)), model=mlp(Pruned()))) == []
 
 
 def test_units_that_fade_without_harm_are_only_worth_knowing():
@@ -148,8 +143,6 @@ class Stateful(nn.Module):
 
 def test_the_extra_forward_pass_leaves_no_trace():
     kill = After(60, lambda run: run.model[-3].bias[:28].fill_(-50))
-    watched, plain = (
-        train(110, kill, model=mlp(Stateful(), nn.Dropout(0.1)), watched=on) for on in (True, False)
-    )
+    watched, plain = (train(110, kill, model=mlp(Stateful(), nn.Dropout(0.1)), watched=on) for on in (True, False))
     only_alarm(watched, "units-died")
     assert same_weights(watched.model, plain.model) and watched.model[2].calls == 110

@@ -141,9 +141,7 @@ def test_a_plateau_without_a_known_cause_is_only_worth_knowing():
 def test_a_converged_loss_with_tiny_gradients_gets_no_finding():
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    assert (
-        train(600, model=model, optimizer=optimizer, train_loader=loader(*blobs(spread=0.05))).findings == []
-    )
+    assert train(600, model=model, optimizer=optimizer, train_loader=loader(*blobs(spread=0.05))).findings == []
 
 
 def scheduled(make, steps=200):
@@ -154,10 +152,7 @@ def scheduled(make, steps=200):
 
 def test_a_rate_that_vanishes_at_once_or_too_soon():
     assert only_alarm(train(150, After(70, set_rate(0.0))), "learning-rate-vanished").step == 71
-    assert (
-        only_alarm(scheduled(lambda o: lr_scheduler.ExponentialLR(o, 0.7)), "learning-rate-vanished").step
-        < 25
-    )
+    assert only_alarm(scheduled(lambda o: lr_scheduler.ExponentialLR(o, 0.7)), "learning-rate-vanished").step < 25
 
 
 def test_schedules_that_end_at_zero():

@@ -90,9 +90,7 @@ class Clock:
 
     def train(self, computing):
         compute = After(range(100), lambda run: setattr(self, "now", self.now + computing))
-        return train(
-            60, compute, train_loader=DataLoader(TensorDataset(*blobs()), 16, collate_fn=self.collate)
-        )
+        return train(60, compute, train_loader=DataLoader(TensorDataset(*blobs()), 16, collate_fn=self.collate))
 
 
 def test_a_loader_that_starves_the_step(monkeypatch):

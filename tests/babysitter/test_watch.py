@@ -85,9 +85,7 @@ def test_it_stops_before_a_non_finite_update(spoil, code):
     model, before = mlp(), mlp()
     loop(model=before, count=6, watching=False)
     with pytest.raises(TrainingFailure) as raised:
-        loop(
-            lambda m, o, loss, n: usual(m, o, spoil(loss) if n == 7 else loss, n), model=model, run_dir="run"
-        )
+        loop(lambda m, o, loss, n: usual(m, o, spoil(loss) if n == 7 else loss, n), model=model, run_dir="run")
     (finding,) = raised.value.findings
     assert (finding.code, finding.step) == (code, 7) and "test_watch.py" in finding.where[-1]
     assert same_weights(model, before) and code in Path("run/report.html").read_text()
@@ -199,9 +197,7 @@ def test_a_missing_step(count):
 def test_the_step_of_another_optimizer():
     model = mlp()
     other = torch.optim.SGD(model.parameters(), lr=0.1)
-    only_info(
-        loop(lambda model, optimizer, loss, n: usual(model, other, loss, n), model=model), "other-optimizer"
-    )
+    only_info(loop(lambda model, optimizer, loss, n: usual(model, other, loss, n), model=model), "other-optimizer")
 
 
 @pytest.mark.parametrize(
@@ -217,9 +213,7 @@ def test_a_step_without_gradients(body):
 
 def test_gradients_that_are_set_by_hand():
     def body(model, optimizer, loss, number):
-        for p, grad in zip(
-            model.parameters(), torch.autograd.grad(loss, list(model.parameters())), strict=True
-        ):
+        for p, grad in zip(model.parameters(), torch.autograd.grad(loss, list(model.parameters())), strict=True):
             p.grad = grad
         optimizer.step()
 
@@ -235,9 +229,7 @@ def test_eval_mode_left_on_after_validation():
 def test_eval_mode_where_it_is_meant_or_makes_no_difference():
     frozen_norm = mlp(nn.BatchNorm1d(32), nn.Dropout(0.1))
     frozen_norm[2].eval()
-    probe = nn.Sequential(
-        mlp(nn.BatchNorm1d(32), nn.Dropout(0.1)).requires_grad_(False), nn.Linear(4, 4)
-    ).eval()
+    probe = nn.Sequential(mlp(nn.BatchNorm1d(32), nn.Dropout(0.1)).requires_grad_(False), nn.Linear(4, 4)).eval()
     assert all(loop(model=model).findings == [] for model in (frozen_norm, probe, mlp().eval()))
 
 
@@ -274,9 +266,7 @@ def test_in_lightning():
             self.adam = torch.optim.Adam(self.parameters(), lr=0.01)
 
         def training_step(self, batch, number):
-            return F.cross_entropy(self.net(batch[0]), batch[1]) * (
-                math.nan if number == self.bad_batch else 1
-            )
+            return F.cross_entropy(self.net(batch[0]), batch[1]) * (math.nan if number == self.bad_batch else 1)
 
         def validation_step(self, batch):
             return F.cross_entropy(self.net(batch[0]), batch[1])
@@ -285,9 +275,7 @@ def test_in_lightning():
             return self.adam
 
     def fit(module, watcher):
-        quiet = dict.fromkeys(
-            ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
-        )
+        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
         trainer = lightning.Trainer(
             accelerator="cpu", max_epochs=2, accumulate_grad_batches=2, gradient_clip_val=1, **quiet
         )

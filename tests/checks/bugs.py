@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from checks.programs import Net, blobs, curve, loader, mlp, pretrained, program, text
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
-
-from checks.programs import Net, blobs, curve, loader, mlp, pretrained, program, text
 
 
 class Bug(NamedTuple):
@@ -271,7 +270,11 @@ def cross_entropy_on_a_single_output(broken):
 
 @bug("loss-arguments-swapped")
 def target_first(broken):
-    return program(ending(outputs=3), binary(3), lambda z, y: (F.binary_cross_entropy_with_logits if broken else F.mse_loss)(y, z))
+    return program(
+        ending(outputs=3),
+        binary(3),
+        lambda z, y: (F.binary_cross_entropy_with_logits if broken else F.mse_loss)(y, z),
+    )
 
 
 @bug("targets-not-probabilities", says="sum to more than 1")

@@ -1,5 +1,7 @@
 """Small parts to build test programs from. A program is the keyword arguments of DebugTrainer."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -41,7 +43,7 @@ def text(length=10, vocabulary=12, count=128):
 
 def mlp(*sizes, activation=nn.ReLU):
     sizes = sizes or (8, 32, 4)
-    layers = [part for a, b in zip(sizes, sizes[1:], strict=False) for part in (nn.Linear(a, b), activation())]
+    layers = [part for a, b in itertools.pairwise(sizes) for part in (nn.Linear(a, b), activation())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -4,7 +4,6 @@ import importlib.util
 import logging
 import sys
 import time
-
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,9 +60,7 @@ class Outcome:
         places = load(self.name).WHERE
         for finding in self.alarms:
             named = [*finding.where, *map(str, finding.samples)]
-            if finding.code == FAULTS[self.name] and (
-                not places or any(p in n for p in places for n in named)
-            ):
+            if finding.code == FAULTS[self.name] and (not places or any(p in n for p in places for n in named)):
                 return "preflight" if finding in self.report.findings else "training"
         return None
 

@@ -4,11 +4,10 @@ import copy
 
 import torch
 import torch.nn.functional as F
+from checks.programs import Net, blobs, curve, loader, mlp, pretrained, program, text
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 from torch.utils.data import DataLoader
-
-from checks.programs import Net, blobs, curve, loader, mlp, pretrained, program, text
 
 ZOO = {}
 
@@ -74,7 +73,11 @@ def sequence_autoencoder():
 @correct
 def autoencoder():
     x = blobs(12)[0].sigmoid()
-    return program(nn.Sequential(mlp(12, 24, 3, 24, 12), nn.Sigmoid()), train_loader=DataLoader(x, 16, True), loss_fn=F.mse_loss)
+    return program(
+        nn.Sequential(mlp(12, 24, 3, 24, 12), nn.Sigmoid()),
+        train_loader=DataLoader(x, 16, True),
+        loss_fn=F.mse_loss,
+    )
 
 
 @correct
@@ -112,7 +115,12 @@ def unet_with_dice_loss():
         return F.binary_cross_entropy_with_logits(logits, mask) + 1 - 2 * (p * mask).sum() / (p + mask).sum()
 
     x = F.interpolate(torch.randn(64, 1, 3, 3), size=8, mode="bilinear")
-    parts = {"down": block(1, 4), "middle": block(4, 8), "up": nn.ConvTranspose2d(8, 4, 2, 2), "merge": block(8, 4)}
+    parts = {
+        "down": block(1, 4),
+        "middle": block(4, 8),
+        "up": nn.ConvTranspose2d(8, 4, 2, 2),
+        "merge": block(8, 4),
+    }
     return program(Net(forward, **parts, out=nn.Conv2d(4, 1, 1)), (x, (x > 0.5).float()), loss)
 
 
@@ -120,7 +128,11 @@ def unet_with_dice_loss():
 def full_batch_graph_network():
     x, y = blobs(count=60)
     links = ((y[:, None] == y) & (torch.rand(60, 60) < 0.3)).float() + torch.eye(60)
-    model = Net(lambda m, x, a: (a @ m.second((a @ m.first(x)).relu())).log_softmax(1), first=nn.Linear(8, 16), second=nn.Linear(16, 4))
+    model = Net(
+        lambda m, x, a: (a @ m.second((a @ m.first(x)).relu())).log_softmax(1),
+        first=nn.Linear(8, 16),
+        second=nn.Linear(16, 4),
+    )
     return program(model, loss_fn=F.nll_loss, train_loader=[(x, links / links.sum(1, keepdim=True), y)])
 
 
@@ -152,7 +164,13 @@ def vision_transformer_with_layer_scale_and_warm_up():
     nn.init.zeros_(model.head.weight)
     optimizer = AdamW(model.parameters(), 1e-2, weight_decay=0.1)
     scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 100, 1))
-    return program(model, blobs(1, 8, 8), nn.CrossEntropyLoss(label_smoothing=0.1), optimizer=optimizer, scheduler=scheduler)
+    return program(
+        model,
+        blobs(1, 8, 8),
+        nn.CrossEntropyLoss(label_smoothing=0.1),
+        optimizer=optimizer,
+        scheduler=scheduler,
+    )
 
 
 @correct
@@ -219,7 +237,11 @@ def moving_average_teacher():
         return -F.cosine_similarity(model.predictor(model.student(batch[0])), target).mean()
 
     student = mlp(8, 32, 8)
-    return program(Net(None, student=student, teacher=copy.deepcopy(student), predictor=mlp(8, 16, 8)), blobs()[:1], step_fn=step)
+    return program(
+        Net(None, student=student, teacher=copy.deepcopy(student), predictor=mlp(8, 16, 8)),
+        blobs()[:1],
+        step_fn=step,
+    )
 
 
 @correct
@@ -312,7 +334,12 @@ def squeeze_and_excitation():
         h = m.norm(m.conv(x)).relu()
         return m.head((h * m.gate(h.mean((2, 3))).sigmoid()[..., None, None]).flatten(1))
 
-    parts = {"conv": nn.Conv2d(1, 8, 3), "norm": nn.BatchNorm2d(8), "gate": mlp(8, 2, 8), "head": nn.Linear(128, 4)}
+    parts = {
+        "conv": nn.Conv2d(1, 8, 3),
+        "norm": nn.BatchNorm2d(8),
+        "gate": mlp(8, 2, 8),
+        "head": nn.Linear(128, 4),
+    }
     return program(Net(forward, **parts), blobs(1, 6, 6))
 
 
@@ -401,4 +428,8 @@ def random_fourier_features():
     def forward(m, x):
         return m.body(torch.cat([m.features(x).sin(), m.features(x).cos()], 1))
 
-    return program(Net(forward, features=nn.Linear(8, 16).requires_grad_(False), body=mlp(32, 32, 1)), curve(), F.mse_loss)
+    return program(
+        Net(forward, features=nn.Linear(8, 16).requires_grad_(False), body=mlp(32, 32, 1)),
+        curve(),
+        F.mse_loss,
+    )

@@ -45,9 +45,7 @@ def test_all_ranks_get_preflights_verdict():
     assert [process.code for process in launch(2, RECIPE, "debug=true", "data.fault=label")] == [3, 3]
 
 
-@pytest.mark.parametrize(
-    ("ranks", "order"), [(2, "distributed"), (3, "shuffle"), (3, "buckets"), (2, "stream")]
-)
+@pytest.mark.parametrize(("ranks", "order"), [(2, "distributed"), (3, "shuffle"), (3, "buckets"), (2, "stream")])
 def test_ranks_match_one_process_that_accumulates(ranks, order):
     program = [RECIPE, "model.norm=false", "optim.kind=sgd", "optim.lr=0.1", f"data.order={order}"]
     succeed(ranks, *program, "run_dir=ranks")
@@ -59,18 +57,14 @@ def test_ranks_match_one_process_that_accumulates(ranks, order):
         assert "rank count changed" in findings("moved")[0]["message"]
         assert toy(*program, "run_dir=alone", f"accumulate={ranks}") == 0
         torch.testing.assert_close(weights("alone"), weights("ranks"))
-        assert lines("alone", "metrics.jsonl")[-1] == pytest.approx(
-            lines("ranks", "metrics.jsonl")[-1], rel=1e-4
-        )
+        assert lines("alone", "metrics.jsonl")[-1] == pytest.approx(lines("ranks", "metrics.jsonl")[-1], rel=1e-4)
     torch.testing.assert_close(weights("moved"), weights("ranks"))
 
 
 class OwnShard(IterableDataset):
     def __iter__(self):
         rank = torch.distributed.get_rank()
-        return (
-            (torch.full((4,), float(index)), 0) for index in (range(19), range(19, 21), range(21, 23))[rank]
-        )
+        return ((torch.full((4,), float(index)), 0) for index in (range(19), range(19, 21), range(21, 23))[rank])
 
 
 def samples_seen(kind):

@@ -101,9 +101,7 @@ def test_a_settings_file_lies_under_the_arguments(encoding):
     ]
 
 
-@given(
-    st.text(), st.floats(allow_nan=False, allow_infinity=False) | st.integers(-(10**15), 10**15) | st.none()
-)
+@given(st.text(), st.floats(allow_nan=False, allow_infinity=False) | st.integers(-(10**15), 10**15) | st.none())
 def test_saved_settings_read_back_unchanged(tmp_path, text, number):
     config = settings.from_python({"data": {"text": text, "number": number, "both": [text, number]}})
     (tmp_path / "config.yaml").write_text(settings.to_yaml(config), encoding="utf-8")

@@ -79,9 +79,7 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(name, damage):
     content = path.read_bytes()
     path.unlink()
     if damage != "delete":
-        path.write_bytes(
-            content[:-9] + (bytes([content[-9] ^ 1]) + content[-8:] if damage == "flip" else b"")
-        )
+        path.write_bytes(content[:-9] + (bytes([content[-9] ^ 1]) + content[-8:] if damage == "flip" else b""))
 
     assert main(["resume=run", "max_steps=9"]) == 0
 
@@ -145,9 +143,7 @@ Point = namedtuple("Point", "x y")
 _atoms = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
 _trees = st.recursive(
     _atoms,
-    lambda parts: (
-        st.lists(parts) | st.tuples(parts, parts) | st.dictionaries(st.text() | st.integers(), parts)
-    ),
+    lambda parts: st.lists(parts) | st.tuples(parts, parts) | st.dictionaries(st.text() | st.integers(), parts),
     max_leaves=8,
 )
 

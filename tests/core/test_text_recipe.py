@@ -10,7 +10,21 @@ from helpers import assert_identical, assert_same_run, findings, lines
 from trainkit.recipes.text import read_blocks
 from trainkit.run import main
 
-WORDS = ["the", "a", "loss", "rate", "step", "model", "falls", "rises", "stays", "slowly", "quickly", "café", "naïve"]
+WORDS = [
+    "the",
+    "a",
+    "loss",
+    "rate",
+    "step",
+    "model",
+    "falls",
+    "rises",
+    "stays",
+    "slowly",
+    "quickly",
+    "café",
+    "naïve",
+]
 _chance = random.Random(0)
 TEXT = "".join(" ".join(_chance.choices(WORDS, k=9)) + ".\n" for _ in range(120))
 

@@ -35,9 +35,7 @@ def test_it_trains_as_a_plain_loop_does(accumulate, clip_norm):
     batches, losses = list(zip(X.split(4), Y.split(4), strict=True)), []
     for start in [*range(0, len(batches), accumulate)] * 2:
         optimizers[1].zero_grad()
-        loss = torch.stack(
-            [F.cross_entropy(plain(x), y) for x, y in batches[start : start + accumulate]]
-        ).mean()
+        loss = torch.stack([F.cross_entropy(plain(x), y) for x, y in batches[start : start + accumulate]]).mean()
         loss.backward()
         nn.utils.clip_grad_norm_(plain.parameters(), clip_norm or 1e9)
         optimizers[1].step()
@@ -73,9 +71,7 @@ def test_every_kind_of_batch_and_objective_gives_the_same_run():
         trained(Pair),
         trained(Pair, step_fn=lambda model, batch: F.cross_entropy(model(batch.x), batch.y)),
         trained(lambda x, y: {"x": x, "y": y}, WithLoss, loss_fn=None),
-        trained(
-            lambda x, y: x, step_fn=lambda model, x: {"loss": F.cross_entropy(model(x), x[:, :3].argmax(1))}
-        ),
+        trained(lambda x, y: x, step_fn=lambda model, x: {"loss": F.cross_entropy(model(x), x[:, :3].argmax(1))}),
     ):
         assert_identical(run, reference)
 

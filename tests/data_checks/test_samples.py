@@ -43,10 +43,7 @@ def test_a_stream_that_raises():
         yield blobs(16)
         raise ValueError("bad record")
 
-    assert (
-        "batch 2 of the training data raises ValueError: bad record"
-        in only("unreadable-sample", stream()).message
-    )
+    assert "batch 2 of the training data raises ValueError: bad record" in only("unreadable-sample", stream()).message
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 16])

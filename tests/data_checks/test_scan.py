@@ -33,9 +33,7 @@ def test_coverage_and_class_counts():
     assert (stage.name, stage.status) == ("data scan", "passed")
     assert stage.summary == "all 200 training samples; all 56 validation samples"
     assert stage.details["coverage"]["train"] == {"scanned": 200, "total": 200, "stopped by": None}
-    assert stage.details["class_counts"] == dict(
-        zip(dataset.classes, y[:200].bincount().tolist(), strict=True)
-    )
+    assert stage.details["class_counts"] == dict(zip(dataset.classes, y[:200].bincount().tolist(), strict=True))
 
 
 @pytest.mark.parametrize("shuffle", [True, False])

@@ -277,20 +277,14 @@ def test_anomaly_mode_is_a_switch():
 
 def past(norms, rates=None):
     rates = rates or [0.1] * len(norms)
-    return Past(
-        [{"step": i + 1, "grad_norm": norms[i], "lr": rates[i]} for i in range(len(norms))], lr=rates[-1]
-    )
+    return Past([{"step": i + 1, "grad_norm": norms[i], "lr": rates[i]} for i in range(len(norms))], lr=rates[-1])
 
 
 def test_a_climb_is_dated_and_noise_is_no_climb():
     noise = torch.randn(300, generator=torch.Generator().manual_seed(0)).mul(0.5).exp().tolist()
     assert climb(past(noise)) is None
     assert climb(past([value * 0.97**step for step, value in enumerate(noise)])) is None
-    assert (
-        240
-        <= climb(past([value * 1.3 ** max(0, step - 250) for step, value in enumerate(noise)])).step
-        <= 256
-    )
+    assert 240 <= climb(past([value * 1.3 ** max(0, step - 250) for step, value in enumerate(noise)])).step <= 256
 
 
 def test_a_jump_of_the_rate_is_dated_and_a_warm_up_is_no_jump():

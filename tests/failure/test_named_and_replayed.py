@@ -99,7 +99,9 @@ def test_the_continue_command_loses_no_step(ranks):
 
 
 def test_a_divergence_is_continued_from_before_its_climb():
-    diverging = "model.bug=diverge model.norm=false epochs=50 validate_every=999 checkpoint.every=5 checkpoint.keep=null"
+    diverging = (
+        "model.bug=diverge model.norm=false epochs=50 validate_every=999 checkpoint.every=5 checkpoint.keep=null"
+    )
     run(RECIPE, "run_dir=run", *diverging.split())
     [cause] = findings("run", "error")
     command = shlex.split(cause["evidence"]["continue"])[3:]
@@ -156,8 +158,6 @@ def test_pdb_opens_in_the_failing_frame(arguments, line, replaying):
     training = [RECIPE, "run_dir=run", *arguments.split()]
     if replaying:
         run(*training)
-    debugged = run(
-        *(["replay=run"] if replaying else training), "on_failure=pdb", stdin="p x.shape[1] * 111\nq\n"
-    )
+    debugged = run(*(["replay=run"] if replaying else training), "on_failure=pdb", stdin="p x.shape[1] * 111\nq\n")
     session = debugged.output[debugged.output.index(f"> {TOY}") :]
     assert (debugged.code, line in session, "666" in session) == (1, True, True)

@@ -12,9 +12,7 @@ from trainkit import TrainingFailure
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
-@pytest.mark.parametrize(
-    "fault", ["data.fault=nan", "data.fault=unreadable", "data.fault=zero model.bug=sqrt"]
-)
+@pytest.mark.parametrize("fault", ["data.fault=nan", "data.fault=unreadable", "data.fault=zero model.bug=sqrt"])
 def test_a_skipped_step_is_recorded_and_resume_stays_exact(fault, ranks):
     skipping = [RECIPE, "on_failure=skip", "checkpoint.every=1", "checkpoint.keep=null", *fault.split()]
     assert [process.code for process in launch(ranks, *skipping, "run_dir=straight")] == [0] * ranks
@@ -64,9 +62,7 @@ def test_skipped_samples_are_never_fetched_and_resume_stays_exact():
 
 
 def test_a_stalled_worker_gets_its_stack_written():
-    [process] = launch(
-        1, RECIPE, "run_dir=run", "epochs=1", "data.fault=stall", "data.workers=1", "stall_after=1"
-    )
+    [process] = launch(1, RECIPE, "run_dir=run", "epochs=1", "data.fault=stall", "data.workers=1", "stall_after=1")
     assert process.code == 0
     assert "loading a batch" in findings("run", "warning")[-1]["message"]
     assert "in spoil" in Path("run/stalls/rank-0.txt").read_text().partition("Loader worker")[2]

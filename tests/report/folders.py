@@ -46,8 +46,7 @@ def large_stages(layers=500, classes=1000, name="block"):
         for part in ("weight", "bias")
     ]
     dead = [
-        {"name": f"{name}.{n}", "kind": "ReLU", "units": 64, "dead": 64 if n == 321 else n % 7}
-        for n in range(layers)
+        {"name": f"{name}.{n}", "kind": "ReLU", "units": 64, "dead": 64 if n == 321 else n % 7} for n in range(layers)
     ]
     runs = [
         {"samples": n, "batch_size": n, "verdict": "fits", "losses": [2 * 0.9**k for k in range(20 * n)]}

@@ -62,9 +62,7 @@ def layouts(tmp_path_factory):
     stages = large_stages(name=MARKUP + "y" * 40)
     run = make_run(folder / long[:200], rows, [alert, failure], stages, {"data": {long: MARKUP + long}})
     for place in (run, add_failure(run, failure, error=MARKUP + long, traceback=MARKUP + long)):
-        save_samples(
-            place, [Batch(0, 0, [0, 1], (torch.rand(2, 3, 8, 8), torch.tensor([0, 0])))], Named(), [1]
-        )
+        save_samples(place, [Batch(0, 0, [0, 1], (torch.rand(2, 3, 8, 8), torch.tensor([0, 0])))], Named(), [1])
     page = html.escape(write_report(run).read_text())
     frames = "".join(f'<iframe width="{width}" srcdoc="{page}"></iframe>' for width in WIDTHS)
     (folder / "frames.html").write_text(f"<meta charset=utf-8><script>{MEASURE}</script>{frames}")

@@ -130,9 +130,7 @@ def test_gradients_are_flagged_only_where_preflight_found_a_fault():
 
 def test_numbers_that_are_not_finite_and_text_that_is_not_printable():
     rows = [{"step": 1, "loss": None, "odd": 1e308}, {"step": 2, "loss": None, "odd": -1e308}]
-    runs = [
-        {"samples": 1, "batch_size": 1, "verdict": "diverges", "losses": n} for n in ([], ["nan"], [0, 0])
-    ]
+    runs = [{"samples": 1, "batch_size": 1, "verdict": "diverges", "losses": n} for n in ([], ["nan"], [0, 0])]
     finding = error(2, message="bad\udc80name\x1b[31m\u202e")
     run = make_run(rows=rows, findings=[finding], stages=[stage("overfit sweep", runs=runs)])
     page = write_report(run).read_text()
@@ -148,7 +146,5 @@ def test_changed_settings_come_first(run):
 
 def test_a_stuck_sweep_looks_flat():
     runs = [{"samples": 4, "batch_size": 4, "verdict": "stuck", "losses": [1.098, 1.096, 1.095]}]
-    path = re.search(
-        '<path d="([^"]*)', section(make_run(stages=[stage("overfit sweep", runs=runs)]), "overfit")
-    )
+    path = re.search('<path d="([^"]*)', section(make_run(stages=[stage("overfit sweep", runs=runs)]), "overfit"))
     assert np.ptp([int(y) for y in re.findall(r" (\d+)", path[1])]) < 10  # of 1000

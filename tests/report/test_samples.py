@@ -76,10 +76,7 @@ def test_every_form_of_batch_gives_the_same_pictures_and_labels(data):
 
 @pytest.mark.gpu
 def test_batches_on_a_gpu():
-    assert (
-        saved((IMAGES.cuda(), LABELS.cuda()))["samples"][0]["thumbnail"]
-        == saved(IMAGES)["samples"][0]["thumbnail"]
-    )
+    assert saved((IMAGES.cuda(), LABELS.cuda()))["samples"][0]["thumbnail"] == saved(IMAGES)["samples"][0]["thumbnail"]
 
 
 @pytest.mark.parametrize("data", [IMAGES[:, 0], IMAGES[:, :1], IMAGES[:, 0, :, :, None]])

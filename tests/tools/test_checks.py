@@ -56,9 +56,7 @@ def test_dead_units_are_counted_by_layer(inplace):
     assert check_dead_neurons(model, X).ok
     model[0].bias.data[:12] = -100
     result = check_dead_neurons(model, X)
-    assert [(layer.name, layer.dead, layer.units, layer.share) for layer in result.layers] == [
-        ("0", 12, 16, 0.75)
-    ]
+    assert [(layer.name, layer.dead, layer.units, layer.share) for layer in result.layers] == [("0", 12, 16, 0.75)]
     assert codes(result) == ["dead-units"] and "75%" in str(result)
 
 
@@ -140,9 +138,7 @@ def test_check_flow_lists_what_gets_no_gradient():
 
 def test_a_healthy_model_overfits_and_the_sweep_plots():
     result = overfit(trainer(mlp(), lr=0.05))
-    assert [(run.samples, run.batch_size) for run in result.runs] == [(n, 1) for n in (1, 2, 4, 8, 16)] + [
-        (16, 16)
-    ]
+    assert [(run.samples, run.batch_size) for run in result.runs] == [(n, 1) for n in (1, 2, 4, 8, 16)] + [(16, 16)]
     assert result.ok and {run.verdict for run in result.runs} == {"fits"}
     panels = [axes for axes in result.plot().axes if axes.lines]
     assert list(panels[0].lines[-1].get_ydata()) == pytest.approx(result.runs[0].curve) and len(panels) == 6

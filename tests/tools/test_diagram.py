@@ -73,9 +73,7 @@ def test_depth_keeps_blocks_closed():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_scripted_and_compiled_parts_stay_connected():
     model = nn.Sequential(torch.jit.script(nn.Linear(4, 4)), torch.compile(nn.Linear(4, 2), backend="eager"))
-    assert arrows(visualize_model(model, (2, 4))) == set(
-        itertools.pairwise(["input", "0", "1._orig_mod", "output"])
-    )
+    assert arrows(visualize_model(model, (2, 4))) == set(itertools.pairwise(["input", "0", "1._orig_mod", "output"]))
 
 
 def test_saves_pictures_and_text_in_which_names_stay_text(tmp_path):
@@ -105,9 +103,7 @@ def test_bad_arguments_say_what_is_wrong():
 @given(st.lists(st.integers(20, 200), min_size=1, max_size=12), st.data())
 def test_no_box_overlaps_another_or_lies_on_a_long_edge(widths, data):
     pairs = list(itertools.combinations(range(len(widths)), 2))
-    edges = (
-        [Edge(*pair) for pair in data.draw(st.lists(st.sampled_from(pairs), unique=True))] if pairs else []
-    )
+    edges = [Edge(*pair) for pair in data.draw(st.lists(st.sampled_from(pairs), unique=True))] if pairs else []
     layout = place(widths, edges)
     rows, xs = layout.rows, layout.xs
     for a, b in pairs:

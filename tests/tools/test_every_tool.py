@@ -31,9 +31,7 @@ class Restless(nn.Module):
             0,
             None,
         )
-        self.add_module(
-            NAME, nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Dropout(0.1).eval(), nn.Linear(8, 3))
-        )
+        self.add_module(NAME, nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Dropout(0.1).eval(), nn.Linear(8, 3)))
 
     def forward(self, x):
         self.calls += 1

@@ -8,9 +8,7 @@ from trainkit import SettingsError, inspect_batch, inspect_tensor
 
 
 def test_a_tensor_is_measured_over_its_finite_values():
-    result = inspect_tensor(
-        torch.tensor([[-2.0, math.nan, 3.5], [math.inf, -math.inf, 0]], requires_grad=True)
-    )
+    result = inspect_tensor(torch.tensor([[-2.0, math.nan, 3.5], [math.inf, -math.inf, 0]], requires_grad=True))
     assert (result.shape, result.dtype, result.device, result.requires_grad) == (
         [2, 3],
         "float32",

@@ -25,9 +25,7 @@ def test_memory_report_reads_this_process():
 @pytest.mark.parametrize(("used", "flagged"), [(89, []), (91, ["main memory", "cuda:0"])])
 def test_use_over_90_percent_is_flagged(used, flagged):
     device = DeviceMemory("cuda:0", allocated=used, cached=99, peak=99, total=100)
-    result = judge_memory(
-        replace(read_memory(), total=100, limit=None, available=100 - used, devices=(device,))
-    )
+    result = judge_memory(replace(read_memory(), total=100, limit=None, available=100 - used, devices=(device,)))
     assert [finding.where[0] for finding in result.findings] == flagged
     assert codes(result) == ["memory-nearly-full"] * len(flagged) and f"{used}%" in str(result)
 

@@ -37,9 +37,7 @@ class Babysitter:
 
     def __init__(self, frequency: int = 10) -> None:
         if isinstance(frequency, bool) or not isinstance(frequency, int) or frequency < 1:
-            raise SettingsError(
-                f"the Babysitter's frequency must be a whole number from 1, not {frequency!r}"
-            )
+            raise SettingsError(f"the Babysitter's frequency must be a whole number from 1, not {frequency!r}")
         self.frequency = frequency
         self._step = self._looked_at = self._next_look = 0
         self._forget()
@@ -92,9 +90,7 @@ class Babysitter:
         self._forget()
         self._step, self._looked_at, self._next_look = state["step"], state["looked_at"], state["next_look"]
         for name, part in self._parts().items():  # another version may have saved other fields
-            vars(part).update(
-                {key: deepcopy(v) for key, v in state.get(name, {}).items() if key in vars(part)}
-            )
+            vars(part).update({key: deepcopy(v) for key, v in state.get(name, {}).items() if key in vars(part)})
 
     def _forget(self) -> None:
         self._step = self._looked_at = self._next_look = 0
@@ -108,9 +104,7 @@ class Babysitter:
         ]  # fmt: skip
 
     def _parts(self) -> dict[str, Any]:
-        return {
-            type(part).__name__: part for part in (self._curve, self._notices, self._jumps, *self._alerts)
-        }
+        return {type(part).__name__: part for part in (self._curve, self._notices, self._jumps, *self._alerts)}
 
     def _record_after(self, run: Run, step: int) -> int:
         epoch = run.steps_per_epoch or (100 if step < 1000 else 1000)

@@ -110,9 +110,7 @@ class StillLayers(Alert):
             threshold=_VANISHED,
         )
 
-    def _stopped(
-        self, run: Run, reason: str, group: Sequence[Weight], matrices: Sequence[Weight]
-    ) -> Finding | None:
+    def _stopped(self, run: Run, reason: str, group: Sequence[Weight], matrices: Sequence[Weight]) -> Finding | None:
         began, (cause, advice) = self._began(group), _REASONS[reason]
         if reason in ("none", "zero"):
             if run.step - began < min(run.steps_per_epoch or 0, began):  # its task's turn may come again
@@ -152,9 +150,7 @@ def _why_still(weight: Weight, strongest: float) -> str | None:
 
 def _routed(model: nn.Module, still: set[str]) -> bool:
     """Whether all lie in lists or dicts of modules, as experts and the inputs of several tasks do."""
-    lists = tuple(
-        f"{name}." for name, m in model.named_modules() if isinstance(m, nn.ModuleList | nn.ModuleDict)
-    )
+    lists = tuple(f"{name}." for name, m in model.named_modules() if isinstance(m, nn.ModuleList | nn.ModuleDict))
     return all(name.startswith(lists) for name in still)
 
 

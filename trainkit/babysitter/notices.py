@@ -60,9 +60,7 @@ class Notices:
         if finding is None or finding.code in self.given:
             return
         began = finding.step or run.step
-        cause = next(
-            (code for code in self.preflight if code.startswith(_FORESEEN.get(finding.code, ()))), ""
-        )
+        cause = next((code for code in self.preflight if code.startswith(_FORESEEN.get(finding.code, ()))), "")
         if began <= self.explains_until and finding.code in _ABOUT_LEARNING | _MILDER:
             cause = cause or self.cause
         if cause and finding.code in _MILDER:

@@ -64,9 +64,7 @@ class Measurement:
         self._device = tensors[0].device
         self._quota = min(_SAMPLED_EACH, max(64, _SAMPLED_IN_ALL // len(tensors)))
         # A sparse gradient is compared with the rows that it touches.
-        sparse = {
-            i: p.grad.coalesce() for i, p in enumerate(tensors) if p.grad is not None and p.grad.is_sparse
-        }
+        sparse = {i: p.grad.coalesce() for i, p in enumerate(tensors) if p.grad is not None and p.grad.is_sparse}
         self._rows = {i: tuple(grad.indices()) for i, grad in sparse.items()}
         self._had_grad = [p.grad is not None for p in tensors]
         grads = [
@@ -79,9 +77,7 @@ class Measurement:
         nonzero = self._before != 0
         ratios = torch.where(nonzero, self._join([self._sample(grad) for grad in grads]) / self._before, 0)
         self._parts = [
-            *torch._foreach_norm(
-                [g if has else g.new_zeros(1) for g, has in zip(grads, self._had_grad, strict=True)]
-            ),
+            *torch._foreach_norm([g if has else g.new_zeros(1) for g, has in zip(grads, self._had_grad, strict=True)]),
             *self._norms(ratios, 1),
             *self._norms(nonzero.to(ratios.dtype), 1),
             *self._norms(self._before, 2),

@@ -51,12 +51,7 @@ class ValidationGap(Alert):
         lasting = len(self.absurd) == _IN_A_ROW and run.step - self.absurd_since >= 50
         # A model that had memorised this data before the run began has had its gap all along.
         inherited = 10 * abs(curve.start) < self.first and loss < 2 * self.first
-        if (
-            self.unexplained
-            and lasting
-            and not inherited
-            and loss - curve.level > 0.8 * (self.absurd[0] - curve.level)
-        ):
+        if self.unexplained and lasting and not inherited and loss - curve.level > 0.8 * (self.absurd[0] - curve.level):
             return found(
                 code="validation-mismatch",
                 severity="warning",

@@ -131,9 +131,7 @@ class Watch:
             return loss
 
         return (
-            (args, {**kwargs, "closure": checked})
-            if "closure" in kwargs
-            else ((args[0], checked, *args[2:]), kwargs)
+            (args, {**kwargs, "closure": checked}) if "closure" in kwargs else ((args[0], checked, *args[2:]), kwargs)
         )
 
     def _after_step(self, *_: Any) -> None:
@@ -145,9 +143,7 @@ class Watch:
             self._safely(self._idle, False)
 
     def _check(self) -> None:
-        if (
-            self._row is not None
-        ):  # LBFGS calls its closure again, and a subclass's step may call its parent's
+        if self._row is not None:  # LBFGS calls its closure again, and a subclass's step may call its parent's
             return
         run, optimizer = self._run, self._run.optimizer
         reached = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
@@ -171,9 +167,7 @@ class Watch:
         self._row = {"step": run.step, **loss, "lr": rate, "grad_norm": norm / self._grad_scale}
         self._give(self._mistakes.on_update(passes, norm))
         if reached and (self._listening_to_all or not passes):
-            self._passes.listen(
-                [p for p in {reached[0], reached[len(reached) // 2], reached[-1]} if p.requires_grad]
-            )
+            self._passes.listen([p for p in {reached[0], reached[len(reached) // 2], reached[-1]} if p.requires_grad])
             self._listening_to_all = False
         self._babysitter.before_update(run)
 

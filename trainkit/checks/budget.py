@@ -52,6 +52,4 @@ class Budget:
         now = time.monotonic()
         if now - self._shown > _QUIET_SECONDS:
             self._shown = now
-            logger.info(
-                "Preflight: %s, %.0f s of at most %.0f s", self.stage, now - self._started, self.seconds
-            )
+            logger.info("Preflight: %s, %.0f s of at most %.0f s", self.stage, now - self._started, self.seconds)

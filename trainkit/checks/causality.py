@@ -84,11 +84,7 @@ def _tasks(seen: Observation) -> Iterator[_Task]:
     for shift in _SHIFTS if term.has_labels else _SHIFTS[:1]:
         for name in sorted(term.predictor.fields & fields.keys()):
             field = fields[name].cpu()
-            if (
-                field.ndim < 2
-                or field.is_floating_point() == term.has_labels
-                or term.target.numel() % len(field)
-            ):
+            if field.ndim < 2 or field.is_floating_point() == term.has_labels or term.target.numel() % len(field):
                 continue
             for axis, time_first in ((1, False), (1, True)) if term.has_labels else ((1, False), (-1, False)):
                 if _matches(term, field, task := _Task(name, axis, shift, time_first)):
@@ -134,9 +130,7 @@ def _altered(batch: Batch, task: _Task, positions: slice) -> Batch:
 def _sees_future(lab: Lab, base: Observation, task: _Task, at: int) -> Finding:
     answer, culprit = at + task.shift, None
     length = batches.tensors(base.batch.data)[task.field].shape[task.axis]
-    for op, (before, after) in side_by_side(
-        lab, base.batch, _altered(base.batch, task, slice(answer, answer + 1))
-    ):
+    for op, (before, after) in side_by_side(lab, base.batch, _altered(base.batch, task, slice(answer, answer + 1))):
         axes = [axis for axis, size in enumerate(op.shape) if size in (length, length - task.shift)]
         if op.learned and len(axes) == 1 and changed(lab, before, after).narrow(axes[0], 0, at + 1).any():
             culprit = op

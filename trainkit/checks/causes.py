@@ -15,7 +15,8 @@ _SCALE = {"unscaled-input", "extreme-sample"}
 _NO_SIGNAL = {"constant-input", "constant-target", "conflicting-labels"}
 _LOSS = {
     "activation-twice", "activation-on-logits", "not-log-probabilities", "not-probabilities", "wrong-class-axis",
-    "loss-arguments-swapped", "targets-not-probabilities", "target-out-of-reach", "loss-broadcasts", "loss-maximised", "loss-term-detached",
+    "loss-arguments-swapped", "targets-not-probabilities", "target-out-of-reach", "loss-broadcasts",
+    "loss-maximised", "loss-term-detached",
 }  # fmt: skip
 _TOO_LARGE = _SCALE | {"signal-explodes", "first-loss-too-high"}
 _BLOCKED = {
@@ -42,8 +43,7 @@ _GIVES_WAY_TO: dict[str, set[str]] = {
     **dict.fromkeys(_SETTINGS, _HINDRANCES),
     "targets-not-probabilities": {"label-out-of-range"},
     "label-out-of-range": {"wrong-class-axis"},
-    "cannot-overfit": _HINDRANCES
-    | {"vanishing-gradient", "exploding-gradient", "zero-gradient", "unused-parameters"},
+    "cannot-overfit": _HINDRANCES | {"vanishing-gradient", "exploding-gradient", "zero-gradient", "unused-parameters"},
     "weights-unchanged": _LOSS | _SCALE | _BLOCKED,
     "zero-gradient": _LOSS | _TOO_LARGE | _BLOCKED | _NO_SIGNAL | {"samples-mixed"},
     "vanishing-gradient": _LOSS | _TOO_LARGE | _BLOCKED | _NO_SIGNAL,
@@ -65,9 +65,7 @@ def explain_away(findings: Sequence[Finding]) -> tuple[list[Finding], dict[str, 
     fullest: dict[str, Finding] = {}
     for finding in findings:  # the data scan names every bad sample, where a step meets only the first
         known = fullest.setdefault(finding.code, finding)
-        if known.stage != finding.stage and (
-            len(finding.samples) > len(known.samples) or finding.stage == "data scan"
-        ):
+        if known.stage != finding.stage and (len(finding.samples) > len(known.samples) or finding.stage == "data scan"):
             fullest[finding.code] = finding
 
     def cause_of(finding: Finding) -> Finding:
@@ -80,9 +78,7 @@ def explain_away(findings: Sequence[Finding]) -> tuple[list[Finding], dict[str, 
 
     causes = [cause_of(finding) for finding in findings]
     # What makes a step fail is an error, even if it would otherwise be only a warning.
-    fatal = {
-        id(cause) for finding, cause in zip(findings, causes, strict=True) if finding.severity == "error"
-    }
+    fatal = {id(cause) for finding, cause in zip(findings, causes, strict=True) if finding.severity == "error"}
     final = {id(cause): replace(cause, severity="error") if id(cause) in fatal else cause for cause in causes}
     explained: dict[str, list[Finding]] = {}
     for finding, cause in zip(findings, causes, strict=True):

@@ -29,9 +29,7 @@ def check_units(lab: Lab) -> Results:
             if (samples := samples + size) >= _ENOUGH:
                 break
     layers = counter.layers()
-    rows = [
-        {"name": layer.name, "kind": layer.kind, "units": layer.units, "dead": layer.dead} for layer in layers
-    ]
+    rows = [{"name": layer.name, "kind": layer.kind, "units": layer.units, "dead": layer.dead} for layer in layers]
     dead, units = sum(layer.dead for layer in layers), sum(layer.units for layer in layers)
     summary = f"{dead} of {units} units idle on {samples} samples" if layers else "no activation that can die"
     yield Note(summary, {"layers": rows})
@@ -50,7 +48,8 @@ def judge_units(
             Finding(
                 "dead-units", "error" if worst.share == 1 and learns is False else "warning", stage,
                 f"{worst.dead} of the {worst.units} {worst.kind} units after {worst.name or 'the model'} are dead: "
-                f"their input is negative for every sample, so they pass on no signal and no gradient{_others(dead, worst)}.",
+                f"their input is negative for every sample, so they pass on no signal and no gradient"
+                f"{_others(dead, worst)}.",
                 _where(dead), evidence=_evidence(worst),
                 help="Look for a large negative bias or inputs that are far from centred, or use leaky_relu.",
             )
@@ -69,8 +68,8 @@ def judge_units(
         found.append(
             Finding(
                 "saturated-units", "warning", stage,
-                f"{worst.dead} of the {worst.units} {worst.kind} units after {worst.name or 'the model'} are saturated: "
-                f"their input is so large that their slope is nearly zero{_others(flat, worst)}.",
+                f"{worst.dead} of the {worst.units} {worst.kind} units after {worst.name or 'the model'} are "
+                f"saturated: their input is so large that their slope is nearly zero{_others(flat, worst)}.",
                 _where(flat), evidence=_evidence(worst), help="Scale down the layer's input or its initial weights.",
             )
         )  # fmt: skip
@@ -85,11 +84,7 @@ def _is_dying(layer: LayerUnits, trained: bool, learns: bool | None) -> bool:
     """
     if layer.share == 1 and (learns is False or layer.units >= 8):
         return layer.observations > 1 or learns is False or layer.units >= 16
-    if (
-        layer.buried >= 3
-        and layer.buried > WARNING_SHARE * layer.units
-        and layer.buried > 2 * layer.always_on
-    ):
+    if layer.buried >= 3 and layer.buried > WARNING_SHARE * layer.units and layer.buried > 2 * layer.always_on:
         return True
     excess = layer.dead - layer.always_on
     if trained and (excess <= CRITICAL_SHARE * layer.units or layer.observations < 64):

@@ -57,9 +57,7 @@ def check_nonlinearity(lab: Lab) -> Results:
         return
     ops = term.predictor.origin(MOVES | {"log_softmax", "sigmoid"}).ancestors()
     chain = [op for op in reversed(ops) if op.is_layer]
-    stacked = len(chain) >= 3 and all(
-        before in after.ancestors() for before, after in itertools.pairwise(chain)
-    )
+    stacked = len(chain) >= 3 and all(before in after.ancestors() for before, after in itertools.pairwise(chain))
     if all(op.name in _LINEAR or "avg_pool" in op.name for op in ops) and stacked:
         yield Finding(
             "no-activation", "warning", lab.stage,
@@ -71,5 +69,5 @@ def check_nonlinearity(lab: Lab) -> Results:
 def _stack(layers: list[Op]) -> list[str]:
     """The module that holds these layers, and the first and last of them."""
     paths = [op.place.module or "" for op in layers]
-    common = os.path.commonprefix([path.split(".") for path in paths])
+    common = os.path.commonprefix([path.split(".") for path in paths])  # noqa: RUF071, these are lists
     return [path for path in dict.fromkeys([".".join(common), paths[0], paths[-1]]) if path]

@@ -27,9 +27,7 @@ def diagnose(lab: Lab) -> Iterator[Finding]:
     windows = [[seen.batch for seen in passes[at : at + count]] for at in range(0, len(passes), count)]
 
     def trial(factor: float = 1.0, **settings: Any) -> Fit:
-        result = fit(
-            lab.train_on(windows, factor, **settings), goal, len(windows), _STEPS // len(windows), _LEARNS
-        )
+        result = fit(lab.train_on(windows, factor, **settings), goal, len(windows), _STEPS // len(windows), _LEARNS)
         if result.out_of_time:
             raise OutOfTime
         return result

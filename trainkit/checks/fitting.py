@@ -39,11 +39,7 @@ class Goal:
             if mean > 0 and abs(initial - share) <= 0.1 * initial:
                 floor, chance = (bound * share / mean + initial - share for bound in found)
                 # A constant fits one sample, and a pretrained model starts out better than any constant.
-                useful = (
-                    chance - floor > 1e-3 * abs(chance)
-                    and chance < initial
-                    and len(terms[0].target.shape) > 0
-                )
+                useful = chance - floor > 1e-3 * abs(chance) and chance < initial and len(terms[0].target.shape) > 0
                 return cls(initial, chance if useful else initial, floor, True)
         return cls(initial, initial, min(0.0, 2 * initial), False)
 

@@ -41,9 +41,7 @@ def check_flow(lab: Lab) -> Results:
     if weights and first[weights[0]].status == best[weights[0]].status == "vanishing":
         faint = [best[p] for p in itertools.takewhile(lambda p: best[p].max < VANISHING, weights)]
         everywhere = len(faint) == len(weights)  # a tiny loss, which Adam makes up for
-        yield _vanishing(
-            faint, list(best.values()), "info" if everywhere and lab.learns else "warning", lab.stage
-        )
+        yield _vanishing(faint, list(best.values()), "info" if everywhere and lab.learns else "warning", lab.stage)
     if huge := [gradient for gradient in first.values() if gradient.status == "exploding"]:
         # Large targets or a summed loss give large gradients too, and many optimizers do not mind.
         yield _exploding(huge, list(best.values()), "warning" if lab.learns is False else "info", lab.stage)
@@ -52,9 +50,7 @@ def check_flow(lab: Lab) -> Results:
 def judge_gradients(gradients: Sequence[Gradient], stage: str) -> list[Finding]:
     """What one backward pass shows by itself, without the step that made it."""
     found, names = [], [gradient.name for gradient in gradients]
-    having = {
-        status: [g for g in gradients if g.status == status] for status in ("non-finite", "none", "exploding")
-    }
+    having = {status: [g for g in gradients if g.status == status] for status in ("non-finite", "none", "exploding")}
     if spoiled := grouped([g.name for g in having["non-finite"]], names):
         found.append(
             Finding(
@@ -70,9 +66,7 @@ def judge_gradients(gradients: Sequence[Gradient], stage: str) -> list[Finding]:
             )
         )  # fmt: skip
     lively = {g.name.rpartition(".")[0] for g in gradients if g.max >= VANISHING}
-    faint = [
-        g for g in gradients if g.status in ("vanishing", "zero") and g.name.rpartition(".")[0] not in lively
-    ]
+    faint = [g for g in gradients if g.status in ("vanishing", "zero") and g.name.rpartition(".")[0] not in lively]
     if faint and not spoiled:
         certain = any(g.status == "vanishing" for g in faint) or not lively  # zero may be a gate yet to open
         found.append(_vanishing(faint, gradients, "warning" if certain else "info", stage))
@@ -91,9 +85,7 @@ def _over_steps(lab: Lab) -> tuple[dict[Tensor, Gradient], dict[Tensor, Gradient
             first = first or now
             for parameter, gradient in now.items():
                 known = best.get(parameter)
-                if known is None or (
-                    known.max < VANISHING and gradient.status != "none" and gradient.max >= known.max
-                ):
+                if known is None or (known.max < VANISHING and gradient.status != "none" and gradient.max >= known.max):
                     best[parameter] = gradient
             if all(
                 g.status != "none" and (g.max >= VANISHING or g.status == "frozen" or p.ndim < 2)
@@ -141,7 +133,7 @@ def _always_zero(lab: Lab, parameters: list[Tensor], best: dict[Tensor, Gradient
     if not parameters or cuts.is_teacher(lab, parameters):
         return
     owners = lab.owners(parameters)
-    starved = [p for m in owners for p in m.parameters(recurse=False) if best[p].status == "zero"]
+    starved: list[Tensor] = [p for m in owners for p in m.parameters(recurse=False) if best[p].status == "zero"]
     if (cut := cuts.find_cut(lab.first, parameters)) and cut in lab.first.upstream:
         yield cuts.cut_finding(lab, cut, starved, "warning")
     elif group := _by_severity(lab, starved).get("warning"):
@@ -164,9 +156,7 @@ def _by_severity(lab: Lab, parameters: list[Tensor]) -> dict[Severity, list[Tens
     choices = (nn.ModuleDict, nn.ModuleList) if routed else nn.ModuleDict
     idle, excused = set(parameters), set[Tensor]()
     for module in lab.model.modules():
-        if _is_from_library(module) or (
-            isinstance(module, choices) and not idle.issuperset(module.parameters())
-        ):
+        if _is_from_library(module) or (isinstance(module, choices) and not idle.issuperset(module.parameters())):
             excused.update(module.parameters())
     groups: dict[Severity, list[Tensor]] = {}
     for parameter in parameters:
@@ -186,25 +176,24 @@ def _called_repeatedly(lab: Lab, unused: list[Tensor]) -> list[str]:
     return [
         name
         for name, module in lab.model.named_modules()
-        if type(module) in kinds
-        and any(len(lab.first.uses.get(p, ())) > 1 for p in module.parameters(recurse=False))
+        if type(module) in kinds and any(len(lab.first.uses.get(p, ())) > 1 for p in module.parameters(recurse=False))
     ]
 
 
-def _vanishing(
-    faint: Sequence[Gradient], gradients: Sequence[Gradient], severity: Severity, stage: str
-) -> Finding:
+def _vanishing(faint: Sequence[Gradient], gradients: Sequence[Gradient], severity: Severity, stage: str) -> Finding:
     names = _modules(faint, gradients)
     return Finding(
         "vanishing-gradient", severity, stage, f"The gradient vanishes before it reaches {listed(names)}.", names,
-        evidence={"largest there": max(g.max for g in faint), "limit": VANISHING, "largest anywhere": max(g.max for g in gradients)},
+        evidence={
+            "largest there": max(g.max for g in faint),
+            "limit": VANISHING,
+            "largest anywhere": max(g.max for g in gradients),
+        },
         help="Add normalisation or residual connections, or use an initialisation that suits the activation.",
     )  # fmt: skip
 
 
-def _exploding(
-    huge: Sequence[Gradient], gradients: Sequence[Gradient], severity: Severity, stage: str
-) -> Finding:
+def _exploding(huge: Sequence[Gradient], gradients: Sequence[Gradient], severity: Severity, stage: str) -> Finding:
     names = _modules(huge, gradients)
     return Finding(
         "exploding-gradient", severity, stage, f"The gradient of {listed(names)} is very large.", names,

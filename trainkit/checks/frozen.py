@@ -29,10 +29,7 @@ def check_frozen(lab: Lab) -> Results:
     if is_teacher(lab, parameters):
         return
     # One fixed random layer is a known design, as in random features or a reservoir, unless it is the head.
-    deliberate = (
-        len({module for owners in random.values() for module in owners}) == 1
-        and seen.layers[-1] not in random
-    )
+    deliberate = len({module for owners in random.values() for module in owners}) == 1 and seen.layers[-1] not in random
     names = lab.paths(parameters)
     yield Finding(
         "frozen-at-init", "info" if deliberate else "warning", lab.stage,

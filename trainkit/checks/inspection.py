@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import asdict, replace
-from typing import Any
-
-from torch.utils.data import Subset
 
 from trainkit.batches import describe, tensors
 from trainkit.checks.fields import measure_fields
@@ -14,6 +11,7 @@ from trainkit.checks.lab import Lab, Note, Results
 from trainkit.checks.observation import LabelError, Observation
 from trainkit.checks.sampling import Sampler
 from trainkit.checks.weights import listed
+from trainkit.data.classes import class_names
 from trainkit.findings import Finding
 
 _MOST_CLASSES = 1000  # beyond which they are a vocabulary, and counts from a few batches say nothing
@@ -40,18 +38,21 @@ def check_labels(lab: Lab) -> Results:
     terms = [term for seen in lab.observations if (term := seen.main) and term.has_labels]
     if terms and terms[0].labeller.fields and terms[0].classes <= _MOST_CLASSES:
         counts = Counter(label for term in terms for label in term.target[term.counted].tolist())
-        names = _class_names(lab.train.dataset, terms[0].classes)
+        names = class_names(lab.train.dataset)
+        if not len(names) == len(set(names)) == terms[0].classes:
+            names = [str(label) for label in range(terms[0].classes)]
         yield Note(
             f"{len(counts)} of {terms[0].classes} classes in {len(terms)} batches",
-            {"class_counts": {str(names[label]): counts[label] for label in range(terms[0].classes)}},
+            {"class_counts": {name: counts[label] for label, name in enumerate(names)}},
         )
 
 
 def check_other_batches(lab: Lab) -> Results:
     """One that fails while others work. If all fail, that is for verify_step to explain."""
-    failed = [seen for seen in lab.tried if seen.error and not isinstance(seen.error, LabelError)]
-    if failed and lab.observations:
-        yield lab.skippable(lab.failure([failed[0].batch], failed[0].error))
+    for seen in lab.tried if lab.observations else ():
+        if seen.error is not None and not isinstance(seen.error, LabelError):
+            yield lab.skippable(lab.failure([seen.batch], seen.error))
+            return
 
 
 def check_last_batch(lab: Lab) -> Results:
@@ -93,11 +94,3 @@ def out_of_range(lab: Lab, seen: Observation, error: LabelError, split: str = ""
         [indices[row] for row in rows] if by_row else indices[:1] * (len(indices) == 1),
         help="Number the classes from 0, or give the last layer an output for each.",
     )  # fmt: skip
-
-
-def _class_names(dataset: Any, count: int) -> list[Any]:
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    names = getattr(dataset, "classes", None)
-    fits = isinstance(names, list | tuple) and len(names) == len(set(map(str, names))) == count
-    return list(names) if fits and names else list(range(count))

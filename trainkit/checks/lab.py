@@ -84,8 +84,7 @@ class Lab:
                 worked = any(seen.error is None for seen in found)
                 if (
                     worked
-                    and self.budget.estimate("forward", self.sampler.size(batch))
-                    > self.config.checks.budget / 100
+                    and self.budget.estimate("forward", self.sampler.size(batch)) > self.config.checks.budget / 100
                 ):
                     break
                 with self.listening():
@@ -123,9 +122,7 @@ class Lab:
     def rates(self) -> Rates:
         self.reset()
         done = max(0, getattr(self.step.scheduler, "last_epoch", 0))
-        rates = dry_run(
-            self.step, self.total_steps and self.total_steps - done, self.config.checks.budget / 20
-        )
+        rates = dry_run(self.step, self.total_steps and self.total_steps - done, self.config.checks.budget / 20)
         self.reset()
         return rates
 
@@ -144,9 +141,7 @@ class Lab:
         """The fewest module paths that cover these parameters."""
         return grouped({self.names[p]: None for p in parameters if p in self.names}, self.names.values())
 
-    def observe(
-        self, batch: Batch, evaluating: bool = False, essential: bool = False, **keep: bool
-    ) -> Observation:
+    def observe(self, batch: Batch, evaluating: bool = False, essential: bool = False, **keep: bool) -> Observation:
         """A traced forward pass from the starting state."""
         with self.budget.spend("forward", self.sampler.size(batch), essential):
             self.reset()

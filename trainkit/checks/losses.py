@@ -30,7 +30,8 @@ _TOLERANCE = 0.02  # wide enough for bf16
 
 def check_losses(lab: Lab) -> Results:
     """At most one finding for each term, and one of each code."""
-    seen, found = lab.first, {}
+    seen = lab.first
+    found: dict[str, Finding] = {}
     for term in seen.terms or seen.calls:
         if finding := next(filter(None, (check(term, lab.stage) for check in _CHECKS)), None):
             found.setdefault(finding.code, finding)
@@ -56,16 +57,16 @@ def _class_axis(term: Term, stage: str) -> Finding | None:
         return None
     shape, layer = term.prediction.shape, term.predictor.origin(CASTS | RESHAPES)
     if len(shape) == 1 and len(term.target.shape) == 1 and not term.has_labels and term.labeller.fields:
-        problem = (
-            f"gets one score for each sample, so it takes the {shape[0]} samples of the batch for classes"
-        )
+        problem = f"gets one score for each sample, so it takes the {shape[0]} samples of the batch for classes"
     elif term.classes == 1:
         problem = "gets a single class, whose probability is always 1, so the loss is always 0"
     elif len(shape) > 1 and (layer.name == "linear" or layer.name in CONVOLUTIONS):
         axis = -1 if layer.name == "linear" else 1
         if layer.shape[axis] != shape[1] or math.prod(layer.shape[axis:][1:]) == math.prod(shape[2:]):
             return None
-        problem = f"reads classes from axis 1, but that is not where the last layer's {list(layer.shape)} output has them"
+        problem = (
+            f"reads classes from axis 1, but that is not where the last layer's {list(layer.shape)} output has them"
+        )
     else:
         return None
     return Finding(
@@ -187,16 +188,12 @@ def _output_range(term: Term, stage: str) -> Finding | None:
         and not any(_within(target.sum(axis), 0, 1, _TOLERANCE) for axis in range(1, target.ndim))
     ):
         problem = "makes the outputs sum to 1, but a sample can have several labels"
-    elif (
-        term.name in REGRESSING
-        and last.name in _RANGES
-        and not term.labeller.learned
-        and term.reduction != "none"
-    ):
+    elif term.name in REGRESSING and last.name in _RANGES and not term.labeller.learned and term.reduction != "none":
         (low, high), margin = _RANGES[last.name], 0.25 * target.std().nan_to_num().item() + _TOLERANCE
         if ((target < low - margin) | (target > high + margin)).float().mean() < 0.1:
             return None
-        problem = f"keeps the outputs within {low} to {high}, but the targets run from {target.min():.3g} to {target.max():.3g}"
+        span = f"{target.min():.3g} to {target.max():.3g}"
+        problem = f"keeps the outputs within {low} to {high}, but the targets run from {span}"
     else:
         return None
     return Finding(
@@ -226,7 +223,8 @@ def _check_sum(lab: Lab) -> Iterator[Finding]:
     ):
         yield Finding(
             "loss-maximised", "warning", lab.stage,
-            f"{'The optimizer has maximize=True' if maximising else 'The loss is negated'}, so training makes {main.name} worse.",
+            f"{'The optimizer has maximize=True' if maximising else 'The loss is negated'}, "
+            f"so training makes {main.name} worse.",
             lab.first.loss.place.where(), help="Minimise the loss as it is: it already has the minus sign.",
         )  # fmt: skip
     if weights and (cut := next((term for term in terms if term.weight is None), None)):
@@ -241,9 +239,7 @@ def _about(term: Term, culprit: Op | None = None) -> dict[str, Any]:
     layer = (culprit or term.predictor).nearest_layer()
     places = [op.place for op in (culprit, layer, term.op) if op is not None]
     return {
-        "where": list(
-            dict.fromkeys([*(part for p in places for part in p.where()), *sorted(term.labeller.fields)])
-        ),
+        "where": list(dict.fromkeys([*(part for p in places for part in p.where()), *sorted(term.labeller.fields)])),
         "evidence": {"prediction": describe(term.prediction), "target": describe(term.target)},
     }
 

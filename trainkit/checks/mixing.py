@@ -90,9 +90,7 @@ def _located(lab: Lab, variants: list[Batch], output: Op, share: float) -> Findi
     if mixer and (mixer.name == "batch_norm" or (mixer.place.module is None and not mixer.learned)):
         return None
     near = (mixer or output).ancestors()[: 8 if mixer else None]
-    reshape = next(
-        (op for op in near if op.name in RESHAPES - {"squeeze", "unsqueeze"} and _moves_rows(op)), None
-    )
+    reshape = next((op for op in near if op.name in RESHAPES - {"squeeze", "unsqueeze"} and _moves_rows(op)), None)
     if mixer and mixer.name in _SEQUENCE_LAYERS and not reshape:
         culprit, cause, hint = (
             mixer,
@@ -104,9 +102,7 @@ def _located(lab: Lab, variants: list[Batch], output: Op, share: float) -> Findi
             reshape,
             "Move axes with transpose or permute before view or reshape, which keep the memory order.",
         )
-        cause = (
-            f"{reshape.name} from {list(reshape.input_shapes[0])} to {list(reshape.shape)} does not transpose"
-        )
+        cause = f"{reshape.name} from {list(reshape.input_shapes[0])} to {list(reshape.shape)} does not transpose"
     else:
         culprit, hint = mixer or output, "Check its dim argument: axis 0 is the batch."
         cause = f"{culprit.name} works across the batch axis"

@@ -17,7 +17,8 @@ def check_eval_mode(lab: Lab) -> Results:
             "Dropout stays active in eval mode, because it is not told self.training, so the same input gives "
             "different predictions.",
             _where(dropping), evidence={"line": dropping[0].place.source, "rate": _drop_rate(dropping[0])},
-            help="Use an nn.Dropout made in __init__, or pass training=self.training. Attention needs dropout_p=0 in eval.",
+            help="Use an nn.Dropout made in __init__, or pass training=self.training. "
+            "Attention needs dropout_p=0 in eval.",
         )  # fmt: skip
     if updating := [op for op in inside if _tracks_statistics(op)]:
         yield Finding(
@@ -64,9 +65,7 @@ def _drop_rate(op: Op) -> float:
         return settings.get("p", settings.get(1, 0.5)) * settings.get(
             "training", settings.get("train", settings.get(2, 1))
         )
-    return (
-        settings.get("dropout_p", settings.get(4, 0.0)) if op.name == "scaled_dot_product_attention" else 0.0
-    )
+    return settings.get("dropout_p", settings.get(4, 0.0)) if op.name == "scaled_dot_product_attention" else 0.0
 
 
 def _tracks_statistics(op: Op) -> bool:
@@ -76,7 +75,7 @@ def _tracks_statistics(op: Op) -> bool:
 
 def _layer_before(op: Op) -> str | None:
     layer = op.nearest_layer()
-    return layer and layer.place.module
+    return layer.place.module if layer else None
 
 
 def _where(ops: list[Op]) -> list[str]:

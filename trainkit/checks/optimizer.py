@@ -25,10 +25,8 @@ def check_optimizer(lab: Lab) -> Iterator[Finding]:
         yield from _missed(lab, missed, [p for p in held if p not in lab.names and p not in used])
     known = {*lab.names, *held, *unregistered(lab.model).values()}
     if outside := {p for p in used if isinstance(p, nn.Parameter) and p.requires_grad and p not in known}:
-        yield from _outside(lab, outside)
-    if twice := [
-        lab.names[p] for p, count in Counter(lab.step.optimized).items() if count > 1 and p in lab.names
-    ]:
+        yield from _outside(lab, set[Tensor](outside))
+    if twice := [lab.names[p] for p, count in Counter(lab.step.optimized).items() if count > 1 and p in lab.names]:
         yield Finding(
             "optimized-twice", "warning", lab.stage,
             f"The optimizer holds {listed(twice)} twice, so each step updates it twice.", twice,
@@ -60,9 +58,7 @@ def _missed(lab: Lab, missed: list[Tensor], stale: list[Tensor]) -> Iterator[Fin
 def _outside(lab: Lab, parameters: set[Tensor]) -> Iterator[Finding]:
     """Parameters that are not the model's: a loss function's own, or those of a layer that forward builds."""
     found = dict(objects.reachable(program(lab.step)))
-    paths = {
-        value: path for path, value in found.items() if isinstance(value, Tensor) and value in parameters
-    }
+    paths = {value: path for path, value in found.items() if isinstance(value, Tensor) and value in parameters}
     owners = [
         module
         for module in found.values()
@@ -77,9 +73,7 @@ def _outside(lab: Lab, parameters: set[Tensor]) -> Iterator[Finding]:
             help="Give it to the optimizer or, to freeze it, call requires_grad_(False).",
         )  # fmt: skip
     reused = {p for seen in lab.observations[1:] for p in seen.uses}
-    if len(lab.observations) > 1 and (
-        made := [p for p in lab.first.uses if p in parameters - reused - set(paths)]
-    ):
+    if len(lab.observations) > 1 and (made := [p for p in lab.first.uses if p in parameters - reused - set(paths)]):
         place = lab.first.uses[made[0]][0].place
         yield Finding(
             "layer-built-in-forward", "warning", lab.stage,

@@ -74,9 +74,7 @@ def sweep(lab: Lab, batch_size: int, epochs: int, metric: str) -> Iterator[Run]:
         sizes = [lab.sampler.size(batch) for batch in batches]
         if alone_breaks and max(sizes) == 1:  # more samples, one at a time, would only fail again
             continue
-        passes = [
-            traced.get(id(b)) or traced.setdefault(id(b), lab.observe(b, whole=True)) for b in batches[:16]
-        ]
+        passes = [traced.get(id(b)) or traced.setdefault(id(b), lab.observe(b, whole=True)) for b in batches[:16]]
         if any(seen.error for seen in passes) or (goal := Goal.of(passes)).gap <= 1e-6 * abs(goal.initial):
             continue
         curve: list[float] = []
@@ -104,9 +102,7 @@ def _plans(lab: Lab, batch_size: int) -> Iterator[list[Batch]]:
         yield from (singles[:size] for size in sizes)
     for size in sizes[1:] if not alone else sizes[-1:] * (batch_size >= sizes[-1] > 1):
         try:
-            yield lab.sampler.group(
-                [rows[at : min(at + batch_size, size)] for at in range(0, size, batch_size)]
-            )
+            yield lab.sampler.group([rows[at : min(at + batch_size, size)] for at in range(0, size, batch_size)])
         except RuntimeError:  # a stream's rows that were padded to different lengths
             continue
     one_percent = (length(lab.train.dataset) or 0) // 100
@@ -175,10 +171,7 @@ def _summary(runs: list[Run], out_of_time: bool) -> str:
             else str(run.samples)
         )
         sizes.setdefault(verdict, {})[size] = None
-    parts = [
-        f"{verdict}{'' if verdict == 'fits' else ' on'} {listed(found, 8)}"
-        for verdict, found in sizes.items()
-    ]
+    parts = [f"{verdict}{'' if verdict == 'fits' else ' on'} {listed(found, 8)}" for verdict, found in sizes.items()]
     return "; ".join([*parts, *["out of time"] * out_of_time]) or "the step accepts no small batch"
 
 

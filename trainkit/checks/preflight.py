@@ -86,9 +86,7 @@ def run_preflight(
     only: Collection[str] | None = None,
 ) -> Report:
     """`planned` is the steps in an epoch and in the whole run, where they are known. `only` picks stages."""
-    return _run(
-        [plan for plan in STAGES if only is None or plan.name in only], step, train, val, config, planned
-    )
+    return _run([plan for plan in STAGES if only is None or plan.name in only], step, train, val, config, planned)
 
 
 def run_sweep(step: Step, train: Source, config: Config, **options: Any) -> Report:
@@ -112,21 +110,23 @@ def _run(
             found += findings
     causes, explained = explain_away(found)
     findings = apply_policy(causes, config.checks)
-    judged = [
-        _judged(stage, findings, apply_policy(explained.get(stage.name, []), config.checks))
-        for stage in stages
-    ]
+    judged = [_judged(stage, findings, apply_policy(explained.get(stage.name, []), config.checks)) for stage in stages]
     return Report(judged, sorted(findings, key=lambda f: ("error", "warning", "info").index(f.severity)))
 
 
 def _run_stage(lab: Lab, plan: Plan) -> tuple[Stage, list[Finding]]:
     if plan.needs_step and lab.blocker:
         return Stage(plan.name, "skipped", f"needs a working step, but {lab.blocker}"), []
-    started, notes, findings = time.monotonic(), [], []
+    started = time.monotonic()
+    notes: list[Note] = []
+    findings: list[Finding] = []
     for check in plan.checks:
         try:
             for result in check(lab):
-                (notes if isinstance(result, Note) else findings).append(result)
+                if isinstance(result, Note):
+                    notes.append(result)
+                else:
+                    findings.append(result)
         except OutOfTime:
             notes.append(Note("out of time: raise checks.budget", inconclusive=True))
         except SettingsError:
@@ -143,9 +143,7 @@ def _run_stage(lab: Lab, plan: Plan) -> tuple[Stage, list[Finding]]:
 
 def _judged(stage: Stage, findings: Sequence[Finding], elsewhere: Sequence[Finding]) -> Stage:
     """`elsewhere` has the causes, found by other stages, of what this one saw."""
-    severities = {
-        finding.severity for finding in (*elsewhere, *(f for f in findings if f.stage == stage.name))
-    }
+    severities = {finding.severity for finding in (*elsewhere, *(f for f in findings if f.stage == stage.name))}
     status = "failed" if "error" in severities else "warning" if "warning" in severities else stage.status
     pointers = [f"see {code}" for code in dict.fromkeys(finding.code for finding in elsewhere)]
     return replace(stage, status=status, summary="; ".join(filter(None, [stage.summary, *pointers])))

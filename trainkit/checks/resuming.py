@@ -33,9 +33,7 @@ def check_resume(lab: Lab) -> Results:
     state = TrainingState(lab.step)
     causes = resume.obstacles(state, lab.train)
     if not causes and not _fetches_alike(lab):
-        causes["dataset"] = (
-            "the dataset gives different values when a batch is fetched again with the same seeds"
-        )
+        causes["dataset"] = "the dataset gives different values when a batch is fetched again with the same seeds"
     try:
         causes = _replay(lab, state, bool(causes)) | causes
     except NonFiniteError:
@@ -75,9 +73,7 @@ def _replay(lab: Lab, state: TrainingState, explained: bool) -> dict[str, str]:
     if lost := [path for path in saved if saved[path] != loaded.get(path)]:
         return {lost[0]: f"no checkpoint holds {listed(lost)}"} | dict.fromkeys(lost[1:], "")
     return (
-        {}
-        if explained
-        else {"step": "the same step gives different results twice; on a GPU, set deterministic=true"}
+        {} if explained else {"step": "the same step gives different results twice; on a GPU, set deterministic=true"}
     )
 
 
@@ -109,8 +105,7 @@ def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((name, value.__globals__[name]) for name in objects.global_names(value))
     elif isinstance(value, dict | list | deque) and len(value) <= _SMALL:
         yield from (
-            (f"{path}[{key!r}]", item)
-            for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
+            (f"{path}[{key!r}]", item) for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
         )
     if path not in ("optimizer", "scheduler"):  # they keep notes on the order of calls
         yield from ((f"{path}.{name}", item) for name, item in objects.attributes(value).items())

@@ -61,18 +61,14 @@ class Sampler:
             found = self.source.peek(-(-samples // (self.source.batch_size or batch_size)))
         else:
             order = (index for ticket in self._indexed.tickets(0) for index in ticket.indices or ())
-            indices = list(
-                itertools.islice(order, max(samples - samples % batch_size, min(samples, batch_size)))
-            )
+            indices = list(itertools.islice(order, max(samples - samples % batch_size, min(samples, batch_size))))
             found = self._load(
                 [Batch(0, 0, indices[at : at + batch_size]) for at in range(0, len(indices), batch_size)]
             )
         return [batch for batch in found if batch.error is None]
 
     def head(self, batch: Batch, count: int) -> Batch:
-        return (
-            batch if self.size(batch) <= count else self.group([[Row(batch, row) for row in range(count)]])[0]
-        )
+        return batch if self.size(batch) <= count else self.group([[Row(batch, row) for row in range(count)]])[0]
 
     def _load(self, tickets: list[Batch]) -> list[Batch]:
         assert self._indexed is not None

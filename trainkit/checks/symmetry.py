@@ -34,7 +34,8 @@ def check_symmetry(lab: Lab) -> Results:
             f"The weights of {listed(names)} are initialised to {'zero' if zeros else 'one constant'}, so all of a "
             "layer's units compute the same thing, get the same gradient and can never come apart.",
             names, evidence={"still alike after steps": _STEPS},
-            help="Initialise hidden layers at random. Only the last layer of a model or of a residual branch may start at zero.",
+            help="Initialise hidden layers at random. "
+            "Only the last layer of a model or of a residual branch may start at zero.",
         )  # fmt: skip
 
 

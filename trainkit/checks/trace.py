@@ -124,11 +124,13 @@ class Trace(TorchFunctionMode):
             return func(*args, **kwargs)
         given = [] if name.endswith(_SHAPE_ONLY) else list(tensors_in((*args, *kwargs.values())))
         inputs = [self.maker(tensor) for tensor in (given[:1] if name in _SECOND_IS_A_PATTERN else given)]
+        arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         op = Op(
-            name, self._locator.here(), inputs, input_shapes=list(map(_shape, given)), grad_enabled=torch.is_grad_enabled(),
+            name, self._locator.here(), inputs, input_shapes=list(map(_shape, given)),
+            grad_enabled=torch.is_grad_enabled(),
             fields=frozenset().union(*(source.fields for source in inputs)),
             learned=any(source.learned for source in inputs),
-            settings={k: v for k, v in (*enumerate(args), *kwargs.items()) if isinstance(v, int | float | str)},
+            settings={k: v for k, v in arguments if isinstance(v, int | float | str)},
         )  # fmt: skip
         self.before(op, func, args, kwargs)
         result = func(*args, **kwargs)

@@ -83,18 +83,16 @@ def _backward_and_update(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus,
         if finding.severity == "error":
             yield "update", "failed", "the update changes no weight"
         yield finding
-    if lab.blocker is None and (finding := _second_step(lab, window)):
+    if lab.blocker is None and (failure := _second_step(lab, window)):
         yield "backward", "failed", "the second step fails"
-        yield finding
+        yield failure
 
 
 def _unchanged(lab: Lab, still: list[Tensor]) -> Iterator[Finding]:
     """A tiny gradient may round away. That is no fault unless the rate or the weights' precision is to blame."""
     pushed = [p for p in still if p.grad is not None and p.grad.abs().sum() > 0]
     groups = zip(lab.step.optimizer.param_groups, lab.rates.peaks, strict=True)
-    stopped = {
-        p for group, peak in groups if not peak and group.get("lr") is not None for p in group["params"]
-    }
+    stopped = {p for group, peak in groups if not peak and group.get("lr") is not None for p in group["params"]}
     nothing_moves = len(still) == len(lab.step.optimized)
     names = lab.paths(p for p in pushed if p in stopped)
     if stopped.intersection(pushed):

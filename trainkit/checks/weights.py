@@ -16,11 +16,7 @@ from trainkit.state import objects
 
 def check_weights(model: nn.Module, stage: str) -> Iterator[Finding]:
     """Non-finite parameters. A buffer is left alone, since a mask may be -inf on purpose."""
-    spoiled = [
-        name
-        for name, parameter in model.named_parameters()
-        if has_values(parameter) and not _finite(parameter)
-    ]
+    spoiled = [name for name, parameter in model.named_parameters() if has_values(parameter) and not _finite(parameter)]
     if spoiled:
         yield Finding(
             "non-finite-weights", "error", stage,

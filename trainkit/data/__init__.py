@@ -16,9 +16,7 @@ from trainkit.findings import SettingsError
 __all__ = ["Batch", "IndexedSource", "Position", "Source", "StreamSource", "Window", "open_source"]
 
 
-def open_source(
-    loader: Any, cluster: Cluster, seed: int, split: str, skip: list[int] | None = None
-) -> Source:
+def open_source(loader: Any, cluster: Cluster, seed: int, split: str, skip: list[int] | None = None) -> Source:
     if type(loader).__module__.startswith("accelerate."):
         raise SettingsError(f"pass the {split} DataLoader itself, not one that Accelerate has prepared")
     if not hasattr(loader, "__iter__") or isinstance(loader, Tensor):
@@ -27,7 +25,5 @@ def open_source(
     if type(loader).__iter__ is DataLoader.__iter__ and not isinstance(loader.dataset, IterableDataset):
         return IndexedSource(loader, cluster, seed, split, skip or [])
     if skip:
-        raise SettingsError(
-            "skip_samples needs a map-style dataset in a plain DataLoader: a stream has no indices"
-        )
+        raise SettingsError("skip_samples needs a map-style dataset in a plain DataLoader: a stream has no indices")
     return StreamSource(loader, cluster, seed, split)

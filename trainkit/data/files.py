@@ -38,9 +38,7 @@ def file_of(dataset: Any, index: Any) -> str | None:
 
 
 def _file_in(entry: Any, folders: list[Any]) -> str | None:
-    parts = (
-        entry.values() if isinstance(entry, dict) else entry if isinstance(entry, tuple | list) else [entry]
-    )
+    parts = entry.values() if isinstance(entry, dict) else entry if isinstance(entry, tuple | list) else [entry]
     for part in parts:
         if isinstance(part, os.PathLike):
             return os.fsdecode(part)

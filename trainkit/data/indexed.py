@@ -59,9 +59,7 @@ class _Tickets:
 
 
 class IndexedSource(Source):
-    def __init__(
-        self, loader: DataLoader[Any], cluster: Cluster, seed: int, split: str, skip: list[int]
-    ) -> None:
+    def __init__(self, loader: DataLoader[Any], cluster: Cluster, seed: int, split: str, skip: list[int]) -> None:
         super().__init__(loader, cluster, seed, split)
         self.order = Order(loader, seed, split, cluster.size)
         self.skip = frozenset(skip)
@@ -89,14 +87,10 @@ class IndexedSource(Source):
 
     def load(self, tickets: Iterable[Batch], epoch: int = 0) -> Iterator[Batch]:
         """The batches with their data, through the loader's workers if it has any."""
-        if not self.loader.num_workers and not (
-            self.loader.pin_memory and self.cluster.device.type == "cuda"
-        ):
+        if not self.loader.num_workers and not (self.loader.pin_memory and self.cluster.device.type == "cuda"):
             return map(self._fetcher.__getitem__, tickets)
         self._tickets.pending = iter(tickets)
-        self._worker_seeds.manual_seed(
-            derive(self.seed, f"{self.split}/workers", epoch, self.cluster.rank)[3]
-        )
+        self._worker_seeds.manual_seed(derive(self.seed, f"{self.split}/workers", epoch, self.cluster.rank)[3])
         if self._workers is None:
             self._workers = self._worker_loader()
         return map(_unwrap_error, self._workers)
@@ -133,9 +127,7 @@ class IndexedSource(Source):
         while group := following:
             following = list(itertools.islice(order, accumulate * ranks))
             tickets = [
-                Batch(epoch, n, kept)
-                for n, indices in enumerate(group, number)
-                if (kept := self._kept(indices))
+                Batch(epoch, n, kept) for n, indices in enumerate(group, number) if (kept := self._kept(indices))
             ]
             number += len(group)
             after = Position(epoch, number, group[-1]) if following else Position(epoch + 1)

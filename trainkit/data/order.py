@@ -28,9 +28,7 @@ class Order:
     def draw(self, epoch: int) -> Iterator[list[Any]]:
         """The dataset indices of each batch, for all ranks together. Reseeds the global generators."""
         samplers = _nested(self.sampler)
-        generators = [
-            s.generator for s in samplers if isinstance(getattr(s, "generator", None), torch.Generator)
-        ]
+        generators = [s.generator for s in samplers if isinstance(getattr(s, "generator", None), torch.Generator)]
         batches: Iterator[Any] | None = None
         for number in itertools.count():
             reseed(self._seed, self._purpose, epoch, number)

@@ -32,9 +32,7 @@ class StreamSource(Source):
             self.loader.worker_init_fn = self.worker_init
         # The state of a dataset that is read in workers is in their copies, out of reach.
         owners = [self.loader] if in_workers else [self.loader, self.dataset]
-        self.stateful = next(
-            (o for o in owners if hasattr(o, "state_dict") and hasattr(o, "load_state_dict")), None
-        )
+        self.stateful = next((o for o in owners if hasattr(o, "state_dict") and hasattr(o, "load_state_dict")), None)
         self._peeked: deque[_Read] = deque()
         self._after_peeked: Iterator[_Read] | None = None
 
@@ -68,9 +66,7 @@ class StreamSource(Source):
             marks = [(mine[-1].number + 1, group[-1][1]) if group else None]
             size, more = len(group), following is not None
             if sharded:
-                sizes, mores, marks = map(
-                    list, zip(*self.cluster.gather((size, more, marks[0])), strict=True)
-                )
+                sizes, mores, marks = map(list, zip(*self.cluster.gather((size, more, marks[0])), strict=True))
                 size, more = sum(sizes), any(mores)
                 mine = [batch._replace(number=batch.number * ranks + rank) for batch in mine]
             else:
@@ -78,9 +74,7 @@ class StreamSource(Source):
             if not size:
                 return
             number += size
-            yield Window(
-                mine, size, Position(start.epoch, number, marks) if more else Position(start.epoch + 1)
-            )
+            yield Window(mine, size, Position(start.epoch, number, marks) if more else Position(start.epoch + 1))
             if not more:
                 return
 

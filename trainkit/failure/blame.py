@@ -65,9 +65,7 @@ def by_experiment(attempt: Attempt, batch: Batch, failure: Failure, source: Sour
 
 
 class _Search:
-    def __init__(
-        self, attempt: Attempt, failure: Failure, cut: Callable[[list[int]], Batch], size: int
-    ) -> None:
+    def __init__(self, attempt: Attempt, failure: Failure, cut: Callable[[list[int]], Batch], size: int) -> None:
         self._attempt, self._failure, self._cut, self._size = attempt, failure, cut, size
         self._known: dict[tuple[int, ...], bool] = {}
         self.cleared = False

@@ -100,20 +100,14 @@ def saved_batches(record: dict[str, Any], source: Source, refetch: bool) -> list
         batch = Batch(entry["epoch"], entry["number"], entry["indices"], entry["data"])
         whole = entry["loaded"] and not any(isinstance(leaf, Unsaved) for _, leaf in leaves(batch.data))
         if isinstance(source, IndexedSource) and batch.indices is not None:
-            kept = (
-                [index for index in batch.indices if index not in source.skip]
-                if source.skip
-                else batch.indices
-            )
+            kept = [index for index in batch.indices if index not in source.skip] if source.skip else batch.indices
             if not kept:
                 continue
             if refetch or not whole or kept != batch.indices:
                 batch = source.fetch(kept, batch.epoch, batch.number)
         elif refetch or not whole:
             if not isinstance(source, StreamSource) or batch.indices is not None:
-                raise SettingsError(
-                    "the failed batch cannot be fetched again: today's loader is of another kind"
-                )
+                raise SettingsError("the failed batch cannot be fetched again: today's loader is of another kind")
             batch = source.reread(batch.epoch, batch.number)
         batches.append(batch)
     return batches

@@ -87,9 +87,7 @@ def _as_loaded(batches: Sequence[Batch], source: Source) -> Sequence[Batch]:
             return batch
         with sources_kept(source):
             fresh = source.fetch(batch.indices, batch.epoch, batch.number)
-        changed = source.loader.num_workers or writes(fresh) != writes(
-            batch
-        )  # a worker's writes do not count
+        changed = source.loader.num_workers or writes(fresh) != writes(batch)  # a worker's writes do not count
         return fresh if changed and fresh.error is None else batch
 
     return [original(batch) for batch in batches]

@@ -42,13 +42,12 @@ def symptom(inquiry: Inquiry) -> Finding:
         return inquiry.finding(code="worker-died", message="a worker of the loader died.", hint=hint)
     if failure.phase == "update":
         inquiry.evidence["blame"] = "no sample is to blame: the loss and gradients were fine"
-    return inquiry.finding(code="exception", message=f"{subject} raised {failure.headline}")
+    hint = "Mend the line that raised, or what it was given."
+    return inquiry.finding(code="exception", message=f"{subject} raised {failure.headline}", hint=hint)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, RuntimeError) and (
-        "can't allocate memory" in str(error) or "out of memory" in str(error)
-    ):
+    if isinstance(error, RuntimeError) and ("can't allocate memory" in str(error) or "out of memory" in str(error)):
         return True
     return isinstance(error, MemoryError | torch.OutOfMemoryError)
 
@@ -78,13 +77,9 @@ def _out_of_range(inquiry: Inquiry) -> Finding | None:
     outside = indices[((indices < 0) | (indices >= limit)) & ~ignored]
     if not outside.numel():
         return None
-    fields = {
-        name: t.cpu().long() for name, t in tensors(inquiry.batch.data).items() if not t.is_floating_point()
-    }
+    fields = {name: t.cpu().long() for name, t in tensors(inquiry.batch.data).items() if not t.is_floating_point()}
     holders = [name for name, field in fields.items() if torch.isin(outside, field).all()]
-    holders = [name for name in holders if torch.equal(fields[name].flatten(), indices.flatten())][
-        :1
-    ] or holders
+    holders = [name for name in holders if torch.equal(fields[name].flatten(), indices.flatten())][:1] or holders
     if len(holders) == 1:
         inquiry.fields = holders
         inquiry.rows = blame.rows_where(torch.isin(fields[holders[0]], outside), inquiry.batch)
@@ -108,9 +103,7 @@ def _out_of_range(inquiry: Inquiry) -> Finding | None:
 def _indices_and_limit(call: Call) -> tuple[Tensor, int] | None:
     """What this call uses as indices, and how many rows or classes they may pick from."""
     match call.name, call.inputs:
-        case "cross_entropy" | "nll_loss", [scores, target, *_] if (
-            scores.ndim and not target.is_floating_point()
-        ):
+        case "cross_entropy" | "nll_loss", [scores, target, *_] if scores.ndim and not target.is_floating_point():
             fits = target.shape == scores.shape[:1] + scores.shape[2:]
             return (target, scores.shape[1]) if fits and scores.ndim > 1 else None
         case "embedding", [indices, weight] if not indices.is_floating_point():

@@ -139,9 +139,7 @@ class Guard:
         findings = [finding for finding in cluster.gather(own) if finding is not None]
         if own is None:
             error = failure.headline if failure else ""
-            findings.append(
-                session.journal.record(peers.secondary(self._number, guilty[0], error), show=False)
-            )
+            findings.append(session.journal.record(peers.secondary(self._number, guilty[0], error), show=False))
         raise TrainingFailure(findings) from (failure.error if failure else None)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -161,9 +159,7 @@ class Guard:
         if self._cluster.size > 1 and (peers.is_lost_peer(error) or not self._claim.take()):
             return journal.record(peers.secondary(self._number, self._claim.failed_rank(), failure.headline))
         try:
-            if isinstance(error, OSError) and (
-                self._saving or (error.errno in _NO_ROOM and step.phase == "between")
-            ):
+            if isinstance(error, OSError) and (self._saving or (error.errno in _NO_ROOM and step.phase == "between")):
                 return journal.record(self._cannot_save(error))
             if step.phase in ("forward", "backward") and not self._validating:
                 with suppress(RuntimeError):  # the device may be lost
@@ -198,9 +194,7 @@ class Guard:
             if batch.error is not None:
                 return Failure(batch.error, "load", batch)
         try:
-            self._step.overflowed(
-                measured.sums.get("loss", 0) / max(len(self._batches), 1), measured.grad_norm
-            )
+            self._step.overflowed(measured.sums.get("loss", 0) / max(len(self._batches), 1), measured.grad_norm)
         except NonFiniteError as error:
             return Failure(error, self._step.phase)
         raise AssertionError("a guilty rank has a non-finite loss or gradient")

@@ -43,9 +43,7 @@ def cause(inquiry: Inquiry) -> Finding:
     return inquiry.finding(code="unreadable-sample", message=message, hint=MEND_SAMPLE)
 
 
-def _misshapen(
-    inquiry: Inquiry, forms: list[dict[str, str]], references: list[dict[str, str]]
-) -> Finding | None:
+def _misshapen(inquiry: Inquiry, forms: list[dict[str, str]], references: list[dict[str, str]]) -> Finding | None:
     verdicts = []
     for field in dict.fromkeys(name for form in forms for name in form):
         found = [form.get(field, "missing") for form in forms]

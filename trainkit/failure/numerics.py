@@ -80,9 +80,7 @@ def _weights(inquiry: Inquiry, names: list[str]) -> Finding:
         group = inquiry.step.optimizer.param_groups[0]
         inquiry.evidence["optimizer"] = {k: group[k] for k in ("lr", "eps", "weight_decay") if k in group}
         message = f"{names[0]} turned non-finite in an update whose loss and gradients were finite."
-        hint = (
-            "Look at the optimizer's eps and rate, at half-precision weights, and at code that writes to it."
-        )
+        hint = "Look at the optimizer's eps and rate, at half-precision weights, and at code that writes to it."
     else:
         message, hint = (
             f"{names[0]} is not finite before any update.",

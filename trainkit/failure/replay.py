@@ -50,6 +50,10 @@ def replay(session: Session, path: Path, refetch: bool) -> Replay:
     if folders.was_killed(folder) and RunFolder(folder).is_live():
         raise SettingsError(f"replay: {folder} is still running; name one of its failures' folders")
     with session.environment():
+        if (then := settings.lookup(settings.from_saved(folder), "precision")) != session.config.precision:
+            logger.warning(
+                "The step failed with precision=%s, and is replayed with %s.", then, session.config.precision
+            )
         session.materialise()
         with _borrowed(session, folder) as borrowed:
             stage = _Stage(borrowed, folder)
@@ -63,9 +67,7 @@ def _borrowed(session: Session, folder: Path) -> Iterator[Session]:
     borrowed = copy.copy(session)
     borrowed.state = copy.copy(session.state)
     borrowed.state.callbacks = ()
-    borrowed.train = open_source(
-        session.train.loader, session.cluster, seed, "train", session.config.skip_samples
-    )
+    borrowed.train = open_source(session.train.loader, session.cluster, seed, "train", session.config.skip_samples)
     borrowed.val = session.val and open_source(session.val.loader, session.cluster, seed, "val")
     snapshot, own_seed = Snapshot(program(step, session.train, session.val)), step.seed
     step.seed = seed
@@ -95,9 +97,7 @@ class _Stage:
         if "model" not in saved:  # the weights were spoiled, or out of reach
             return self._go_forward(step, Position(*record["position"]), summary["ranks"], validating)
         if summary["phase"] in ("callback", "between"):
-            raise SettingsError(
-                f"replay: {self._folder} failed between steps, so there is no step to run again"
-            )
+            raise SettingsError(f"replay: {self._folder} failed between steps, so there is no step to run again")
         session.state.load_state_dict(saved)
         if not record["batches"]:  # the loader itself failed, perhaps in a worker that was batches ahead
             return self._from_loader(step, summary["ranks"], validating, past, record["prefetched"])
@@ -121,9 +121,7 @@ class _Stage:
         if checkpoint is not None:
             session.state.load_state_dict(store.read(checkpoint.path))
         elif session.state.progress.step or session.step.optimizer.state:
-            raise SettingsError(
-                f"replay: {run} has no checkpoint before step {step}, so it needs a new model"
-            )
+            raise SettingsError(f"replay: {run} has no checkpoint before step {step}, so it needs a new model")
         progress = session.state.progress = copy.copy(session.state.progress)
         logger.info("Going forward from step %d to step %d", progress.step, step)
         logged = (row for row in History(run / METRICS) if row["step"] < step)
@@ -191,13 +189,9 @@ class _Stage:
             session, Incident(step, failure, batches, validating, past), self._source(validating)
         )
         same = not self._before or self._before.partition(":")[0] == failure.headline.partition(":")[0]
-        finding = replace(
-            finding, step=step, evidence=finding.evidence | ({} if same else {"before": self._before})
-        )
+        finding = replace(finding, step=step, evidence=finding.evidence | ({} if same else {"before": self._before}))
         console.show(terminal.render_finding(finding), logging.ERROR)
-        logger.warning(
-            "Reproduced: step %d fails %s.", step, "again" if same else "again, though in another way"
-        )
+        logger.warning("Reproduced: step %d fails %s.", step, "again" if same else "again, though in another way")
         debug_if_asked(session, origin)
         return Replay(True, step, [finding, *self._notes])
 

@@ -23,9 +23,7 @@ class Skipper:
 
     def may_skip(self, failure: Failure) -> bool:
         """Any other exception is a bug, which would come again."""
-        return self._session.config.on_failure == "skip" and (
-            failure.is_non_finite or failure.phase == "load"
-        )
+        return self._session.config.on_failure == "skip" and (failure.is_non_finite or failure.phase == "load")
 
     def take_step(self) -> bool:
         """Counts a bad training step, if it may be dropped. Every rank comes to the same answer."""
@@ -60,9 +58,7 @@ def _at_a_glance(incident: Incident) -> Finding:
         for field in tensors(batch.data).values():
             if batch.indices and field.is_floating_point() and (flags := field.to_dense().isnan()).any():
                 samples += [batch.indices[row] for row in blame.rows_where(flags, batch)]
-    evidence = (
-        {} if samples else {"batch": [index for batch in incident.batches for index in batch.indices or ()]}
-    )
+    evidence = {} if samples else {"batch": [index for batch in incident.batches for index in batch.indices or ()]}
     return Finding(
         "skipped-step",
         "warning",

@@ -80,9 +80,7 @@ class Tracer:
             self.in_backward = False
             return result
         node = torch.autograd._get_sequence_nr()
-        call = self.current = Call(
-            len(self._calls), name.strip("_"), self._locator.here(), args, kwargs, node
-        )
+        call = self.current = Call(len(self._calls), name.strip("_"), self._locator.here(), args, kwargs, node)
         self._calls.append(call)
         result = function(*args, **kwargs)
         self.current = None

@@ -84,11 +84,7 @@ class Watchdog:
             if self._stopped.is_set() or min(heard, default=None) != self._rank or not all(heard.values()):
                 return
             lagging = [rank for rank in states if rank not in heard]
-            who = (
-                f"rank {', '.join(map(str, lagging))} lags, and does not answer"
-                if lagging
-                else "every rank waits"
-            )
+            who = f"rank {', '.join(map(str, lagging))} lags, and does not answer" if lagging else "every rank waits"
             message = f"Step {step} has stalled for {waited:.0f} s: {who}."
         session.journal.report(
             Finding(

@@ -65,9 +65,7 @@ class ProgressDisplay:
         self._bar: Progress | None = None
         if logger.isEnabledFor(logging.INFO) and sys.stdout is not None and sys.stdout.isatty():
             columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
-            self._bar = Progress(
-                *columns, console=Console(), auto_refresh=False, transient=True, redirect_stderr=False
-            )
+            self._bar = Progress(*columns, console=Console(), auto_refresh=False, transient=True, redirect_stderr=False)
             self._task = self._bar.add_task("", total=total, completed=step)
             self._bar.start()
             ProgressDisplay.console = self._bar.console
@@ -81,9 +79,7 @@ class ProgressDisplay:
             self._started, timing = now, ""
         else:
             rate = (step - self._first_step - 1) / max(now - self._started, 1e-9)
-            left = (
-                f"  ETA {timedelta(seconds=round(max(self._total - step, 0) / rate))}" if self._total else ""
-            )
+            left = f"  ETA {timedelta(seconds=round(max(self._total - step, 0) / rate))}" if self._total else ""
             timing = f"  {rate:.3g} steps/s{left}"
         shown = {name: value for name, value in row.items() if name not in ("grad_norm", "lr")}
         line = f"step {step}{f'/{self._total}' if self._total else ''}  {format_metrics(shown)}{timing}"

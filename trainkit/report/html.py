@@ -52,9 +52,7 @@ def _content(run: Record) -> Json:
     blamed = [place for finding in verdict.findings if finding.severity != "info" for place in finding.where]
     parameters = run.details("check_flow").get("parameters", [])
     defaults = dict(flatten(Config().to_dict()))
-    changed = {
-        key: value for key, value in run.settings.items() if key not in defaults or defaults[key] != value
-    }
+    changed = {key: value for key, value in run.settings.items() if key not in defaults or defaults[key] != value}
     return {
         "run": run,
         "name": run.path.resolve().name,
@@ -101,14 +99,10 @@ def _history(run: Record, verdict: Verdict) -> Json:
     groups = panels(name for name in run.series if name not in COUNTERS)
     # The loss leads, and many metrics of the user's must not push out those of the optimizer.
     titles = sorted(groups, key=lambda title: (title != "loss", title not in ("accuracy", "grad_norm", "lr")))
-    alerts = {
-        f.step: f for kind in ("warning", "error") for f in verdict.findings if f.step and f.severity == kind
-    }
+    alerts = {f.step: f for kind in ("warning", "error") for f in verdict.findings if f.step and f.severity == kind}
     end = run.step + (run.step + 1 in alerts)  # a failed step is not in the log
     charts = [
-        line_chart(
-            title, {name: run.series[name] for name in groups[title]}, end, _NARROW if place else _WIDE
-        )
+        line_chart(title, {name: run.series[name] for name in groups[title]}, end, _NARROW if place else _WIDE)
         for place, title in enumerate(titles[:_MOST_CHARTS])
     ]
     return {"history": charts, "alerts": alerts, "undrawn": titles[_MOST_CHARTS:]}

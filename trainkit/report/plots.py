@@ -75,9 +75,7 @@ def _rows(history: Any) -> Iterable[Any]:
             raise SettingsError(f"{history} is not a run folder with a {METRICS}")
         return read_log(path)
     if isinstance(history, Mapping) or not isinstance(history, Iterable):
-        raise SettingsError(
-            f"history must be a trainer, a list of rows or a run folder, not {type(history).__name__}"
-        )
+        raise SettingsError(f"history must be a trainer, a list of rows or a run folder, not {type(history).__name__}")
     return history
 
 

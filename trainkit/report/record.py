@@ -87,9 +87,7 @@ class Record:
     def _failures(self) -> list[Failure]:
         """Oldest first."""
         names = ((_STEP_FOLDER.fullmatch(path.name), path) for path in sorted(self.path.glob("failures/*")))
-        found = [
-            Failure(int(name[1]), path, self.read(path / "failure.json")) for name, path in names if name
-        ]
+        found = [Failure(int(name[1]), path, self.read(path / "failure.json")) for name, path in names if name]
         return sorted(found, key=lambda failure: (failure.facts.get("time", 0), failure.step))
 
 

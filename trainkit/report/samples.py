@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trainkit.batches import describe, leaves, named_parts, row_count
 from trainkit.data import Batch
+from trainkit.data.classes import class_names
 from trainkit.data.files import file_of
 from trainkit.report import thumbnails
 from trainkit.state import store
@@ -42,7 +43,7 @@ def save_samples(folder: Path, batches: Sequence[Batch], dataset: Any, guilty: S
     contents = [{} if p.data is None else dict(_fields(p.data, p.row, p.rows)) for p in shown]
     images = [_first_image(fields) for fields in contents]
     scale = thumbnails.shared_scale([pixels for pixels in images if pixels is not None])
-    classes, records = _classes(dataset), []
+    classes, records = class_names(dataset), []
     for place, fields, pixels in zip(shown, contents, images, strict=True):
         record: dict[str, Any] = {
             "index": _plain(place.sample),
@@ -105,17 +106,6 @@ def _label(fields: dict[str, Any], classes: Sequence[Any]) -> str | None:
     if isinstance(label, int) and len(classes):
         return str(classes[label]) if 0 <= label < len(classes) else f"{label} (no such class)"
     return _describe(label)
-
-
-def _classes(dataset: Any) -> Sequence[Any]:
-    """Looks through Subset, ConcatDataset and other wrappers."""
-    for _ in range(10):
-        if isinstance(classes := getattr(dataset, "classes", None), list | tuple | np.ndarray):
-            return list(classes)
-        dataset = (
-            getattr(dataset, "dataset", None) if not hasattr(dataset, "datasets") else dataset.datasets[0]
-        )
-    return []
 
 
 def _values(value: Any) -> list[Any] | None:

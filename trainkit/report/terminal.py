@@ -32,9 +32,7 @@ def render_finding(finding: Finding) -> Text:
         text.append(f" step {finding.step}{f', rank {finding.rank}' if finding.rank else ''}:", "bold")
     text.append(f" {printable(finding.message)}", "bold" if finding.severity != "info" else "")
     rows = {"where": finding.where, "samples": finding.samples, **finding.evidence, "help": finding.help}
-    rows = {
-        label.replace("_", " "): value for label, value in rows.items() if value not in ([], {}, "", None)
-    }
+    rows = {label.replace("_", " "): value for label, value in rows.items() if value not in ([], {}, "", None)}
     width = max(map(len, rows), default=0) + 2
     for label, value in rows.items():
         text.append(f"\n  {printable(label):<{width}}", "dim")

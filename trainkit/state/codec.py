@@ -43,12 +43,7 @@ class Encoder:
             return {"$": "float", "text": repr(value)}
         if value is None or isinstance(value, bool | int | float | str):
             return value
-        if (
-            isinstance(value, Tensor)
-            and not is_lazy(value)
-            and not value.is_quantized
-            and not value.is_nested
-        ):
+        if isinstance(value, Tensor) and not is_lazy(value) and not value.is_quantized and not value.is_nested:
             return self._tensor(value.detach())
         if isinstance(value, bytes):
             return {"$": "bytes", "hex": value.hex()}
@@ -65,9 +60,7 @@ class Encoder:
                 return {key: self(item) for key, item in value.items()}
             items = [[self(key), self(item)] for key, item in value.items()]
             return {"$": "counter" if kind is Counter else "dict", "items": items}
-        parts = (
-            value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else named_parts(value)
-        )
+        parts = value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else named_parts(value)
         if parts is not None:
             return {
                 "$": "record",
@@ -121,9 +114,7 @@ def decode(node: Any, tensor: Callable[[str], Tensor]) -> Any:
         case "tensor":
             return tensor(parts["key"]).clone()  # not a view of the file, which may be pruned
         case "sparse":
-            return torch.sparse_coo_tensor(
-                parts["indices"], parts["values"], parts["shape"], check_invariants=True
-            )
+            return torch.sparse_coo_tensor(parts["indices"], parts["values"], parts["shape"], check_invariants=True)
         case "complex":
             return torch.view_as_complex(parts["parts"])
         case "numpy":

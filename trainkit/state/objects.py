@@ -96,7 +96,8 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         for registry in (value._modules, value._parameters, value._buffers):
             yield from ((f"{path}.{name}", child) for name, child in registry.items())
     if isinstance(value, dict) and len(value) <= _MAX_ITEMS:
-        yield from ((f"{path}[{key!r}]", item) for key, item in value.items())
+        for number, (key, item) in enumerate(value.items()):  # an optimizer's keys are whole tensors
+            yield f"{path}[{key if isinstance(key, _ATOMS) else number!r}]", item
     elif isinstance(value, list | tuple | deque) and len(value) <= _MAX_ITEMS:
         yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
     elif isinstance(value, MethodType):

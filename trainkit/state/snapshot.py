@@ -54,9 +54,7 @@ class Snapshot:
                 self._undo.append(functools.partial(np.copyto, value, value.copy()))
         elif isinstance(value, objects.GENERATORS):
             with suppress(NotImplementedError):  # SystemRandom has no state
-                self._undo.append(
-                    functools.partial(objects.set_generator_state, value, objects.generator_state(value))
-                )
+                self._undo.append(functools.partial(objects.set_generator_state, value, objects.generator_state(value)))
         elif isinstance(value, CellType):
             with suppress(ValueError):  # not assigned yet
                 self._undo.append(functools.partial(setattr, value, "cell_contents", value.cell_contents))

@@ -72,9 +72,7 @@ def _manifest(folder: Path) -> dict[str, int]:
     except (OSError, ValueError, KeyError, TypeError):
         raise DamagedError(f"{folder} is damaged: {MANIFEST} is missing or unreadable") from None
     if version > FORMAT:
-        raise SettingsError(
-            f"{folder} has format {version}, but this trainkit reads up to {FORMAT}; upgrade it"
-        )
+        raise SettingsError(f"{folder} has format {version}, but this trainkit reads up to {FORMAT}; upgrade it")
     return checksums
 
 
@@ -83,9 +81,7 @@ def read(folder: Path) -> Any:
     names = _manifest(folder)
     with ExitStack() as stack:
         try:
-            files = [
-                stack.enter_context(safe_open(folder / n, "pt")) for n in names if n.endswith(".safetensors")
-            ]
+            files = [stack.enter_context(safe_open(folder / n, "pt")) for n in names if n.endswith(".safetensors")]
             holders = {key: file for file in files for key in file.keys()}  # noqa: SIM118
             tree = json.loads((folder / "state.json").read_bytes())
             return codec.decode(tree, lambda key: holders[key].get_tensor(key))

@@ -51,16 +51,12 @@ class TrainingState:
         """Returns the names of the hyperparameters in which today's program overrides the saved ones."""
         step = self.step
         if saved["optimizer_type"] != type(step.optimizer).__name__:
-            raise SettingsError(
-                f"the optimizer was {saved['optimizer_type']}, not {type(step.optimizer).__name__}"
-            )
+            raise SettingsError(f"the optimizer was {saved['optimizer_type']}, not {type(step.optimizer).__name__}")
         changed = self._changed_since(saved["as_built"])
         self._load_weights(saved)
         self._load_optimizer(saved, changed)
         for name, part in self._parts().items():
-            if name in saved["parts"] and not (
-                name == "scheduler" and changed and self._can_replay_schedule()
-            ):
+            if name in saved["parts"] and not (name == "scheduler" and changed and self._can_replay_schedule()):
                 part.load_state_dict(fill_unsaved(saved["parts"][name], part.state_dict()))
         self.progress = Progress(saved["step"], Position(*saved["position"]), list(saved["skips"]))
         return changed
@@ -77,9 +73,7 @@ class TrainingState:
         for callback in self.callbacks:  # by type, so that adding one does not shift the others
             name = f"callback {type(callback).__name__}"
             parts[name + "+" * sum(key.rstrip("+") == name for key in parts)] = callback
-        return {
-            name: p for name, p in parts.items() if hasattr(p, "state_dict") and hasattr(p, "load_state_dict")
-        }
+        return {name: p for name, p in parts.items() if hasattr(p, "state_dict") and hasattr(p, "load_state_dict")}
 
     def _other_parameters(self) -> list[Tensor]:
         inside = set(self.step.model.parameters())
@@ -106,21 +100,15 @@ class TrainingState:
                 scheduler.step()
         live = optimizer.state_dict()
         stored = fill_unsaved(saved["optimizer"], live)
-        if [len(g["params"]) for g in stored["param_groups"]] != [
-            len(g["params"]) for g in live["param_groups"]
-        ]:
+        if [len(g["params"]) for g in stored["param_groups"]] != [len(g["params"]) for g in live["param_groups"]]:
             raise SettingsError("the optimizer does not hold the same groups of parameters as the saved one")
         if replayed:
             stored["param_groups"] = live["param_groups"]
         elif changed:
-            groups = zip(
-                stored["param_groups"], saved["as_built"]["groups"], self._as_built["groups"], strict=False
-            )
+            groups = zip(stored["param_groups"], saved["as_built"]["groups"], self._as_built["groups"], strict=False)
             for group, before, now in groups:
                 decay = group["lr"] / before["lr"] if before.get("lr") else 1
-                group.update(
-                    {key: now[key] * decay if key == "lr" else now[key] for key in changed if key in now}
-                )
+                group.update({key: now[key] * decay if key == "lr" else now[key] for key in changed if key in now})
         optimizer.load_state_dict(stored)
 
     def _can_replay_schedule(self) -> bool:
@@ -128,9 +116,7 @@ class TrainingState:
 
     def _hyperparameters(self) -> dict[str, Any]:
         step = self.step
-        groups = [
-            {k: _setting(v) for k, v in g.items() if k != "params"} for g in step.optimizer.param_groups
-        ]
+        groups = [{k: _setting(v) for k, v in g.items() if k != "params"} for g in step.optimizer.param_groups]
         schedule = step.scheduler.state_dict() if hasattr(step.scheduler, "state_dict") else {}
         return {"groups": groups, "scheduler": {k: _setting(v) for k, v in schedule.items()}}
 
@@ -143,12 +129,7 @@ class TrainingState:
             return []  # these objects have been trained with, so they no longer show how they were built
         pairs = [*zip(before["groups"], now["groups"], strict=False), (before["scheduler"], now["scheduler"])]
         # Only keys on both sides count, since torch's versions differ in theirs.
-        keys = [
-            key
-            for old, new in pairs
-            for key in new
-            if key in old and Encoder()(old[key]) != Encoder()(new[key])
-        ]
+        keys = [key for old, new in pairs for key in new if key in old and Encoder()(old[key]) != Encoder()(new[key])]
         if bool(before["scheduler"]) != bool(now["scheduler"]):
             keys.append("scheduler")
         return list(dict.fromkeys(key for key in keys if not key.startswith("_")))
@@ -181,11 +162,6 @@ def _mismatch(saved: dict[str, Any], live: dict[str, Any]) -> str | None:
         if name not in saved or name not in live:
             return f"{name} is {'new' if name in live else 'gone'}"
         old, new = saved[name], live[name]
-        if (
-            isinstance(old, Tensor)
-            and isinstance(new, Tensor)
-            and not is_lazy(new)
-            and old.shape != new.shape
-        ):
+        if isinstance(old, Tensor) and isinstance(new, Tensor) and not is_lazy(new) and old.shape != new.shape:
             return f"{name} had shape {list(old.shape)}, and now has {list(new.shape)}"
     return None

@@ -78,9 +78,7 @@ def verify_step(
     """Verifies the forward, loss, backward and update of `loss_fn(model(x), y)`, then undoes them."""
     model = probe.unwrapped(model)
     if not hasattr(optimizer, "param_groups") or isinstance(optimizer, torch.optim.LBFGS):
-        raise SettingsError(
-            f"expected an optimizer that steps without a closure, not {type(optimizer).__name__}"
-        )
+        raise SettingsError(f"expected an optimizer that steps without a closure, not {type(optimizer).__name__}")
     probe.require_values(model)
     with probe.untouched(model, optimizer), torch.enable_grad():
         config, device = Config(seed=torch.initial_seed()), probe.device_of(model)
@@ -137,9 +135,7 @@ def check_flow(trainer: Trainer, data: Any = None) -> verdicts.FlowCheck:
     return verdicts.FlowCheck(**_outline(report), parameters=[verdicts.ParameterFlow(**row) for row in rows])
 
 
-def _run_stage(
-    session: Session, data: Any, batch_size: int | None, run: Callable[[Source], Report]
-) -> Report:
+def _run_stage(session: Session, data: Any, batch_size: int | None, run: Callable[[Source], Report]) -> Report:
     """If the stage gets nowhere because the step itself fails, that failure is the answer."""
     source = session.train if data is None else probe.source_of(_loader(session.train, data, batch_size))
     with session.opened(write=False), probe.generator_kept(source.loader):

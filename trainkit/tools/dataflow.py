@@ -88,9 +88,7 @@ def record(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> l
     with probe.module_calls(recorder.enter, recorder.leave), recorder:
         output = model(*args, **kwargs)
     for name, tensor in batches.tensors(output, "output").items():
-        recorder.top.items.append(
-            Operation(name, "output", recorder.makers_of([tensor]), [probe.shape_of(tensor)])
-        )
+        recorder.top.items.append(Operation(name, "output", recorder.makers_of([tensor]), [probe.shape_of(tensor)]))
     _prune(recorder.top, set())
     return recorder.top.items
 
@@ -155,9 +153,7 @@ class _Recorder(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         written = [t for t, version in zip(given, versions, strict=True) if t._version != version]
         if "dropout" in name and any(result is tensor for tensor in given):
-            result = result.view_as(
-                result
-            )  # in eval mode it returns its input, and would seem not to be there
+            result = result.view_as(result)  # in eval mode it returns its input, and would seem not to be there
         made = [t for t in _tensors(result) if not any(t is tensor for tensor in given)]
         written = [tensor for tensor in written if not isinstance(tensor, nn.Parameter)][:1]
         used = () if name.endswith(_NO_DATA) else given[:1] if name in _FIRST_ONLY else given

@@ -97,9 +97,7 @@ def visualize_model(
 
 def _record_on_zeros(model: nn.Module, shapes: Any) -> list[dataflow.Call | dataflow.Operation]:
     """A shape does not say whether the input is numbers or token ids, so both are tried."""
-    floats = next(
-        (t.dtype for t in probe.state_of(model) if t.is_floating_point()), torch.get_default_dtype()
-    )
+    floats = next((t.dtype for t in probe.state_of(model) if t.is_floating_point()), torch.get_default_dtype())
     embeds = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
     errors = []
     for sample in [_zeros(shapes, dtype) for dtype in ((torch.long, floats) if embeds else (floats,))]:
@@ -107,9 +105,7 @@ def _record_on_zeros(model: nn.Module, shapes: Any) -> list[dataflow.Call | data
             return dataflow.record(model, *probe.arguments(model, sample))
         except Exception as error:
             errors.append(error)
-    errors[0].add_note(
-        f"The input was zeros of shape {shapes}, batch included. For other input, pass sample_input."
-    )
+    errors[0].add_note(f"The input was zeros of shape {shapes}, batch included. For other input, pass sample_input.")
     raise errors[0]
 
 

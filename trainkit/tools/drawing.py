@@ -38,9 +38,7 @@ def figure(nodes: Sequence[Node], edges: Sequence[Edge]) -> Figure:
     widths = [_width(*text) for text in texts]
     layers = [width for node, width in zip(nodes, widths, strict=True) if node.role in ("layer", "block")]
     usual = max(layers, default=0.0)  # boxes of one width look calmer
-    widths = [
-        max(width, usual) if _is_tall(node) else width for node, width in zip(nodes, widths, strict=True)
-    ]
+    widths = [max(width, usual) if _is_tall(node) else width for node, width in zip(nodes, widths, strict=True)]
     layout = place(widths, edges)
     heights = [_TALL if _is_tall(node) else _SHORT for node in nodes]
     bands = _bands(layout.rows, heights)
@@ -90,9 +88,7 @@ def _width(title: str, shapes: str, path: str, weights: str) -> float:
         return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
 
     upper = measure(title, _TITLE, "bold" if path else "normal") + measure(shapes, _SMALL + 0.5)
-    return (
-        1.08 * max(upper, measure(path + weights, _SMALL)) + 3 * _PADDING
-    )  # hinted or other fonts run wider
+    return 1.08 * max(upper, measure(path + weights, _SMALL)) + 3 * _PADDING  # hinted or other fonts run wider
 
 
 def _bands(rows: list[int], heights: list[float]) -> list[tuple[float, float]]:
@@ -107,18 +103,14 @@ def _bands(rows: list[int], heights: list[float]) -> list[tuple[float, float]]:
     return bands
 
 
-def _draw_node(
-    axes: Axes, node: Node, texts: Sequence[str], x: float, y: float, width: float, height: float
-) -> None:
+def _draw_node(axes: Axes, node: Node, texts: Sequence[str], x: float, y: float, width: float, height: float) -> None:
     from matplotlib.patches import FancyBboxPatch
 
     fill, border = _COLOURS["weights" if node.role == "layer" and node.parameters else node.role]
     style = f"round,pad=0,rounding_size={4 if _is_tall(node) else height / 2}"
     for offset in (5, 2.5, 0) if node.role == "repeat" else (0,):  # a stack of cards
         corner = x - width / 2 + offset, y - height / 2 + offset
-        axes.add_artist(
-            FancyBboxPatch(corner, width, height, boxstyle=style, fc=fill, ec=border, lw=0.8, zorder=2)
-        )
+        axes.add_artist(FancyBboxPatch(corner, width, height, boxstyle=style, fc=fill, ec=border, lw=0.8, zorder=2))
     left, right = x - width / 2 + _PADDING, x + width / 2 - _PADDING
     upper, lower = (y - 2.5, y + 9) if _is_tall(node) else (y + 3, y)
     spots = [
@@ -165,9 +157,7 @@ def _draw_edges(
             codes += [Path.LINETO, *[Path.CURVE4] * 3]
         line = Path([*points, (to_x, tip - 3)], [*codes, Path.LINETO])
         axes.add_artist(PathPatch(line, fill=False, ec=_LINE, lw=0.9, snap=False))
-        axes.add_artist(
-            Polygon([(to_x - 2.4, tip - 4.5), (to_x + 2.4, tip - 4.5), (to_x, tip)], fc=_LINE, lw=0)
-        )
+        axes.add_artist(Polygon([(to_x - 2.4, tip - 4.5), (to_x + 2.4, tip - 4.5), (to_x, tip)], fc=_LINE, lw=0))
 
 
 def gutter(count: int, edges: Sequence[Edge]) -> Iterator[str]:

@@ -85,9 +85,7 @@ class Summary(Verdict):
             yield from rows[run.start : run.repeat]
             if run.copies:
                 count = sum(layer.parameters for layer in self.layers[run.repeat : run.stop])
-                note = (
-                    f"the {counted(run.repeat - run.start, 'row')} above, {counted(run.copies, 'more time')}"
-                )
+                note = f"the {counted(run.repeat - run.start, 'row')} above, {counted(run.copies, 'more time')}"
                 yield [f"… {rows[run.stop - 1][0]}", "", "", f"{count:,}", note]
 
 
@@ -103,9 +101,7 @@ def summary(model: nn.Module, sample_input: Any = None) -> Summary:
 
     with probe.untouched(model), torch.no_grad():
         args, kwargs = probe.arguments(model, sample_input)
-        explained = (
-            [RuntimeError] if any(check_devices(model)) else []
-        )  # the finding says more than the error
+        explained = [RuntimeError] if any(check_devices(model)) else []  # the finding says more than the error
         with probe.module_calls(lambda module: None, record), suppress(*explained):
             model.eval()(*args, **kwargs)
         return _summarise(model, outputs)  # while lazy layers have their weights

@@ -40,11 +40,7 @@ def place(widths: Sequence[float], edges: Sequence[Edge]) -> Layout:
         xs.update(dict.fromkeys(chain, x))
         if below:
             layout.lanes[end] = x
-    spans = {
-        node: range(rows[node] + 1, max(rows[t] for t in after))
-        for node, after in enumerate(targets)
-        if after
-    }
+    spans = {node: range(rows[node] + 1, max(rows[t] for t in after)) for node, after in enumerate(targets) if after}
     for node in sorted(spans, key=lambda node: len(spans[node])):  # short ones inside, so that they nest
         if spans[node] and node not in layout.lanes:
             layout.lanes[node] = floor.claim(dict.fromkeys(spans[node], 0.0), xs[node])
@@ -69,9 +65,7 @@ def _longest_chain(free: list[int], sources: list[list[int]], rows: list[int]) -
     """The longest path through free nodes that skips no row."""
     chains: dict[int, list[int]] = {}
     for node in free:
-        above = [
-            chains[source] for source in sources[node] if source in chains and rows[source] == rows[node] - 1
-        ]
+        above = [chains[source] for source in sources[node] if source in chains and rows[source] == rows[node] - 1]
         chains[node] = [*max(above, key=len, default=[]), node]
     return max(chains.values(), key=len)
 
@@ -89,9 +83,7 @@ class _Floor:
             for row, width in widths.items()
             for left, right in self._taken.get(row, ())
         ]
-        options = sorted(
-            {wish, *(end for span in barred for end in span)}, key=lambda x: (round(abs(x - wish)), -x)
-        )
+        options = sorted({wish, *(end for span in barred for end in span)}, key=lambda x: (round(abs(x - wish)), -x))
         x = next(x for x in options if not any(left < x < right for left, right in barred))
         for row, width in widths.items():
             self._taken.setdefault(row, []).append((x - width / 2 - _GAP, x + width / 2 + _GAP))

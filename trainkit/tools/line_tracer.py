@@ -15,9 +15,7 @@ class SharedTracer:
     while the other tracer runs, its functions are in place; then we note what it left, and step in again.
     """
 
-    def __init__(
-        self, wanted: Callable[[FrameType], bool], observe: Callable[[FrameType, str, Any], None]
-    ) -> None:
+    def __init__(self, wanted: Callable[[FrameType], bool], observe: Callable[[FrameType, str, Any], None]) -> None:
         self._wanted, self._observe = wanted, observe
         self._ours = self._trace  # one bound method, to compare by identity
         self._other: Any = None

@@ -205,9 +205,7 @@ def _inputs(model: nn.Module, batch: Any) -> Any:
 def _backward(output: Any) -> None:
     """From the model's own loss or, failing that, from all its outputs."""
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    ends = [
-        t for t in batches.tensors(loss if isinstance(loss, Tensor) else output).values() if t.requires_grad
-    ]
+    ends = [t for t in batches.tensors(loss if isinstance(loss, Tensor) else output).values() if t.requires_grad]
     if ends:
         torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
 

@@ -41,9 +41,7 @@ def unwrapped(model: Any) -> nn.Module:
 def source_of(loader: Any, split: str = "train") -> Source:
     """The loader as a trainer in this process alone would read it."""
     if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
-        raise SettingsError(
-            f"expected a loader, not the dataset {type(loader).__name__}; wrap it in a DataLoader"
-        )
+        raise SettingsError(f"expected a loader, not the dataset {type(loader).__name__}; wrap it in a DataLoader")
     return open_source(loader, Cluster(torch.device("cpu")), torch.initial_seed(), split)
 
 
@@ -148,9 +146,7 @@ def layers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, list[nn.Parame
 
 
 @contextmanager
-def module_calls(
-    enter: Callable[[nn.Module], Any], leave: Callable[[nn.Module, Any, Any], Any]
-) -> Iterator[None]:
+def module_calls(enter: Callable[[nn.Module], Any], leave: Callable[[nn.Module, Any, Any], Any]) -> Iterator[None]:
     """Reports each module that this thread calls. Global hooks reach unregistered and scripted ones too."""
     thread = threading.get_ident()
 

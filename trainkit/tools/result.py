@@ -56,8 +56,7 @@ class Table:
         flagged = set(self.flagged)
         head = line("th", [name.lstrip(">") for name in self.columns])
         body = "".join(
-            line("td", row, "background:#bf870033" if index in flagged else "")
-            for index, row in enumerate(self.rows)
+            line("td", row, "background:#bf870033" if index in flagged else "") for index, row in enumerate(self.rows)
         )
         table = f'<table style="border-collapse:collapse"><thead>{head}</thead><tbody>{body}</tbody></table>'
         return f'<div style="max-height:32em;overflow:auto;margin:.5em 0">{table}</div>'

@@ -31,9 +31,7 @@ def repeated_randomness(survey: Survey) -> list[Finding]:
     owned = list(own_generators({"dataset": source.dataset, "collate_fn": source.loader.collate_fn}))
     if repeats := _repeats_in_workers(source, survey.first, bool(owned)):
         owner = f"the generator {owned[0]}" if owned else "the dataset's random generator"
-        message = (
-            f"Each loader worker starts from an identical copy of {owner}, so augmentations repeat {repeats}."
-        )
+        message = f"Each loader worker starts from an identical copy of {owner}, so augmentations repeat {repeats}."
         hint = (
             "Draw from the global generators, which trainkit seeds for each batch. "
             "Or seed this one in worker_init_fn, from get_worker_info().seed."

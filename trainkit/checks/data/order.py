@@ -50,6 +50,4 @@ def sorted_classes(survey: Survey) -> list[Finding]:
 
 
 def _classes(labels: Array, window: int) -> Array:
-    return np.array(
-        [len(set(labels[start : start + window].tolist())) for start in range(0, len(labels), window)]
-    )
+    return np.array([len(set(labels[start : start + window].tolist())) for start in range(0, len(labels), window)])

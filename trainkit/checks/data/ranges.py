@@ -45,14 +45,8 @@ class Range:
         evidence = {"values": sorted(self._values)[:10], "valid": valid, "affected": count}
         hint = self._advice() + (or_skip(survey.source, samples) if count == len(samples) else "")
         if use.kind == "token":
-            return [
-                Finding(
-                    "index-out-of-range", severity, STAGE, message, where, samples, None, 0, evidence, hint
-                )
-            ]
-        return [
-            Finding("label-out-of-range", severity, STAGE, message, where, samples, None, 0, evidence, hint)
-        ]
+            return [Finding("index-out-of-range", severity, STAGE, message, where, samples, None, 0, evidence, hint)]
+        return [Finding("label-out-of-range", severity, STAGE, message, where, samples, None, 0, evidence, hint)]
 
     def _outside(self, fields: Fields) -> Array:
         use, values = self._use, self._use.of(fields)

@@ -188,11 +188,7 @@ class _Uses(Trace):
 def _is_plain(key: Any) -> bool:
     if isinstance(key, slice):
         key = (key.start, key.stop, key.step)
-    return (
-        all(map(_is_plain, key))
-        if isinstance(key, tuple | list)
-        else key is ... or isinstance(key, int | None)
-    )
+    return all(map(_is_plain, key)) if isinstance(key, tuple | list) else key is ... or isinstance(key, int | None)
 
 
 def _meets_weights(op: Op) -> bool:

@@ -99,9 +99,7 @@ def validation_scale(train: Survey, val: Survey) -> list[Finding]:
         spans = [np.diff(np.nan_to_num(_extents(survey, name)))[:, 0] for survey in (train, val)]
         small, large = sorted(spans, key=np.median)
         # Most samples of one split must lie beyond most of the other's, so that chance cannot do it.
-        if np.median(large) > _MISMATCH * np.median(small) and np.quantile(large, 0.1) > np.quantile(
-            small, 0.9
-        ):
+        if np.median(large) > _MISMATCH * np.median(small) and np.quantile(large, 0.1) > np.quantile(small, 0.9):
             ours, theirs = (float(np.median(span)) for span in spans)
             return [
                 Finding(

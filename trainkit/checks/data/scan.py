@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
-from torch.utils.data import Subset
 
 from trainkit.checks.data import augmentation, duplicates, leak, order, overlap, scale, signal, targets
 from trainkit.checks.data.non_finite import NonFinite
@@ -21,6 +20,7 @@ from trainkit.checks.data.shapes import Shapes
 from trainkit.checks.data.survey import STAGE, Survey, split_name
 from trainkit.checks.data.unloadable import Unloadable
 from trainkit.data import Source
+from trainkit.data.classes import class_names
 from trainkit.findings import Finding, Severity, Stage, StageStatus
 from trainkit.step import Step
 
@@ -163,10 +163,7 @@ def _class_counts(survey: Survey) -> dict[str, int]:
         return {}
     labels, dataset = survey.labels[survey.once], survey.source.dataset
     counts = Counter(labels[~np.isnan(labels)].astype(int).tolist())
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    classes = getattr(dataset, "classes", None)
-    names = dict(enumerate(classes)) if isinstance(classes, list | tuple) else {}
+    names = dict(enumerate(class_names(dataset)))
     named = Counter[str]()
     for label in sorted(counts) if len(counts) <= _MOST_CLASSES else ():
         named[str(names.get(label, label))] += counts[label]

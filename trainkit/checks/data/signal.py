@@ -44,9 +44,7 @@ def no_signal(survey: Survey) -> list[Finding]:
         _, classes, counts = np.unique(labels[kept], return_inverse=True, return_counts=True)
         if len(counts) < 2 or np.sort(counts)[-2] < _PER_CLASS:
             return []
-        codes = (
-            np.eye(len(counts)) if len(counts) <= _CODE_WIDTH else rng.normal(size=(len(counts), _CODE_WIDTH))
-        )
+        codes = np.eye(len(counts)) if len(counts) <= _CODE_WIDTH else rng.normal(size=(len(counts), _CODE_WIDTH))
         targets = codes[classes]
     targets = _standardised(targets)
     views = [x for view in survey.sketch.views().values() if (x := _standardised(view[kept])).size]
@@ -74,11 +72,7 @@ def no_signal(survey: Survey) -> list[Finding]:
         message = f"Quick probes find no signal about {field} in {inputs}, as on a hard task."
     hint = "Look at a few samples beside their labels. Were the two listed, sorted or shuffled separately?"
     where = [*survey.inputs, field]
-    return [
-        Finding(
-            "no-signal", "warning" if grouped else "info", STAGE, message, where, evidence=evidence, help=hint
-        )
-    ]
+    return [Finding("no-signal", "warning" if grouped else "info", STAGE, message, where, evidence=evidence, help=hint)]
 
 
 def _few_symbols(survey: Survey) -> bool:

@@ -22,9 +22,7 @@ _WIDEST_TARGET = 32
 
 
 class Survey:
-    def __init__(
-        self, reader: Reader, roles: Roles, step: Step | None, first: Rows, train: Survey | None
-    ) -> None:
+    def __init__(self, reader: Reader, roles: Roles, step: Step | None, first: Rows, train: Survey | None) -> None:
         self.reader, self.source, self.roles, self.step = reader, reader.source, roles, step
         self.by_row = by_row = _fields_by_row(self.source, first)
         self.inputs = [name for name in roles.inputs if name in by_row]

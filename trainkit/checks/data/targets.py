@@ -98,9 +98,7 @@ class Constant:
     def findings(self) -> list[Finding]:
         survey, use, read = self._survey, self._use, self._survey.reader.read
         rows = survey.targets if use == survey.target else None
-        same_rows = (
-            rows is not None and rows.shape[1] > 1 and (rows == rows[0]).all() and rows[0, 0] != use.ignored
-        )
+        same_rows = rows is not None and rows.shape[1] > 1 and (rows == rows[0]).all() and rows[0, 0] != use.ignored
         if read < _ENOUGH or not (self._low == self._high or same_rows):
             return []
         value = f"is {self._low:g}" if self._low == self._high else "is the same"
@@ -115,6 +113,4 @@ class Constant:
             severity = "warning" if (use.size or 0) > 2 else "info"  # the other class may be rare
         hint = "Check how targets are read and cast: masks scaled to 0..1 and then cast to long are all 0."
         evidence = {"distinct targets": 1, "scanned": read}
-        return [
-            Finding("constant-target", severity, STAGE, message, [use.field], evidence=evidence, help=hint)
-        ]
+        return [Finding("constant-target", severity, STAGE, message, [use.field], evidence=evidence, help=hint)]

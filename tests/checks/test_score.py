@@ -1,0 +1,39 @@
+"""Holds the score of scripts/score.py."""
+
+import pytest
+import torch
+
+from checks import scoring
+from trainkit import Trainer
+
+# Only time shows these, so it is the Babysitter that names them.
+IN_TRAINING = {"meters_keep_the_graph"}
+
+
+def test_every_case_has_an_answer():
+    assert sorted(scoring.FAULTS) == sorted(path.stem for path in (scoring.CASES / "faults").glob("*.py"))
+
+
+@pytest.mark.parametrize("name", scoring.FAULTS)
+def test_a_fault_is_named_with_its_place(name, tmp_path):
+    outcome = scoring.run(name, True, 0, tmp_path, train=name in IN_TRAINING)
+    assert outcome.when_named() == ("training" if name in IN_TRAINING else "preflight"), outcome.text()
+    assert len(outcome.alarms) == 1, outcome.text()
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("name", [*scoring.FAULTS, *scoring.HEALTHY])
+def test_a_correct_program_gets_no_warning(name, seed, tmp_path):
+    outcome = scoring.run(name, False, seed, tmp_path)
+    assert not outcome.alarms, outcome.text()
+    assert not [stage for stage in outcome.report.stages if "could not run" in stage.summary]
+
+
+@pytest.mark.parametrize(
+    "name", ["recurrent_state_not_detached", "lazy_modules_endless_stream", "hf_gpt2_tied_weights", "sparse_embedding"]
+)
+def test_the_checks_leave_no_trace(name, tmp_path):
+    checked = scoring.run(name, False, 0, tmp_path / "debug").trainer.model.state_dict()
+    plain = Trainer(**scoring.arguments(name, False, 0, tmp_path / "plain"))
+    plain.fit()
+    torch.testing.assert_close(plain.model.state_dict(), checked, rtol=0, atol=0)
