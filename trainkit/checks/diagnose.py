@@ -18,7 +18,7 @@ _LEARNS = 0.5  # the progress that clears the user's settings, or that a variati
 _FAILS = 0.2
 
 
-def diagnose(lab: Lab) -> Iterator[Finding]:
+def diagnose(lab: Lab, sweep_broke: bool) -> Iterator[Finding]:
     """Sets `lab.learns` to False if the user's settings get nowhere."""
     passes = lab.observations[: max(2, lab.config.accumulate, math.ceil(_SAMPLES / lab.batch_size))]
     goal, count = Goal.of(passes), lab.config.accumulate
@@ -50,6 +50,8 @@ def diagnose(lab: Lab) -> Iterator[Finding]:
     if yours.verdict != "inconclusive":
         lab.learns = lab.learns and None if fell > 0.1 and not goal.known else False
         yield from _too_much(lab, yours, trial, shrunk) or _too_little(lab, yours, trial, fell)
+    elif sweep_broke:  # a loss that wanders can pass for one that is still falling
+        yield from _too_much(lab, yours, trial, shrunk)
 
 
 def _too_much(lab: Lab, yours: Fit, trial: Any, shrunk: bool) -> list[Finding]:

@@ -57,7 +57,7 @@ def check_overfit(lab: Lab, batch_size: int | None = None, epochs: int = 1, metr
     yield Note(_summary(runs, out_of_time), {"runs": records}, inconclusive=out_of_time or not lab.learns)
     if out_of_time:
         return
-    if found := list(diagnose(lab)):
+    if found := list(diagnose(lab, broken is not None)):
         yield from found
     elif broken and lab.learns is False:
         yield _cannot_overfit(lab, broken, runs)
