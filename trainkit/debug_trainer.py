@@ -30,10 +30,13 @@ class DebugTrainer(Trainer):
     def preflight(self) -> Report:
         """Runs every check and leaves no trace on the run. Writes files only if `run_dir` is set."""
         session = self._session
+        own = any(not isinstance(callback, Babysitter) for callback in self.callbacks)
         with session.opened(write=self.config.run_dir is not None):
             # One rank checks and all get its verdict.
             report = session.cluster.on_main(
-                lambda: run_preflight(session.step, session.train, session.val, self.config, session.planned_steps())
+                lambda: run_preflight(
+                    session.step, session.train, session.val, self.config, session.planned_steps(), has_callbacks=own
+                )
             )
             self._report, self._report_written = report, False
             if session.cluster.is_main:

@@ -211,6 +211,10 @@ def test_a_step_without_gradients(body):
     only_alarm(loop(body), "step-without-gradient")
 
 
+def test_a_margin_that_is_met_from_the_start_is_no_missing_gradient():
+    assert not alarms(loop(lambda model, optimizer, loss, number: usual(model, optimizer, (loss - 9).relu(), number)))
+
+
 def test_gradients_that_are_set_by_hand():
     def body(model, optimizer, loss, number):
         for p, grad in zip(model.parameters(), torch.autograd.grad(loss, list(model.parameters())), strict=True):

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-
 from checks import scoring
+
 from trainkit import Trainer
 
 # Only time shows these, so it is the Babysitter that names them.

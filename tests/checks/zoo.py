@@ -433,3 +433,38 @@ def random_fourier_features():
         curve(),
         F.mse_loss,
     )
+
+
+@correct
+def pretrained_backbone_under_no_grad():
+    def forward(m, x):
+        with torch.no_grad():
+            features = m.backbone(x)
+        return m.head(features)
+
+    data = blobs()
+    return program(Net(forward, backbone=pretrained(mlp(8, 32, 32, 4), data)[:-1], head=nn.Linear(32, 4)), data)
+
+
+@correct
+def reverse_kl_divergence():
+    def loss_fn(scores, target):
+        return F.kl_div(target, scores.log_softmax(1), reduction="batchmean", log_target=True)
+
+    x, y = curve(4)
+    return program(data=(x, (2 * y).log_softmax(1)), loss_fn=loss_fn)
+
+
+@correct
+def many_drops_between_epochs():
+    built = program()
+    return built | {"scheduler": lr_scheduler.StepLR(built["optimizer"], 3 * len(built["train_loader"]))}
+
+
+@correct
+def learning_rate_from_a_callback():
+    class WarmUp:
+        def before_update(self, run):
+            run.optimizer.param_groups[0]["lr"] = 1e-3 * min(run.step, 10)
+
+    return program(lr=0, callbacks=[WarmUp()])

@@ -98,3 +98,14 @@ def test_a_rank_ends_although_the_failed_one_lives_on():
         ("exception", 1),
         ("secondary-failure", 0),
     ]
+
+
+def test_a_batch_that_skip_samples_shortened_is_not_called_the_last():
+    def step_fn(model, batch):
+        return model(batch[0]).view(4, 3).square().mean()
+
+    with pytest.raises(TrainingFailure) as raised:
+        linear(step_fn=step_fn, config={"skip_samples": [5]}).fit()
+
+    (finding,) = raised.value.findings
+    assert "skip_samples leaves this batch 3 of 4" in finding.message and "drop_last" not in finding.help

@@ -33,7 +33,7 @@ class Mistakes:
     def on_update(self, passes: Sequence[Pass], grad_norm: float) -> Iterator[Finding]:
         step, cleared = self._run.step, self._discarded or any(p.fresh for p in passes)
         self._passes = self._discarded = self._non_finite = 0
-        self._had_gradient |= grad_norm > 0
+        self._had_gradient |= grad_norm > 0 or any(p.loss == 0 for p in passes)  # a margin that is met has none
         if not passes:  # the gradients were set by hand, or there are none
             return
         # One pass on cleared gradients is enough: the others accumulate, or belong to another optimizer.

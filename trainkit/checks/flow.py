@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trainkit.checks import cuts
 from trainkit.checks.gradients import EXPLODING, VANISHING, Gradient, measure_gradients
 from trainkit.checks.lab import Lab, Note, Results
-from trainkit.checks.weights import fingerprint, grouped, listed
+from trainkit.checks.weights import fingerprint, grouped, listed, looks_trained
 from trainkit.findings import Finding, Severity
 from trainkit.step import NonFiniteError
 
@@ -116,9 +116,10 @@ def _cut_off(lab: Lab, parameters: list[Tensor], best: dict[Tensor, Gradient]) -
     if cut := cuts.find_cut(seen, parameters):
         nothing_trains = all(p.grad is None for p in lab.step.optimized)
         behind = {op.leaf for op in cut.ancestors()} if cut.grad_enabled else set(parameters)
-        yield cuts.cut_finding(
-            lab, cut, [p for p in parameters if p in behind], "error" if nothing_trains else "warning"
-        )
+        starved = [p for p in parameters if p in behind]
+        # That is how a pretrained backbone is often frozen, even though the optimizer holds it.
+        meant = (not cut.grad_enabled or cut.name == "detach") and looks_trained(lab.owners(starved))
+        yield cuts.cut_finding(lab, cut, starved, "error" if nothing_trains else "info" if meant else "warning")
         return
     for severity, group in _by_severity(lab, parameters).items():
         names = lab.paths(group)

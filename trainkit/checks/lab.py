@@ -63,6 +63,7 @@ class Lab:
         self.scratch = copy.copy(step)  # the same step, but experiments set its learning rate themselves
         self.scratch.scheduler = None
         self.warnings: list[warnings.WarningMessage] = []  # those of real steps, not of experiments
+        self.has_callbacks = False  # the user's own, which no check runs
         self.blocker: str | None = None  # why no check can run the step
         self.learns: bool | None = None  # the overfit sweep's verdict, which confirms or clears suspects
 

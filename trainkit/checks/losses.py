@@ -45,6 +45,8 @@ def check_losses(lab: Lab) -> Results:
 def _swapped(term: Term, stage: str) -> Finding | None:
     if term.name in REGRESSING or term.predictor.learned or not term.labeller.requires_grad:
         return None
+    if term.name == "kl_div" and term.prediction.max() <= 0:  # the target's logarithm: a reverse KL, on purpose
+        return None
     return Finding(
         "loss-arguments-swapped", "warning", stage,
         f"{term.name} gets the target as its first argument and the model's output as its second.",

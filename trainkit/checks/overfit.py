@@ -182,8 +182,8 @@ def _cannot_overfit(lab: Lab, broken: Run, runs: list[Run]) -> Finding:
     hopeless = all(each.progress < 0.1 if each.goal.known else abs(each.progress) < 0.01 for each in fits)
     return Finding(
         "cannot-overfit", "warning" if hopeless else "info", lab.stage,
-        f"The model cannot fit {broken.samples} sample{'s' * (broken.samples > 1)}, and neither another learning "
-        "rate nor less weight decay makes it learn"
+        f"The model cannot fit {broken.samples} sample{'s' * (broken.samples > 1)}, and no setting of the optimizer "
+        "that was tried makes it learn"
         + (": its output does not follow its input." if broken.samples > 1 else "."),
         evidence={"first loss": broken.fit.goal.initial, "last loss": broken.fit.final, "floor": broken.fit.goal.floor},
         help="Check that the input reaches the output, and that the output can take the targets' values.",

@@ -84,9 +84,11 @@ def run_preflight(
     config: Config,
     planned: tuple[int | None, int | None] = (None, None),
     only: Collection[str] | None = None,
+    has_callbacks: bool = False,
 ) -> Report:
     """`planned` is the steps in an epoch and in the whole run, where they are known. `only` picks stages."""
-    return _run([plan for plan in STAGES if only is None or plan.name in only], step, train, val, config, planned)
+    plans = [plan for plan in STAGES if only is None or plan.name in only]
+    return _run(plans, step, train, val, config, planned, has_callbacks)
 
 
 def run_sweep(step: Step, train: Source, config: Config, **options: Any) -> Report:
@@ -97,12 +99,13 @@ def run_sweep(step: Step, train: Source, config: Config, **options: Any) -> Repo
 
 def _run(
     plans: Sequence[Plan], step: Step, train: Source, val: Source | None, config: Config,
-    planned: tuple[int | None, int | None],
+    planned: tuple[int | None, int | None], has_callbacks: bool = False,
 ) -> Report:  # fmt: skip
     budget, stages, found = Budget(config.checks.budget), [], []
     with no_trace(step, train, val) as snapshot, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # verify_step reports the real step's; experiments cause others
         lab = Lab(step, train, val, config, planned, snapshot, budget)
+        lab.has_callbacks = has_callbacks
         for number, plan in enumerate(plans):
             budget.begin(plan.name, plan.weight / sum(later.weight for later in plans[number:]))
             stage, findings = _run_stage(lab, plan)

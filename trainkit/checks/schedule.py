@@ -66,11 +66,13 @@ def _judge_shape(lab: Lab, curve: list[float], total: int, where: list[str]) -> 
         alive = next((n for n in range(len(curve), 0, -1) if curve[n - 1] > 1.001 * depth * peak), 0)
         if peak and len(curve) - alive > share * len(curve) and len(curve) >= 10:
             early = ", within the first epoch," if per_epoch and alive < per_epoch else ""
+            meant = _drops_between_epochs(curve, per_epoch)
+            why = "" if meant else f"{early} as if its periods were counted in epochs though it is stepped per batch"
             yield Finding(
-                "schedule-decays-early", "warning", lab.stage,
-                f"The schedule takes the learning rate to practically zero by step {alive + 1} of {total}{early} "
-                "as if its periods were counted in epochs though it is stepped per batch.",
-                where, evidence={"peak": peak, f"at step {alive + 1}": curve[alive], "last": curve[-1]}, help=hint,
+                "schedule-decays-early", "info" if meant else "warning", lab.stage,
+                f"The schedule takes the learning rate to practically zero by step {alive + 1} of {total}{why}.",
+                where, evidence={"peak": peak, f"at step {alive + 1}": curve[alive], "last": curve[-1]},
+                help="Decay more slowly, or end the run sooner." if meant else hint,
             )  # fmt: skip
             return
     for start, cosine in _cosines(lab.step.scheduler):
@@ -89,6 +91,12 @@ def _judge_shape(lab: Lab, curve: list[float], total: int, where: list[str]) -> 
             f"of {lab.rates.peak:.3g}.",
             where, help="Shorten the warm-up to a few percent of the run.",
         )  # fmt: skip
+
+
+def _drops_between_epochs(curve: list[float], per_epoch: int | None) -> bool:
+    """Then the periods were multiplied by the epoch's length. A few drops may fall there by chance."""
+    drops = [step for step in range(1, len(curve)) if curve[step] < curve[step - 1]]
+    return per_epoch is not None and per_epoch > 1 and len(drops) > 2 and not any(step % per_epoch for step in drops)
 
 
 def _cosines(scheduler: Any, start: int = 0) -> Iterator[tuple[int, CosineAnnealingLR]]:

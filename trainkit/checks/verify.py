@@ -95,7 +95,9 @@ def _unchanged(lab: Lab, still: list[Tensor]) -> Iterator[Finding]:
     stopped = {p for group, peak in groups if not peak and group.get("lr") is not None for p in group["params"]}
     nothing_moves = len(still) == len(lab.step.optimized)
     names = lab.paths(p for p in pushed if p in stopped)
-    if stopped.intersection(pushed):
+    if stopped.issuperset(lab.step.optimized) and lab.has_callbacks and lab.step.scheduler is None:
+        lab.blocker = "the learning rate is 0 until a callback sets it"
+    elif stopped.intersection(pushed):
         yield Finding(
             "zero-learning-rate", "error" if stopped.issuperset(lab.step.optimized) else "info", lab.stage,
             f"The learning rate of {listed(names) or 'the optimizer'} is 0 at every step, so nothing there can learn.",

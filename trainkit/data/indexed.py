@@ -114,10 +114,14 @@ class IndexedSource(Source):
 
     def order_matches(self, position: Position) -> bool:
         """Whether today's order has the same batch just before `position` as when that was saved."""
-        if not position.batch:
-            return True
-        before = next(itertools.islice(self.order.draw(position.epoch), position.batch - 1, None), None)
-        return _digest(before) == _digest(position.mark)
+        return not position.batch or _digest(self._drawn(position.epoch, position.batch - 1)) == _digest(position.mark)
+
+    def lost_samples(self, batch: Batch) -> bool:
+        """Whether skip_samples took any out of this batch."""
+        return bool(self.skip) and not self.skip.isdisjoint(self._drawn(batch.epoch, batch.number) or ())
+
+    def _drawn(self, epoch: int, number: int) -> list[Any] | None:
+        return next(itertools.islice(self.order.draw(epoch), number, None), None)
 
     def _plan(self, start: Position, order: Iterator[list[Any]], accumulate: int) -> Iterator[Window]:
         epoch, number = start.epoch, start.batch

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trainkit.batches import take_rows, tensors
+from trainkit.data.indexed import IndexedSource
 from trainkit.failure import blame
 from trainkit.failure.inquiry import MEND_SAMPLE, Inquiry
 from trainkit.failure.tracer import Call
@@ -61,10 +62,12 @@ def _short_batch(inquiry: Inquiry) -> Finding | None:
         return None
     inquiry.evidence["error"] = inquiry.failure.headline
     inquiry.evidence["blame"] = f"no sample is to blame: repeated up to {full}, the same samples pass"
+    thinned = isinstance(inquiry.source, IndexedSource) and inquiry.source.lost_samples(batch)
+    subject = "skip_samples leaves this batch" if thinned else "the short last batch has"
     return inquiry.finding(
         code="short-last-batch",
-        message=f"the short last batch has {size} of {full} samples, a size that the step cannot take.",
-        hint="Take the batch size from the input, as x.shape[0], or set drop_last=True.",
+        message=f"{subject} {size} of {full} samples, a size that the step cannot take.",
+        hint=f"Take the batch size from the input, as x.shape[0]{'' if thinned else ', or set drop_last=True'}.",
     )
 
 
