@@ -1,0 +1,2 @@
+data:
+  faulty: null # the index of a sample to turn into NaN
