@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import cProfile
 import io
+import itertools
 import logging
 import pstats
 import statistics
@@ -28,7 +29,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import trainkit
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-BATCH, EPOCH, WARM_UP = 32, 1000, 20
+BATCH, EPOCH, TURNS = 32, 1000, 20
 
 
 class Logits(nn.Module):
@@ -76,7 +77,10 @@ class Job:
     name: str
     steps: int
     folder: str
-    ticks: list[float] = field(default_factory=list)
+    rival: "Job | None" = None  # the bare loop, which takes turns with it, since a machine's speed drifts
+    done: int = 0
+    turns: list[float] = field(default_factory=list)
+    began: float = 0.0
 
     def __post_init__(self) -> None:
         model, *data = make(self.name)
@@ -84,6 +88,8 @@ class Job:
         self.optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
         self.loader = DataLoader(Repeated(*data), BATCH, shuffle=True)
         self.bf16 = DEVICE.type == "cuda"
+        self.turn = self.steps // TURNS
+        self.batches = itertools.chain.from_iterable(itertools.repeat(self.loader))
 
     def loss(self, batch: Any, model: Any = None) -> Tensor:
         with torch.autocast(DEVICE.type, torch.bfloat16) if self.bf16 else contextlib.nullcontext():
@@ -97,16 +103,27 @@ class Job:
         return loss
 
     def tick(self) -> None:
-        if self.bf16 and len(self.ticks) + 1 in (WARM_UP, self.steps):
-            torch.cuda.synchronize()
-        self.ticks.append(time.perf_counter())
+        self.done += 1
+        if self.done % self.turn == 0:
+            self.turns.append(now() - self.began)
+            if self.rival is not None:
+                with torch.autograd.set_detect_anomaly(False), torch.enable_grad():
+                    self.rival.began = now()
+                    bare(self.rival, self.turn)
+            self.began = now()
 
     def seconds_per_step(self) -> float:
-        return (self.ticks[self.steps - 1] - self.ticks[WARM_UP - 1]) / (self.steps - WARM_UP)
+        return statistics.mean(self.turns[1:]) / self.turn  # the first turn warms up
 
 
-def bare(job: Job) -> None:
-    for _, batch in zip(range(job.steps), job.loader, strict=False):
+def now() -> float:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def bare(job: Job, steps: int | None = None) -> None:
+    for batch in itertools.islice(job.batches, steps or job.steps):
         job.update(batch)
         job.tick()
 
@@ -215,12 +232,15 @@ class Terminal(io.StringIO):
         return True
 
 
-def measure(contender: Callable[[Job], None], model: str) -> float:
+def measure(contender: Callable[[Job], None], model: str) -> tuple[float, float]:
+    """The seconds per step of the contender, and of the bare loop."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        job = Job(model, EPOCH if model == "mlp" else 220, folder)
+        steps = EPOCH if model == "mlp" else 200
+        rival = Job(model, steps, folder)
+        job = Job(model, steps, folder, rival)
         with contextlib.redirect_stdout(Terminal()), contextlib.redirect_stderr(Terminal()):
             contender(job)
-        return job.seconds_per_step()
+        return job.seconds_per_step(), rival.seconds_per_step()
 
 
 def main() -> None:
@@ -239,12 +259,12 @@ def main() -> None:
             pstats.Stats(profile).sort_stats("cumulative").print_stats("trainkit", 40)
             continue
         ratios: dict[str, list[float]] = {name: [] for name in options.only}
-        baselines = [measure(bare, model)]
+        baselines: list[float] = []
         for _ in range(options.rounds):
-            for name, found in ratios.items():  # each between two bare runs, since the machine's speed drifts
-                seconds = measure(CONTENDERS[name], model)
-                baselines.append(measure(bare, model))
-                found.append(seconds / statistics.mean(baselines[-2:]))
+            for name, found in ratios.items():
+                seconds, baseline = measure(CONTENDERS[name], model)
+                baselines.append(baseline)
+                found.append(seconds / baseline)
         print(f"\n{model} on {DEVICE}, bare {statistics.median(baselines) * 1e3:.2f} ms a step: median (quartiles)")
         for name, found in ratios.items():
             low, median, high = statistics.quantiles(found, method="inclusive")

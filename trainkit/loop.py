@@ -161,8 +161,11 @@ class Loop:
         if session.tracker is not None:
             session.tracker.amend(metrics, step)
         logger.info("epoch %d  step %d  %s", self.view.epoch, step, format_metrics(metrics))
-        if scheduled and isinstance(self.step.scheduler, ReduceLROnPlateau):
-            self.step.scheduler.step(metrics["val/loss" if self.step.scheduler.mode == "min" else "val/accuracy"])
+        if scheduled and isinstance(scheduler := self.step.scheduler, ReduceLROnPlateau):
+            followed = "val/loss" if scheduler.mode == "min" else "val/accuracy"
+            if followed not in metrics:
+                raise ValueError(f"ReduceLROnPlateau follows {followed}, but validation gives {', '.join(metrics)}")
+            scheduler.step(metrics[followed])
         self.call("on_validation", metrics)
 
     def call(self, hook: str, *arguments: Row) -> None:

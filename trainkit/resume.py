@@ -52,6 +52,8 @@ def circumstances(config: Config, source: Source) -> dict[str, Any]:
         "accumulate": config.accumulate,
         "seed": config.seed,
         "precision": config.precision,
+        "compile setting": config.compile,
+        "deterministic setting": config.deterministic,
         "device": source.cluster.device.type,
         "torch version": str(torch.__version__),
         "thread count": torch.get_num_threads() if source.cluster.device.type == "cpu" else None,
@@ -122,7 +124,7 @@ def _differences(
     before: dict[str, Any], state: TrainingState, source: Source, config: Config
 ) -> Iterator[tuple[Severity, str]]:
     now, position = circumstances(config, source), state.progress.position
-    changed = [name for name in now if before.get(name) != now[name]]
+    changed = [name for name in now if before.get(name, now[name]) != now[name]]
     for name in changed:
         reorders = name in ("dataset length", "batch size", "seed", "worker count") and position.batch > 0
         effect = ", so this epoch may repeat or miss samples" if reorders else ""

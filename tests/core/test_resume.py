@@ -151,3 +151,9 @@ def test_preflight_is_repeated_only_when_asked():
 def test_old_checkpoints_are_pruned():
     toy("run_dir=run", "max_steps=11", "checkpoint.every=2", "checkpoint.keep=2")
     assert steps_saved("run") == [10, 11]
+
+
+def test_a_resume_with_other_kernels_says_so():
+    toy("run_dir=run", "max_steps=5")
+    assert main(["resume=run", "max_steps=7", "deterministic=true"]) == 0
+    assert "deterministic setting changed" in findings("run", "info")[0]["message"]

@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from trainkit import Config, SettingsError, Trainer
+from trainkit import Config, SettingsError, Trainer, TrainingFailure
 
 X = torch.randn(22, 4, generator=torch.Generator().manual_seed(0))
 Y = X[:, :3].argmax(1)
@@ -225,3 +225,13 @@ def test_an_iterator_that_cannot_start_again_is_reported():
     trainer = linear(train_loader=iter([(X, Y)] * 3), config={"epochs": 2})
     trainer.fit()
     assert ([finding.code for finding in trainer.findings], len(trainer.history)) == (["data-exhausted"], 3)
+
+
+def test_a_plateau_scheduler_without_its_metric_says_so():
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, mode="max")
+    data = [(torch.randn(4, 4), torch.randn(4, 1))]
+    parts = {"optimizer": optimizer, "scheduler": scheduler, "train_loader": data, "val_loader": data}
+    with pytest.raises(TrainingFailure, match="follows val/accuracy, but validation gives val/loss"):
+        linear(model=model, loss_fn=nn.MSELoss(), **parts).fit()

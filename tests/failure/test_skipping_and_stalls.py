@@ -108,4 +108,4 @@ def test_a_batch_that_skip_samples_shortened_is_not_called_the_last():
         linear(step_fn=step_fn, config={"skip_samples": [5]}).fit()
 
     (finding,) = raised.value.findings
-    assert "skip_samples leaves this batch 3 of 4" in finding.message and "drop_last" not in finding.help
+    assert "less skip_samples, has 3 of 4" in finding.message and "drop_last" not in finding.help

@@ -42,7 +42,7 @@ def form_of(data: Any) -> Form:
 
 def differences(data: Any, size: int, batch_size: int | None, past: Past) -> Iterator[str]:
     if batch_size and size < batch_size:
-        yield f"a short last batch, of {size} samples instead of {batch_size}"
+        yield f"a short batch, of {size} samples instead of {batch_size}"
     for name, (dtype, device, shape) in form_of(data).items():
         usual = [form[name] for form in past.forms if name in form]
         if not usual:
