@@ -1,17 +1,15 @@
 """Time per step as a multiple of a bare PyTorch loop, beside other trainers. See docs/benchmarks.md.
 
-    python scripts/speed.py [--models mlp cnn] [--rounds 9] [--only Trainer ...] [--profile Trainer]
+    python scripts/speed.py [--models mlp cnn] [--rounds 9] [--only Trainer ...] [--parts]
 
 With a GPU, `--models resnet18 gpt2` measures those in bf16.
 """
 
 import argparse
 import contextlib
-import cProfile
 import io
 import itertools
 import logging
-import pstats
 import statistics
 import tempfile
 import time
@@ -20,6 +18,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -46,7 +45,7 @@ def make(name: str) -> tuple[nn.Module, Tensor, Tensor]:
     """The model, and one batch's worth of inputs and labels or more."""
     torch.manual_seed(0)
     labels = torch.randint(10, (1024,))
-    if name == "mlp":
+    if name.startswith("mlp"):
         return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10)), torch.randn(1024, 32), labels
     if name == "cnn":
         blocks = [(nn.Conv2d(i, o, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for i, o in ((1, 16), (16, 32))]
@@ -86,7 +85,9 @@ class Job:
         model, *data = make(self.name)
         self.model = model.to(DEVICE)
         self.optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-        self.loader = DataLoader(Repeated(*data), BATCH, shuffle=True)
+        plain = self.name == "mlp-tensors"  # trainkit fetches a plain TensorDataset faster than its loader does
+        dataset = TensorDataset(*(t[torch.arange(BATCH * EPOCH) % 1024] for t in data)) if plain else Repeated(*data)
+        self.loader = DataLoader(dataset, BATCH, shuffle=True)
         self.bf16 = DEVICE.type == "cuda"
         self.turn = self.steps // TURNS
         self.batches = itertools.chain.from_iterable(itertools.repeat(self.loader))
@@ -225,6 +226,23 @@ CONTENDERS: dict[str, Callable[[Job], None]] = {
 }
 
 
+PARTS = {
+    "seeding": ["step.reseed", "data.indexed.reseed"],
+    "the gradient's norm": ["step.Step._grad_norm"],
+    "the in-flight record": ["failure.inflight.InFlight.write"],
+    "logs and bar": ["tracking.Tracker.log", "report.console.ProgressDisplay.update"],
+}
+PARTS["all four"] = list(itertools.chain(*PARTS.values()))
+
+
+def without(job: Job, functions: list[str]) -> None:
+    """A profiler distorts calls this short, so a part's cost is what leaving it out saves."""
+    with contextlib.ExitStack() as stack:
+        for function in functions:
+            stack.enter_context(mock.patch(f"trainkit.{function}", lambda *_: 1.0))
+        ours(job, trainkit.Trainer)
+
+
 class Terminal(io.StringIO):
     """So that progress bars are drawn."""
 
@@ -235,7 +253,7 @@ class Terminal(io.StringIO):
 def measure(contender: Callable[[Job], None], model: str) -> tuple[float, float]:
     """The seconds per step of the contender, and of the bare loop."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        steps = EPOCH if model == "mlp" else 200
+        steps = EPOCH if model.startswith("mlp") else 200
         rival = Job(model, steps, folder)
         job = Job(model, steps, folder, rival)
         with contextlib.redirect_stdout(Terminal()), contextlib.redirect_stderr(Terminal()):
@@ -244,31 +262,23 @@ def measure(contender: Callable[[Job], None], model: str) -> tuple[float, float]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=["mlp", "cnn"], choices=["mlp", "cnn", "resnet18", "gpt2"])
+    parser, on_cpu = argparse.ArgumentParser(description=__doc__), ["mlp", "mlp-tensors", "cnn"]
+    parser.add_argument("--models", nargs="+", default=on_cpu, choices=[*on_cpu, "resnet18", "gpt2"])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", nargs="+", default=list(CONTENDERS), choices=list(CONTENDERS))
-    parser.add_argument("--profile", choices=list(CONTENDERS))
+    parser.add_argument("--parts", action="store_true", help="also time the Trainer without each of its parts")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    chosen = {name: CONTENDERS[name] for name in options.only}
+    if options.parts:
+        chosen |= {f"Trainer without {name}": partial(without, functions=part) for name, part in PARTS.items()}
     for model in options.models:
-        if options.profile:
-            measure(CONTENDERS[options.profile], model)
-            with cProfile.Profile() as profile:
-                measure(CONTENDERS[options.profile], model)
-            pstats.Stats(profile).sort_stats("cumulative").print_stats("trainkit", 40)
-            continue
-        ratios: dict[str, list[float]] = {name: [] for name in options.only}
-        baselines: list[float] = []
-        for _ in range(options.rounds):
-            for name, found in ratios.items():
-                seconds, baseline = measure(CONTENDERS[name], model)
-                baselines.append(baseline)
-                found.append(seconds / baseline)
-        print(f"\n{model} on {DEVICE}, bare {statistics.median(baselines) * 1e3:.2f} ms a step: median (quartiles)")
-        for name, found in ratios.items():
-            low, median, high = statistics.quantiles(found, method="inclusive")
-            print(f"  {name:<26}{median:.3f}  ({low:.3f} to {high:.3f})", flush=True)
+        rounds = [[measure(contender, model) for contender in chosen.values()] for _ in range(options.rounds)]
+        baseline = statistics.median(bare for _, bare in itertools.chain(*rounds))
+        print(f"\n{model} on {DEVICE}, bare {baseline * 1e3:.2f} ms a step: median (quartiles)")
+        for name, pairs in zip(chosen, zip(*rounds, strict=True), strict=True):
+            low, median, high = statistics.quantiles([own / bare for own, bare in pairs], method="inclusive")
+            print(f"  {name:<38}{median:.3f}  ({low:.3f} to {high:.3f})", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,12 +8,14 @@ import random
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 import numpy as np
 import torch
 
 _CPU = torch.device("cpu")
 _FOUR_SEEDS = struct.Struct("<4I")
+_BLOCK = 64
 
 
 def derive(seed: int, purpose: str, epoch: int = 0, number: int = 0) -> tuple[int, int, int, int]:
@@ -22,12 +24,18 @@ def derive(seed: int, purpose: str, epoch: int = 0, number: int = 0) -> tuple[in
     return _FOUR_SEEDS.unpack(hashlib.blake2s(key, digest_size=16).digest())
 
 
+@lru_cache(maxsize=16)
+def _block(seed: int, purpose: str, epoch: int, block: int) -> list[tuple[int, int, int, int]]:
+    """In bulk, hashing takes a tenth of the time that it takes between two steps, when caches are cold."""
+    return [derive(seed, purpose, epoch, block * _BLOCK + offset) for offset in range(_BLOCK)]
+
+
 def reseed(seed: int, purpose: str, epoch: int = 0, number: int = 0, device: torch.device = _CPU) -> None:
-    for_python, for_numpy, for_torch, _ = derive(seed, purpose, epoch, number)
+    for_python, for_numpy, for_torch, _ = _block(seed, purpose, epoch, number // _BLOCK)[number % _BLOCK]
     random.seed(for_python)
     np.random.seed(for_numpy)
     torch.default_generator.manual_seed(for_torch)  # torch.manual_seed costs a hundred times more
-    if device is not _CPU and device.type != "cpu":
+    if device != _CPU:
         torch.get_device_module(device).manual_seed(for_torch)
 
 

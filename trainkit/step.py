@@ -194,7 +194,10 @@ class Step:
             return 0.0
         if dtype is not None:
             return math.hypot(*(torch.linalg.vector_norm(g.cpu().abs(), dtype=dtype).item() for g in gradients))
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        norms = torch._foreach_norm(gradients)
+        if norms[0].is_cpu:
+            return math.hypot(*map(Tensor.item, norms))
+        return torch.linalg.vector_norm(torch.stack(norms))
 
 
 def to_floats(values: Sequence[Any]) -> list[float]:

@@ -235,3 +235,18 @@ def test_a_plateau_scheduler_without_its_metric_says_so():
     parts = {"optimizer": optimizer, "scheduler": scheduler, "train_loader": data, "val_loader": data}
     with pytest.raises(TrainingFailure, match="follows val/accuracy, but validation gives val/loss"):
         linear(model=model, loss_fn=nn.MSELoss(), **parts).fit()
+
+
+@pytest.mark.parametrize("sampler", [[5, 0, 5], [-1, 2], [[0, 1], [2, 3]], [torch.tensor(1), torch.tensor(4)]])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_tensor_dataset_gives_the_batches_that_its_loader_would(sampler, layout):
+    dataset = TensorDataset(torch.randn(6, 3, 2, 4).to(memory_format=layout), torch.arange(6), torch.rand(6) > 0.5)
+    loader, seen = DataLoader(dataset, 3, sampler=sampler), []
+
+    def step_fn(model, batch):
+        seen.append(batch)
+        return model(batch[0]).mean()
+
+    linear(train_loader=loader, step_fn=step_fn).fit()
+    assert type(seen[0]) is type(next(iter(loader)))
+    torch.testing.assert_close(seen, list(loader), rtol=0, atol=0, check_stride=True)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._utils import ExceptionWrapper
-from torch.utils.data import DataLoader, Subset, get_worker_info
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
 
 from trainkit.cluster import Cluster
 from trainkit.data.order import CHUNK, Order
@@ -34,6 +35,8 @@ class _Fetcher:
         assert indices is not None
         reseed(self.seed, self.purpose, epoch, number)
         dataset, index = self.dataset, None
+        if self.batched and (rows := _rows_at_once(dataset, self.collate, indices)):
+            return Batch(epoch, number, indices, rows)
         try:
             if self.batched and getattr(dataset, "__getitems__", None):
                 samples = dataset.__getitems__(indices)
@@ -47,6 +50,16 @@ class _Fetcher:
             worker = get_worker_info()
             carried = ExceptionWrapper(where=f"in DataLoader worker {worker.id}") if worker else error
             return Batch(epoch, number, indices, None, carried, index)
+
+
+def _rows_at_once(dataset: Any, collate: Callable[[Any], Any], indices: list[Any]) -> list[torch.Tensor]:
+    """A plain TensorDataset's batch. Where a step is so short that our own costs show, this repays them."""
+    if type(dataset) is TensorDataset and collate is default_collate:
+        with suppress(Exception):  # the ordinary way takes any index, and names the one that fails
+            if all(type(t) is torch.Tensor and t.is_contiguous() for t in dataset.tensors):
+                rows = torch.tensor(indices)
+                return [t.index_select(0, rows) for t in dataset.tensors]
+    return []
 
 
 class _Tickets:

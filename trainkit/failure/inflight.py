@@ -18,7 +18,8 @@ class InFlight:
 
     def __init__(self, run_dir: Path, rank: int, ranks: int) -> None:
         self._path = run_dir / FOLDER / f"rank-{rank}.json"
-        self._who, self._length = f'"rank": {rank}, "ranks": {ranks}', 0
+        who = b'{"rank": %d, "ranks": %d, ' % (rank, ranks)
+        self._form, self._length = who + b'"step": %d, "phase": "%b", "epoch": %d, "batch": %d, "samples": %b}', 0
         try:
             self._path.parent.mkdir(exist_ok=True)
             self._path.write_bytes(b" " * _SIZE)
@@ -29,10 +30,10 @@ class InFlight:
 
     def write(self, step: int, phase: str, epoch: int, batch: int, samples: Any = None) -> None:
         """`epoch` and `batch` are the position in the training data, and count from 0."""
-        record = (
-            f'{{"step": {step}, "phase": "{phase}", "epoch": {epoch}, "batch": {batch}, {self._who}, '
-            f'"samples": {"null" if samples is None else _encode(samples)}}}'
-        ).encode()
+        listed = b"%a" % (samples or [],)
+        if listed.strip(b"[], 0123456789"):  # whole numbers are JSON as they are, and the encoder is slow
+            listed = _encode(samples).encode()
+        record = self._form % (step, phase.encode(), epoch, batch, listed)
         if len(record) > _SIZE:
             self.write(step, phase, epoch, batch)
             return

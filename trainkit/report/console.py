@@ -18,7 +18,7 @@ from trainkit.report.terminal import printable
 
 logger = logging.getLogger("trainkit")
 
-_BAR_SECONDS, _LINE_SECONDS = 0.2, 10.0
+_BAR_SECONDS, _LINE_SECONDS = 0.5, 10.0
 
 
 class _Handler(logging.Handler):
