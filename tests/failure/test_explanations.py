@@ -290,3 +290,27 @@ def test_a_climb_is_dated_and_noise_is_no_climb():
 def test_a_jump_of_the_rate_is_dated_and_a_warm_up_is_no_jump():
     assert lr_jump(past([1] * 10, [1e-9] + [step * 1e-3 for step in range(1, 10)])) is None
     assert lr_jump(past([1] * 10, [1e-3] * 7 + [0.1] * 3)).endswith("from 0.001 to 0.1 at step 8")
+
+
+class Reshaping(nn.Module):
+    def __init__(self, flatten):
+        super().__init__()
+        self.flatten, self.head = flatten, nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(self.flatten(x))
+
+
+@pytest.mark.parametrize(
+    ("flatten", "operation"),
+    [
+        (lambda x: x.view(4, -1), "view"),
+        (lambda x: torch.reshape(x, (4, -1)), "reshape"),
+        (lambda x: x.T.reshape(-1, 4).T, "reshape"),
+        (lambda x: x.view(-1, 4) + torch.zeros(4, 4), "add"),  # this view's 4 is the width
+    ],
+)
+def test_a_short_batch_is_blamed_on_the_line_that_has_the_full_size(flatten, operation):
+    cause = cause_of(linear(points()[:22], model=Reshaping(flatten)))
+    assert (cause.code, cause.evidence["operation"]) == ("short-last-batch", operation)
+    assert cause.evidence["line"].startswith("(lambda x:")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from trainkit.batches import take_rows, tensors
 from trainkit.data.indexed import IndexedSource
@@ -21,7 +22,7 @@ def cause(inquiry: Inquiry) -> Finding:
     inquiry.call = tracer.current
     if tracer.in_backward and tracer.current is not None and not inquiry.place.file:
         inquiry.place = tracer.current.place
-    if found := _out_of_range(inquiry) or _short_batch(inquiry):
+    if found := _out_of_range(inquiry) or _short_batch(inquiry, tracer.calls):
         return found
     inquiry.experiment()
     if not inquiry.rows:
@@ -53,13 +54,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-def _short_batch(inquiry: Inquiry) -> Finding | None:
+def _short_batch(inquiry: Inquiry, calls: list[Call]) -> Finding | None:
     batch = inquiry.batch
     size, full = blame.size_of(batch), inquiry.source.batch_size if inquiry.source else None
     if not full or size >= full:
         return None
     if inquiry.attempt([batch._replace(data=take_rows(batch.data, blame.filled(range(size), full), size))]):
         return None
+    # Such a reshape often succeeds, and a later operation raises.
+    if reshape := next((call for call in calls if _reshapes_to_full(call, size, full)), None):
+        inquiry.call, inquiry.place = reshape, reshape.place
     inquiry.evidence["error"] = inquiry.failure.headline
     inquiry.evidence["blame"] = f"no sample is to blame: repeated up to {full}, the same samples pass"
     thinned = isinstance(inquiry.source, IndexedSource) and inquiry.source.lost_samples(batch)
@@ -69,6 +73,15 @@ def _short_batch(inquiry: Inquiry) -> Finding | None:
         message=f"{subject} {size} of {full} samples, a size that the step cannot take.",
         hint=f"Take the batch size from the input, as x.shape[0]{'' if thinned else ', or set drop_last=True'}.",
     )
+
+
+def _reshapes_to_full(call: Call, size: int, full: int) -> bool:
+    """Whether it asks for the full batch size on the axis that holds the short batch."""
+    if call.name not in ("view", "reshape"):
+        return False
+    asked = [length for length in tree_leaves((call.args, call.kwargs)) if isinstance(length, int)]
+    shape = list(call.inputs[0].shape)
+    return size in shape and size not in asked and asked[shape.index(size) :][:1] == [full]
 
 
 def _out_of_range(inquiry: Inquiry) -> Finding | None:

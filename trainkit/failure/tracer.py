@@ -53,7 +53,7 @@ class Tracer:
         self._names = {_key(tensor): name for name, tensor in named.items()}
         self._fields = set(fields)
         self._origins: dict[int, Origin] = {}
-        self._calls: list[Call] = []
+        self.calls: list[Call] = []
         self._hooks: list[Any] = []
         self.current: Call | None = None  # what is running, or was when it raised
         self.in_backward = False
@@ -80,8 +80,8 @@ class Tracer:
             self.in_backward = False
             return result
         node = torch.autograd._get_sequence_nr()
-        call = self.current = Call(len(self._calls), name.strip("_"), self._locator.here(), args, kwargs, node)
-        self._calls.append(call)
+        call = self.current = Call(len(self.calls), name.strip("_"), self._locator.here(), args, kwargs, node)
+        self.calls.append(call)
         result = function(*args, **kwargs)
         self.current = None
         if call.number == self._stop_after:
@@ -100,8 +100,8 @@ class Tracer:
 
     def _entering(self, node: int) -> Callable[[Any], None]:
         def hook(_: Any) -> None:
-            index = bisect.bisect_right(self._calls, node, key=lambda call: call.first_node)
-            self.current = self._calls[index - 1] if index else None
+            index = bisect.bisect_right(self.calls, node, key=lambda call: call.first_node)
+            self.current = self.calls[index - 1] if index else None
 
         return hook
 
