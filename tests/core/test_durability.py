@@ -46,6 +46,19 @@ def test_resume_is_exact_after_kills_inside_and_outside_saves():
     assert inside_a_save
 
 
+@pytest.mark.parametrize("killed", [0, 2])
+def test_resume_is_exact_after_one_of_three_ranks_is_killed(killed):
+    processes = start_ranks(3, command_line, *LONG)
+    processes[0].wait_for(lambda: steps_saved("run"))
+    os.kill(processes[killed].pid, signal.SIGKILL)
+    assert all(process.wait().code != 0 for process in processes)
+
+    end = f"max_steps={steps_saved('run')[-1] + 12}"
+    resumed, straight = launch(3, *LONG, end), launch(3, RECIPE, "run_dir=straight", end)
+    assert [process.code for process in resumed + straight] == [0] * 6
+    assert_same_run("run", "straight")
+
+
 @pytest.mark.parametrize(
     ("number", "ranks"), [(signal.SIGTERM, 1), (signal.SIGUSR1, 1), (signal.SIGINT, 1), (signal.SIGUSR1, 2)]
 )
