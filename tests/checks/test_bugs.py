@@ -29,3 +29,13 @@ def test_an_unusual_but_correct_program_gets_none(name):
     torch.manual_seed(0)
     report = preflight(ZOO[name]())
     assert not alarms(report), str(report)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_with_no_time_the_step_is_still_verified_and_nothing_is_blamed(name):
+    torch.manual_seed(0)
+    report = preflight(ZOO[name](), checks={"budget": 1e-9})
+    stages = {stage.name: stage for stage in report.stages}
+    assert not alarms(report), str(report)
+    assert stages["verify_step"].status == "passed"
+    assert stages["overfit sweep"].status in ("inconclusive", "skipped")

@@ -123,7 +123,7 @@ def _second_step(lab: Lab, window: Sequence[Batch]) -> Finding | None:
         lab.step.run(fresh(window))
 
     try:
-        lab.take_step(following, lab.scratch)
+        lab.take_step(following, lab.scratch, essential=True)
     except NonFiniteError:
         return None
     except Exception as error:

@@ -99,6 +99,7 @@ class _Stage:
         if summary["phase"] in ("callback", "between"):
             raise SettingsError(f"replay: {self._folder} failed between steps, so there is no step to run again")
         session.state.load_state_dict(saved)
+        del saved  # as large as the training state
         if not record["batches"]:  # the loader itself failed, perhaps in a worker that was batches ahead
             return self._from_loader(step, summary["ranks"], validating, past, record["prefetched"])
         batches = bundle.saved_batches(record, self._source(validating), refetch)
