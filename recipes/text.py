@@ -58,7 +58,7 @@ def read_blocks(path: Path, tokenizer: Any, length: int) -> torch.Tensor:
                 ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
                 parts.append(torch.tensor(ids, dtype=torch.long))
     except UnicodeError:
-        raise SettingsError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        raise SettingsError(f"{path} is not UTF-8 text, or has NUL bytes; save it as UTF-8") from None
     tokens = torch.cat(parts)
     if len(tokens) < 2 * length:
         raise SettingsError(f"{path} has {len(tokens)} tokens, and data.length={length} needs {2 * length}")
