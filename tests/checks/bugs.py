@@ -316,6 +316,75 @@ def detached_second_term(broken):
     return program(loss_fn=loss)
 
 
+@bug("loss-term-detached", says="not differentiable")
+def dice_term_of_thresholded_scores(broken):
+    def loss(z, y):
+        p = (z > 0).float() if broken else z.sigmoid()
+        return F.binary_cross_entropy_with_logits(z, y) + 0.5 * (1 - 2 * (p * y).sum() / (p.sum() + y.sum() + 1))
+
+    return program(mlp(8, 32, 1), binary(), loss)
+
+
+@bug("loss-term-detached", says="detached weights")
+def penalty_on_the_weights_data(broken):
+    def step(m, batch):
+        penalty = sum((p.data if broken else p).square().sum() for p in m.parameters())
+        return F.cross_entropy(m(batch[0]), batch[1]) + 1e-4 * penalty
+
+    return program(step_fn=step)
+
+
+@bug("loss-term-detached", says="keeps no graph")
+def gradient_penalty_without_a_graph(broken):
+    def step(m, batch):
+        with torch.enable_grad():
+            loss = F.cross_entropy(m(x := batch[0].clone().requires_grad_()), batch[1])
+            [slope] = torch.autograd.grad(loss, x, retain_graph=True, create_graph=not broken)
+            return loss + 0.1 * slope.square().sum()
+
+    return program(step_fn=step)
+
+
+@bug("graph-cut", "mean", "Sampling is not differentiable")
+def latent_drawn_without_reparameterisation(broken):
+    def forward(m, x, _):
+        posterior = torch.distributions.Normal(mean := m.mean(x), 0.1)
+        return (
+            F.mse_loss(m.decoder(posterior.sample() if broken else posterior.rsample()), x) + mean.square().mean() / 99
+        )
+
+    return program(Net(forward, mean=nn.Linear(8, 8), decoder=mlp(8, 32, 8)), loss_fn=None)
+
+
+def aligned(labels, steps=8, **options):
+    def step(m, batch):
+        scores = m(batch[0]).view(-1, steps, 5).transpose(0, 1).log_softmax(-1)
+        padded = F.pad(batch[1][:, None] + labels, (0, 1))
+        return F.ctc_loss(scores, padded, [steps] * len(padded), [len(labels)] * len(padded), **options)
+
+    return program(mlp(8, 32, steps * 5), blobs(classes=2), step_fn=step)
+
+
+@bug("impossible-alignment", says="that is its blank")
+def ctc_labels_from_zero(broken):
+    return aligned(torch.tensor([0, 2]) + (not broken))
+
+
+@bug("impossible-alignment", says="too short")
+def ctc_inputs_shorter_than_their_targets(broken):
+    return aligned(torch.tensor([1, 3, 1]), 2 if broken else 8, zero_infinity=True)
+
+
+@bug("unscaled-input", "batch[1]")
+def raw_numbers_beside_embeddings(broken):
+    def forward(m, kind, x):
+        return m.head(torch.cat([m.embed(kind), x if broken else m.norm(x)], 1))
+
+    x, y = blobs()
+    parts = {"embed": nn.Embedding(3, 4), "head": mlp(12, 32, 4)} | ({} if broken else {"norm": nn.BatchNorm1d(8)})
+    return program(Net(forward, **parts), (torch.randint(3, y.shape), 500 * x + 2000, y))
+
+
 @bug("first-loss-too-high", "2")
 def output_layer_of_unit_scale(broken):
     model = mlp(8, 256, 10)
@@ -487,6 +556,26 @@ def attention_over_the_batch(broken):
     attention = nn.MultiheadAttention(8, 2, batch_first=not broken)
     model = Net(lambda m, x: m.head(m.attention(x, x, x)[0].mean(1)), attention=attention, head=nn.Linear(8, 4))
     return program(model, blobs(6, 8))
+
+
+@bug("samples-mixed", "attention", "batch axis for the sequence")
+def attention_over_the_batch_behind_a_class_token(broken):
+    def forward(m, x):
+        x = torch.cat([m.token.expand(len(x), -1, -1), m.embed(x)], 1)
+        return m.head(m.attention(x, x, x)[0][:, 0])
+
+    parts = {"token": nn.Parameter(torch.randn(1, 1, 8)), "embed": nn.Linear(8, 8), "head": nn.Linear(8, 4)}
+    return program(Net(forward, attention=nn.MultiheadAttention(8, 2, batch_first=not broken), **parts), blobs(5, 8))
+
+
+@bug("samples-mixed", says="normalize works across the batch")
+def towers_normalised_over_the_batch(broken):
+    def forward(m, a, b):
+        axis = 0 if broken else 1
+        scores = F.normalize(m.left(a), dim=axis) @ F.normalize(m.right(b), dim=axis).T
+        return F.cross_entropy(10 * scores, torch.arange(len(a)))
+
+    return program(Net(forward, left=mlp(8, 32, 8), right=mlp(8, 32, 8)), curve(8), loss_fn=None)
 
 
 @bug("samples-mixed", "lstm", "batch axis for the sequence")

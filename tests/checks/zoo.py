@@ -468,3 +468,37 @@ def learning_rate_from_a_callback():
             run.optimizer.param_groups[0]["lr"] = 1e-3 * min(run.step, 10)
 
     return program(lr=0, callbacks=[WarmUp()])
+
+
+@correct
+def continuous_policy_whose_critic_sees_the_sampled_action():
+    def forward(m, x, y):
+        policy = torch.distributions.Normal(m.actor(x), 0.5)
+        action = policy.sample()
+        reward, value = -(action - y).square(), m.critic(torch.cat([x, action], 1))
+        return F.mse_loss(value, reward) - (policy.log_prob(action) * (reward - reward.mean())).mean()
+
+    return program(Net(forward, actor=mlp(8, 32, 1), critic=mlp(9, 32, 1)), curve(), loss_fn=None, lr=3e-3)
+
+
+@correct
+def error_rate_with_a_surrogate_gradient():
+    def loss(z, y):
+        soft, hard = F.cross_entropy(z, y), (z.argmax(1) != y).float().mean()
+        return hard + (soft - soft.detach())
+
+    return program(loss_fn=loss)
+
+
+@correct
+def constant_terms_of_a_teacher_and_a_codebook():
+    teacher, book = mlp(), torch.randn(6, 4)
+
+    def step(m, batch):
+        z = m(batch[0])
+        with torch.no_grad():
+            entropy = torch.special.entr(teacher(batch[0]).softmax(1)).sum(1).mean()
+        distance = (book[torch.cdist(z, book).argmin(1)] - z.detach()).square().mean()
+        return F.cross_entropy(z, batch[1]) + entropy + 1e-4 * distance
+
+    return program(step_fn=step)

@@ -314,3 +314,13 @@ def test_a_short_batch_is_blamed_on_the_line_that_has_the_full_size(flatten, ope
     cause = cause_of(linear(points()[:22], model=Reshaping(flatten)))
     assert (cause.code, cause.evidence["operation"]) == ("short-last-batch", operation)
     assert cause.evidence["line"].startswith("(lambda x:")
+
+
+def test_an_exception_after_a_runaway_loss_blames_no_sample():
+    def loss(z, y):
+        torch.distributions.Normal(0.0, (-z.abs()).exp())  # which refuses a scale that has underflowed
+        return F.cross_entropy(z, y) - z.square().mean()
+
+    cause = cause_of(linear(model=nn.Linear(4, 3).double(), x=points().double(), loss_fn=loss, config={"epochs": 99}))
+    assert (cause.code, cause.samples) == ("divergence", [])
+    assert "fell without bound" in cause.message and "wrong sign" in cause.help

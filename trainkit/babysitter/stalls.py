@@ -87,11 +87,12 @@ class BadSettings(Alert):
 class Plateau(Alert):
     def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
         if curve.stuck:
+            start = f"step {_stuck_since(curve)}" if curve.set_back else "its first steps"
             return found(
                 code="loss-plateau",
                 severity="info",
                 began=_stuck_since(curve),
-                message=f"{_stuck_state(curve)}: it has been on this plateau since step {_stuck_since(curve)}.",
+                message=f"{_stuck_state(curve)}: it has been on this plateau since {start}.",
                 help="If it should fall, see whether the model can overfit a few samples: trainkit.overfit.",
                 loss=curve.level,
                 noise=curve.noise,

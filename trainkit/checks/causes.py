@@ -16,7 +16,7 @@ _NO_SIGNAL = {"constant-input", "constant-target", "conflicting-labels"}
 _LOSS = {
     "activation-twice", "activation-on-logits", "not-log-probabilities", "not-probabilities", "wrong-class-axis",
     "loss-arguments-swapped", "targets-not-probabilities", "target-out-of-reach", "loss-broadcasts",
-    "loss-maximised", "loss-term-detached",
+    "loss-maximised", "loss-term-detached", "impossible-alignment",
 }  # fmt: skip
 _TOO_LARGE = _SCALE | {"signal-explodes", "first-loss-too-high"}
 _BLOCKED = {

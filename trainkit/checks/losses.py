@@ -204,8 +204,22 @@ def _output_range(term: Term, stage: str) -> Finding | None:
     )  # fmt: skip
 
 
+def _alignment(term: Term, stage: str) -> Finding | None:
+    if term.name != "ctc_loss":
+        return None
+    if (term.target == (blank := term.op.settings.get("blank", 0))).any():
+        problem = f"The targets of ctc_loss use {blank} as a label, but that is its blank"
+        hint = "Give the blank an index of its own, and leave padding out of target_lengths."
+    elif term.value == 0 and term.op.settings.get("zero_infinity"):
+        problem = "Every input of ctc_loss is too short for its target, and zero_infinity hides that as a loss of 0"
+        hint = "Give it scores shaped [time, batch, classes], with at least a time step for each label."
+    else:
+        return None
+    return Finding("impossible-alignment", "warning", stage, f"{problem}.", **_about(term), help=hint)
+
+
 _CHECKS: tuple[Callable[[Term, str], Finding | None], ...] = (
-    _swapped, _class_axis, _logits, _normalisation, _targets, _output_range,
+    _swapped, _class_axis, _logits, _normalisation, _targets, _output_range, _alignment,
 )  # fmt: skip
 
 

@@ -34,13 +34,12 @@ def check_mixing(lab: Lab) -> Results:
         for side in (0, 1)
     ]
     passes = [base, *(lab.observe(variant, evaluating=True, whole=True) for variant in variants)]
-    leak = _leak(lab, passes, count)
-    if leak is None:
-        return
-    if leak[1] < _SHARE:
-        yield Note("samples stay apart")
-    elif finding := _located(lab, [batch, *variants], *leak):
+    output, share = _leak(lab, passes, count) or (None, 0.0)
+    suspect = output if share >= _SHARE else _along_the_batch(base, count)
+    if suspect and (finding := _located(lab, [batch, *variants], suspect, share)):
         yield finding
+    elif output and share < _SHARE:
+        yield Note("samples stay apart")
 
 
 def _leak(lab: Lab, passes: list[Observation], count: int) -> tuple[Op, float] | None:
@@ -66,6 +65,19 @@ def _leak(lab: Lab, passes: list[Observation], count: int) -> tuple[Op, float] |
     return None
 
 
+def _along_the_batch(seen: Observation, count: int) -> Op | None:
+    """What mixes unseen: attention where only a class token is read out, or a tower ahead of a table of pairs."""
+    for op in seen.ops:
+        if op not in seen.upstream or not op.fields or op.shape[:1] != (count,) or count in op.shape[1:]:
+            continue
+        if op.name == "multi_head_attention_forward":
+            return op
+        if op.name == "normalize" and op.settings.get("dim") == 0:
+            tables = [later for later in seen.descendants([op]) if later.shape == (count, count)]
+            return op if tables else None
+    return None
+
+
 def _is_per_sample(outputs: Sequence[Tensor], count: int) -> bool:
     """Two axes that grow with the batch make a table of pairs, as a contrastive model gives."""
     shape = outputs[0].shape
@@ -86,6 +98,8 @@ def _located(lab: Lab, variants: list[Batch], output: Op, share: float) -> Findi
         if (op.name, op.place) in leading and (even & odd).float().mean() >= _SHARE / 2:
             mixer = op
             break
+    if mixer is None and share < _SHARE:
+        return None
     # BatchNorm without running statistics and mixup in step_fn both mix on purpose.
     if mixer and (mixer.name == "batch_norm" or (mixer.place.module is None and not mixer.learned)):
         return None
@@ -106,12 +120,13 @@ def _located(lab: Lab, variants: list[Batch], output: Op, share: float) -> Findi
     else:
         culprit, hint = mixer or output, "Check its dim argument: axis 0 is the batch."
         cause = f"{culprit.name} works across the batch axis"
+    measured: dict[str, object] = {"share of outputs": share, "limit": _SHARE}
     places = [op.place for op in (culprit, culprit.nearest_layer(), mixer) if op is not None]
     return Finding(
         "samples-mixed", "warning", lab.stage,
         f"{cause}, so different samples of a batch are mixed: one sample's output depends on another's input.",
         list(dict.fromkeys(part for place in places for part in place.where())),
-        evidence={"line": culprit.place.source, "share of outputs": share, "limit": _SHARE}, help=hint,
+        evidence={"line": culprit.place.source} | (measured if share >= _SHARE else {}), help=hint,
     )  # fmt: skip
 
 

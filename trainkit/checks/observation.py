@@ -92,6 +92,8 @@ class Observation(Trace):
         if op.name not in LOSSES or len(args) < 2 or not (has_values(args[0]) and has_values(args[1])):
             return
         prediction, target = args[:2]
+        if op.name == "ctc_loss" and target.ndim == 2:  # less its padding
+            target = torch.cat([row[:length] for row, length in zip(target, args[3], strict=False)])
         if not self._whole and prediction.numel() > _MOST_KEPT and prediction.ndim > 1:
             rows = max(1, _MOST_KEPT // prediction[0].numel())
             prediction, target = prediction[:rows], target[:rows] if target.is_floating_point() else target

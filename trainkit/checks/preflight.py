@@ -25,6 +25,7 @@ from trainkit.checks.losses import check_losses
 from trainkit.checks.mixing import check_mixing
 from trainkit.checks.modes import check_eval_mode, check_train_mode
 from trainkit.checks.overfit import check_overfit
+from trainkit.checks.partial_cuts import check_sampling, check_summands
 from trainkit.checks.resuming import check_resume
 from trainkit.checks.schedule import check_schedule
 from trainkit.checks.symmetry import check_symmetry
@@ -66,9 +67,9 @@ _MODEL = (
 )  # fmt: skip
 STAGES = (
     Plan("batch inspection", _INSPECTION, 5),
-    Plan("verify_step", (verify_step, check_losses, check_broadcasting, check_first_loss), 3),
+    Plan("verify_step", (verify_step, check_losses, check_summands, check_broadcasting, check_first_loss), 3),
     Plan("overfit sweep", (check_overfit,), 5),
-    Plan("check_flow", (check_flow, check_frozen), 1.5),
+    Plan("check_flow", (check_flow, check_sampling, check_frozen), 1.5),
     Plan("dead neurons", (check_units,), 0.5),
     Plan("data scan", (_scan_data,), 1.5, needs_step=False),
     Plan("model", _MODEL, 1.5),

@@ -28,7 +28,7 @@ def check_symmetry(lab: Lab) -> Results:
     alike = [weight for weight, grad in grads.items() if _is_uniform(weight) and _is_uniform(grad)]
     # A lone layer with no gradient at all is behind a closed gate, which is not its own fault.
     if len(alike) > 1 or (alike and (lab.learns is False or grads[alike[0]].any())):
-        names = [lab.names[weight].rpartition(".")[0] or lab.names[weight] for weight in alike]
+        names = [lab.names[weight].removesuffix(".weight") for weight in alike]
         yield Finding(
             "symmetric-init", "warning", lab.stage,
             f"The weights of {listed(names)} are initialised to {'zero' if zeros else 'one constant'}, so all of a "

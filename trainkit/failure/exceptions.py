@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves
 
 from trainkit.batches import take_rows, tensors
 from trainkit.data.indexed import IndexedSource
-from trainkit.failure import blame
+from trainkit.failure import blame, numerics
+from trainkit.failure.differences import climb
 from trainkit.failure.inquiry import MEND_SAMPLE, Inquiry
 from trainkit.failure.tracer import Call
 from trainkit.findings import Finding
@@ -23,6 +24,10 @@ def cause(inquiry: Inquiry) -> Finding:
     if tracer.in_backward and tracer.current is not None and not inquiry.place.file:
         inquiry.place = tracer.current.place
     if found := _out_of_range(inquiry) or _short_batch(inquiry, tracer.calls):
+        return found
+    # With weights that have run away, some sample is the first to trip a check on values, through no fault of its own.
+    rise, effect = climb(inquiry.past), f"the {inquiry.failure.phase} pass raises {inquiry.failure.headline}"
+    if rise and abs(rise.end) > numerics.RUNAWAY * abs(rise.start) and (found := numerics.divergence(inquiry, effect)):
         return found
     inquiry.experiment()
     if not inquiry.rows:

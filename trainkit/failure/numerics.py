@@ -12,6 +12,7 @@ from trainkit.failure.tracer import Origin
 from trainkit.findings import Finding
 from trainkit.state.training import non_finite
 
+RUNAWAY = 1000.0  # times the size that a loss or a gradient had before
 _RUNAWAY_WEIGHT = 1e6
 
 
@@ -24,7 +25,7 @@ def cause(inquiry: Inquiry) -> Finding:
         return _sample(inquiry, source, fields[source])
     if source is not None and source in inquiry.step.model.state_dict():
         return _weights(inquiry, [source])
-    if diverged := _divergence(inquiry, _effect(inquiry)):
+    if diverged := divergence(inquiry, _effect(inquiry)):
         return diverged
     inquiry.experiment()
     return symptom(inquiry) if origin is None or origin.call is None else _operation(inquiry, origin)
@@ -59,12 +60,17 @@ def _operation(inquiry: Inquiry, origin: Origin) -> Finding:
     return _finding(inquiry, f"{subject} is not finite{samples}, so {_effect(inquiry)}.", hint)
 
 
-def _divergence(inquiry: Inquiry, effect: str) -> Finding | None:
+def divergence(inquiry: Inquiry, effect: str) -> Finding | None:
     weights = (p.detach().abs().nan_to_num(0, 0).max() for p in inquiry.step.optimized if p.numel())
     rise, largest = climb(inquiry.past), max(map(float, weights), default=0)
     if rise is None and (largest < _RUNAWAY_WEIGHT or not inquiry.past.rows):
         return None
     inquiry.evidence |= {"blame": "no sample is to blame", "largest weight": largest}
+    first, last = (inquiry.past.rows[end].get("loss") or 0.0 for end in (0, -1))
+    if last < -RUNAWAY * max(abs(first), 1):
+        message = f"training diverged: the loss fell without bound, to {last:.3g}, and now {effect}."
+        hint = "Look for a term of the loss that has the wrong sign, or no lower bound."
+        return inquiry.finding(code="divergence", message=message, hint=hint)
     return inquiry.finding(
         code="divergence",
         message=f"training diverged: {rise or f'the weights grew to {largest:.3g}'}, and now {effect}.",
@@ -74,7 +80,7 @@ def _divergence(inquiry: Inquiry, effect: str) -> Finding | None:
 
 def _weights(inquiry: Inquiry, names: list[str]) -> Finding:
     inquiry.fields = names[:3]
-    if diverged := _divergence(inquiry, f"{names[0]} is not finite"):
+    if diverged := divergence(inquiry, f"{names[0]} is not finite"):
         return diverged
     if inquiry.past.rows or inquiry.failure.phase == "update":
         group = inquiry.step.optimizer.param_groups[0]

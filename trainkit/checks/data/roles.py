@@ -27,6 +27,7 @@ _LOSSES: dict[str, Kind] = {
 }
 _SAME_SHAPE = CASTS | {"long", "int", "cpu", "cuda", "detach", "pad"}
 _DENSE = CONVOLUTIONS | {"linear", "addmm", "matmul", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+_JOINS = {"cat", "concat", "concatenate", "hstack"}
 _MOST_SLICES = 4
 _TARGET_NAME = re.compile(r"\W(y|\w*labels?|\w*targets?)\W*$")
 _BOOKKEEPING = re.compile(r"\W(id|idx|index|indices|\w*mask|\w*weights?|\w*lengths?)\W*$")
@@ -148,7 +149,7 @@ class _Uses(Trace):
             self._note(first, "token", len(second))
         elif op.name == "one_hot" and (size := given.get(1, given.get("num_classes", -1))) > 0:
             self._note(first, "class", size)
-        elif op.name in _DENSE and _meets_weights(op):
+        elif op.name in _DENSE and op.learned and _raw_inputs(op):
             data = next(t for t in given.values() if isinstance(t, Tensor) and self.maker(t).fields)
             self._sizes[op] = [_typical(data)] if data.layout == torch.strided else []
 
@@ -161,10 +162,10 @@ class _Uses(Trace):
         norms = [op for op in self.ops if op.name.endswith("_norm") or op.name == "normalize"]
         normalised = {op.inputs[0].origin(MOVES | DROPOUTS | {"relu", "add"}) for op in norms if op.inputs}
         for op, sizes in self._sizes.items():
-            for name in op.fields if len(sizes) == 2 else ():
-                direct = any(source.origin().name == "field" for source in op.inputs)
-                entry = Entry(op.place.module or "", sizes[0], sizes[1], direct, op in normalised)
-                found.setdefault(name, entry)
+            for raw in _raw_inputs(op) if len(sizes) == 2 else ():
+                direct = raw.origin().name == "field"
+                for name in raw.fields:
+                    found.setdefault(name, Entry(op.place.module or "", sizes[0], sizes[1], direct, op in normalised))
         return found
 
     def _note(self, tensor: Any, kind: Kind, size: int | None = None, ignored: int | None = None) -> None:
@@ -194,6 +195,15 @@ def _is_plain(key: Any) -> bool:
 def _meets_weights(op: Op) -> bool:
     """Whether this is where data that no parameter has touched first meets one."""
     return op.learned and bool(op.fields) and not any(s.learned and s.fields for s in op.inputs)
+
+
+def _raw_inputs(op: Op) -> list[Op]:
+    """The data that no parameter has touched yet, alone or joined to other features, as numbers are to embeddings."""
+    if _meets_weights(op):
+        return [source for source in op.inputs if source.fields]
+    joined = op.inputs[0].origin(MOVES | DROPOUTS)
+    parts = joined.inputs if joined.name in _JOINS and op.weights else []
+    return [part for part in parts if part.fields and not part.learned]
 
 
 def _typical(tensor: Tensor) -> float:

@@ -55,7 +55,7 @@ class Ignored:
         outcome = (
             "a batch made only of such samples has a mean loss of 0/0, which is NaN"
             if harmful
-            else "they teach nothing"
+            else "as they were read, they teach nothing"
         )
         return [
             Finding(
