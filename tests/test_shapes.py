@@ -80,7 +80,7 @@ def test_real_digits():
 
 @pytest.mark.parametrize(
     ("bug", "place"),
-    [("relu_logits", "output"), ("detach", "block2"), ("dead_relu", "block2"), ("last_batch", "head")],
+    [("relu_logits", "output"), ("detach", "block2"), ("dead_relu", "block2"), ("last_batch", "flatten")],
 )
 def test_planted_bug_is_found_before_the_first_step(bug, place):
     assert shapes("run", "debug=only", f"model.bug={bug}") in (0, 3)

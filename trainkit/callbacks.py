@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,12 @@ class Run:
     def stop(self) -> None:
         """Ends the run after this step, on all ranks, as if it had reached its limit."""
         self._stopping = True
+
+
+def as_tuple(callbacks: Any) -> tuple[Any, ...]:
+    if callbacks is not None and not isinstance(callbacks, Iterable):
+        raise SettingsError(f"callbacks must be a list, not a lone {type(callbacks).__name__}")
+    return tuple(callbacks or ())
 
 
 def collect_hooks(callbacks: Sequence[Any]) -> dict[str, list[Callable[..., None]]]:

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from trainkit.babysitter.callback import Babysitter
+from trainkit.callbacks import as_tuple
 from trainkit.checks.preflight import run_preflight
 from trainkit.findings import PreflightError, Report
 from trainkit.journal import to_json
@@ -20,6 +21,7 @@ class DebugTrainer(Trainer):
     """A Trainer, with the same arguments, that looks for bugs before the first step and keeps watching."""
 
     def __init__(self, *arguments: Any, callbacks: Sequence[Any] = (), **keywords: Any) -> None:
+        callbacks = as_tuple(callbacks)
         if not any(isinstance(callback, Babysitter) for callback in callbacks):
             callbacks = (*callbacks, Babysitter())
         super().__init__(*arguments, callbacks=callbacks, **keywords)

@@ -52,9 +52,13 @@ class Loop:
         step.synchronise(self.cluster.size)
         self.guard.start(self.view.total_steps)
         self.call("on_start")
-        going = not self.at_limit()
+        self.synchronise_again(*self.cluster.highest(step.has_unsynchronised()))
+        going = not self.at_limit() and not self.stays_stopped()
         while going:
             going = self.train_epoch() and not self.at_limit()
+        if progress.skips and not progress.step:
+            message = "Every step was skipped, so the model has not been trained."
+            raise TrainingFailure([session.journal.record(Finding("skipped-step", "error", "training", message))])
         step.zero_grad()
         self.save()
         # After the checkpoint, so that a run that stops here and resumes matches one that does not stop.
@@ -129,7 +133,9 @@ class Loop:
         else:
             due = time.monotonic() - session.saved_at > policy.minutes * 60
         flags = due, self.signals.received, self.view._stopping, bool(session.journal.fatal)
-        saving, signal, stopping, fatal = self.cluster.highest(*flags)
+        saving, signal, stopping, fatal, unfrozen = self.cluster.highest(*flags, self.step.has_unsynchronised())
+        progress.stopped = bool(stopping)
+        self.synchronise_again(unfrozen)
         if stopping or self.at_limit():
             return False
         if saving or signal or fatal:
@@ -143,6 +149,17 @@ class Loop:
 
     def at_limit(self) -> bool:
         return self.progress.step >= self.max_steps or self.progress.position.epoch >= self.epochs
+
+    def stays_stopped(self) -> bool:
+        """A requeued job must not train past an early stop."""
+        if stays := self.progress.stopped and self.config.resume == "auto":
+            logger.info("A callback stopped this run. To train on, pass resume=%s", self.config.run_dir)
+        return stays
+
+    def synchronise_again(self, needed: int) -> None:
+        if needed:
+            self.step.desynchronise()
+            self.step.synchronise(self.cluster.size)
 
     def save(self) -> Path:
         self.guard.resting(saving=True)

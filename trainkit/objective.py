@@ -36,6 +36,8 @@ class Objective:
             raise SettingsError("pass loss_fn or step_fn, not both")
         if isinstance(loss_fn, type):
             raise SettingsError(f"loss_fn is the class {loss_fn.__name__}; pass {loss_fn.__name__}() instead")
+        if not all(function is None or callable(function) for function in (loss_fn, step_fn)):
+            raise SettingsError(f"{'loss_fn' if step_fn is None else 'step_fn'} must be a function or a module")
         self.loss_fn, self.step_fn = loss_fn, step_fn
         self._device, self._half = device, _HALF.get(precision)
         self._on_cpu = device.type == "cpu"

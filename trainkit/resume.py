@@ -15,7 +15,7 @@ from trainkit.findings import Finding, SettingsError, Severity
 from trainkit.run_folder import WEIGHTS, run_of
 from trainkit.state import objects, store
 from trainkit.state.checkpoints import Checkpoints
-from trainkit.state.snapshot import program
+from trainkit.state.snapshot import program, sources_kept
 from trainkit.state.training import TrainingState
 
 
@@ -76,6 +76,8 @@ def load(choice: Choice, state: TrainingState, source: Source, config: Config) -
         raise SettingsError(
             f"epochs={config.epochs} ends before the checkpoint at step {saved['step']}; see resume_step"
         )
+    if config.recipe is None:
+        _refuse_unread({key: value for key, value in now.items() if before.get(key) != value}, state)
     try:
         hyperparameters = state.load_state_dict(saved)
     except SettingsError as error:
@@ -94,8 +96,9 @@ def load(choice: Choice, state: TrainingState, source: Source, config: Config) -
     ]
     if overrides or hyperparameters:
         findings.append(_overrides(overrides, hyperparameters, now, step))
-    reasons = list(_differences(saved["circumstances"], state, source, config))
-    reasons += [("info", reason) for reason in obstacles(state, source).values()]
+    with sources_kept(source):  # asking a sampler for its order may change it
+        reasons = list(_differences(saved["circumstances"], state, source, config))
+    reasons += [("info", reason) for reason in obstacles(state, source, state.progress.position.epoch).values()]
     if reasons:
         severity: Severity = "warning" if any(level == "warning" for level, _ in reasons) else "info"
         message = f"This resume is not exact: {'; '.join(reason for _, reason in reasons)}."
@@ -107,14 +110,18 @@ def recipe_settings(config: Config) -> dict[str, Any]:
     return {name: value for name, value in config.to_dict().items() if name in ("data", "model", "optim")}
 
 
-def obstacles(state: TrainingState, source: Source) -> dict[str, str]:
-    """Parts of the program whose state no checkpoint holds, each with the reason."""
+def obstacles(state: TrainingState, source: Source, epoch: int = 1) -> dict[str, str]:
+    """Parts of the program whose state in that epoch no checkpoint holds, each with the reason."""
     roots = program(state.step, source)
-    roots.pop("sampler", None)  # its generator is reseeded, and `order_matches` tests the rest
+    roots.pop("sampler", None)  # its generators are reseeded
     roots = {name: root for name, root in roots.items() if name == "model" or not hasattr(root, "state_dict")}
     found = {
         path: f"{path} is a generator of its own, which no checkpoint holds" for path in objects.own_generators(roots)
     }
+    if isinstance(source, IndexedSource) and epoch and source.batches_per_epoch():
+        with sources_kept(source):
+            if source.order.remembers():
+                found["sampler"] = "the sampler keeps state from epoch to epoch; give it a set_epoch method instead"
     if not isinstance(source, IndexedSource) and getattr(source.loader, "persistent_workers", False):
         found["train_loader"] = "a stream's persistent workers carry their random state from epoch to epoch"
     return found
@@ -143,11 +150,21 @@ def _differences(
         )
 
 
+def _refuse_unread(settings: dict[str, Any], state: TrainingState) -> None:
+    for key, value in settings.items():
+        name = key.removeprefix("optim.")
+        used = [g[k] for g in state.step.optimizer.param_groups for k in (name, f"initial_{name}") if k in g]
+        if isinstance(value, int | float) and used and value not in used:
+            raise SettingsError(f"{key}={value} is read only by a recipe; build the optimizer with that {name}")
+
+
 def _overrides(keys: list[str], hyperparameters: list[str], values: dict[str, Any], step: int) -> Finding:
     parts = [f"{key}={values[key]}" for key in keys]
     message = f"From step {step + 1} the run uses {', '.join(parts) or 'the new ' + ', '.join(hyperparameters)}."
-    if any(key.startswith("model.") for key in keys):
-        message += " The weights come from the checkpoint, so a setting that only initialises them has no effect."
+    if any(key.startswith("model.") for key in keys) or (keys and not hyperparameters):
+        message += (
+            " Weights and buffers come from the checkpoint, so a setting that only initialises them has no effect."
+        )
     return Finding(
         "settings-changed",
         "info",

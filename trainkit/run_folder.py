@@ -18,6 +18,7 @@ from trainkit.state import store
 from trainkit.state.checkpoints import Checkpoints
 
 WEIGHTS, METRICS, FINDINGS = "model.safetensors", "metrics.jsonl", "findings.jsonl"
+BY_PRODUCTS = (FINDINGS, "preflight.json", "samples.json", "status.json")
 
 _held: set[Path] = set()  # a process may take its own POSIX lock twice, so it must remember
 
@@ -74,6 +75,9 @@ class RunFolder:
         """The kernel drops this lock when the process dies, and forked workers do not inherit it."""
         if new and not (self.path / ".lock").exists():
             self.refuse_if_used()
+            theirs = [name for name in (*BY_PRODUCTS, "report.html") if (self.path / name).exists()]
+            if theirs and not (self.path / "config.yaml").exists():
+                raise SettingsError(f"run_dir {self.shown} has a {theirs[0]} of its own; choose another run_dir")
         if self.is_live():
             raise SettingsError(f"run_dir {self.shown} is in use by a run that is still going")
         try:

@@ -173,7 +173,7 @@ class Session:
         self.folder.lock(new)
         if new:
             self.folder.refuse_if_used()
-            for name in (FINDINGS, "preflight.json", "samples.json", "status.json"):  # an earlier preflight's
+            for name in run_folder.BY_PRODUCTS:  # an earlier preflight's
                 (self.folder.path / name).unlink(missing_ok=True)
             self.folder.write_settings(self.config)
 

@@ -52,6 +52,7 @@ class Step:
         self.batch: Batch | None = None  # the batch it is, or was, working on
         self.compiled: Any = None  # training calls this in the model's place; checks never do
         self.synced: DistributedDataParallel | None = None  # likewise, on several ranks
+        self._frozen: list[Tensor] = []  # when `synced` was made
         self.find_parameters()
 
     def find_parameters(self) -> None:
@@ -149,7 +150,15 @@ class Step:
     def synchronise(self, ranks: int) -> None:
         """From now on, gradients are averaged over the ranks. Every rank must call it."""
         if ranks > 1:
+            self.find_parameters()
+            self._frozen = [parameter for parameter in self.parameters if not parameter.requires_grad]
             self.synced = SyncedObjective(self.model, self.objective, self.parameters, self.device).wrap()
+
+    def has_unsynchronised(self) -> bool:
+        """DDP averages only the parameters that were trainable when it was set up."""
+        if self.synced is None:
+            return False
+        return len(self.optimizer.param_groups) != self._group_count or any(p.requires_grad for p in self._frozen)
 
     def desynchronise(self) -> None:
         """Without DDP's hooks, this rank can run a step again on its own, even one that stopped halfway."""

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainkit import cluster, settings
-from trainkit.callbacks import collect_hooks
+from trainkit.callbacks import as_tuple, collect_hooks
 from trainkit.config import Config
 from trainkit.data import open_source
 from trainkit.failure.guard import Guard
@@ -51,7 +51,9 @@ class Trainer:
         self.config = config = ranks.on_main(lambda: settings.from_python(config))
         config.seed = seed = ranks.on_main(torch.initial_seed) if config.seed is None else config.seed
         self.model, compiled = prepare_model(model, optimizer, (loss_fn, step_fn), ranks.device)
-        self.optimizer, self.scheduler, self.callbacks = optimizer, scheduler, tuple(callbacks)
+        self.optimizer, self.scheduler, self.callbacks = optimizer, scheduler, as_tuple(callbacks)
+        if scheduler is not None and (isinstance(scheduler, type) or not hasattr(scheduler, "step")):
+            raise SettingsError(f"scheduler must be an object such as StepLR(optimizer, 100), not {scheduler!r}")
         if isinstance(scheduler, ReduceLROnPlateau) and val_loader is None:
             raise SettingsError("ReduceLROnPlateau follows the validation loss, so it needs a val_loader")
         if config.on_failure == "pdb" and ranks.size > 1:

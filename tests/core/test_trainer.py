@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from trainkit import Config, SettingsError, Trainer, TrainingFailure
+from trainkit import Babysitter, Config, DebugTrainer, SettingsError, Trainer, TrainingFailure
 
 X = torch.randn(22, 4, generator=torch.Generator().manual_seed(0))
 Y = X[:, :3].argmax(1)
@@ -250,3 +250,18 @@ def test_a_tensor_dataset_gives_the_batches_that_its_loader_would(sampler, layou
     linear(train_loader=loader, step_fn=step_fn).fit()
     assert type(seen[0]) is type(next(iter(loader)))
     torch.testing.assert_close(seen, list(loader), rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize("kind", [Trainer, DebugTrainer])
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        {"scheduler": "cosine"},
+        {"scheduler": torch.optim.lr_scheduler.StepLR},
+        {"callbacks": Babysitter()},
+        {"loss_fn": "cross_entropy"},
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(kind, mistake):
+    with pytest.raises(SettingsError, match=f"{next(iter(mistake))} must be"):
+        linear(kind=kind, **mistake)

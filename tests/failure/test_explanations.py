@@ -318,9 +318,24 @@ def test_a_short_batch_is_blamed_on_the_line_that_has_the_full_size(flatten, ope
 
 def test_an_exception_after_a_runaway_loss_blames_no_sample():
     def loss(z, y):
-        torch.distributions.Normal(0.0, (-z.abs()).exp())  # which refuses a scale that has underflowed
+        torch.distributions.Normal(
+            0.0, (-z.abs()).exp(), validate_args=True
+        )  # which refuses a scale that has underflowed
         return F.cross_entropy(z, y) - z.square().mean()
 
+    torch.manual_seed(0)
     cause = cause_of(linear(model=nn.Linear(4, 3).double(), x=points().double(), loss_fn=loss, config={"epochs": 99}))
     assert (cause.code, cause.samples) == ("divergence", [])
     assert "fell without bound" in cause.message and "wrong sign" in cause.help
+
+
+def test_a_run_whose_every_step_is_skipped_fails():
+    cause = cause_of(linear(points() * math.nan, config={"on_failure": "skip"}))
+    assert cause.message == "Every step was skipped, so the model has not been trained."
+
+
+@pytest.mark.parametrize(("x", "label", "skips"), [(points(1), 0, True), (points(), 7, False)])
+def test_skipping_is_offered_only_for_a_validation_failure_that_it_would_skip(x, label, skips):
+    val = DataLoader(TensorDataset(x, torch.zeros(24).long().index_fill(0, torch.tensor(1), label)), 4)
+    cause = cause_of(linear(val_loader=val))
+    assert (cause.samples, "on_failure" in cause.evidence["continue"]) == ([1], skips)

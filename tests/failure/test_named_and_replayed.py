@@ -1,12 +1,18 @@
 """Each kind of failure, from the command line: named, saved, replayed from a copy, and continued."""
 
+import multiprocessing
 import shlex
 import shutil
+import time
 from pathlib import Path
 
 import pytest
-from helpers import RECIPE, TOY, assert_same_run, findings, lines, weights
-from processes import launch, run
+import torch
+from helpers import RECIPE, TOY, assert_same_run, findings, linear, lines, weights
+from processes import Process, launch, run
+from torch.utils.data import DataLoader
+
+from trainkit import TrainingFailure
 
 # arguments, code, samples, what the finding says, the arguments that mend it
 FAILURES = {
@@ -161,3 +167,21 @@ def test_pdb_opens_in_the_failing_frame(arguments, line, replaying):
     debugged = run(*(["replay=run"] if replaying else training), "on_failure=pdb", stdin="p x.shape[1] * 111\nq\n")
     session = debugged.output[debugged.output.index(f"> {TOY}") :]
     assert (debugged.code, line in session, "666" in session) == (1, True, True)
+
+
+def lose_a_worker_inside_an_update():
+    trainer = linear(train_loader=DataLoader([(torch.ones(4), 0)] * 400, 4, num_workers=1), config={"run_dir": "run"})
+
+    def kill(*_):
+        [worker] = multiprocessing.active_children()
+        worker.kill()
+        time.sleep(0.5)
+
+    trainer.optimizer.register_step_pre_hook(kill)
+    with pytest.raises(TrainingFailure) as raised:
+        trainer.fit()
+    return raised.value.findings[0].code, raised.value.findings[0].step, len(trainer.history)
+
+
+def test_a_workers_death_does_not_cut_an_update_short():
+    assert Process(lose_a_worker_inside_an_update).wait().result == ("worker-died", 2, 1)

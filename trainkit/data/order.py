@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import copy
 import itertools
+import random
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from trainkit.seeding import derive, reseed
+from trainkit.seeding import GENERATORS, derive, generator_state, reseed, seed_generator, set_generator_state
 
 # Drawing a chunk at a time keeps memory flat and lets a sampler be endless. The number is part of
 # what a seed means: changing it would change the order in which old checkpoints resume.
 CHUNK = 256
+_COMPARED = 10_000  # batches
 
 
 class Order:
@@ -28,13 +29,13 @@ class Order:
     def draw(self, epoch: int) -> Iterator[list[Any]]:
         """The dataset indices of each batch, for all ranks together. Reseeds the global generators."""
         samplers = _nested(self.sampler)
-        generators = [s.generator for s in samplers if isinstance(getattr(s, "generator", None), torch.Generator)]
+        generators = [value for s in samplers for value in getattr(s, "__dict__", {}).values() if _is_seedable(value)]
         batches: Iterator[Any] | None = None
         for number in itertools.count():
             reseed(self._seed, self._purpose, epoch, number)
-            states = [generator.get_state() for generator in generators]
-            for generator in generators:
-                generator.manual_seed(derive(self._seed, self._purpose, epoch, number)[3])
+            states = [generator_state(generator) for generator in generators]
+            for offset, generator in enumerate(generators):
+                seed_generator(generator, (derive(self._seed, self._purpose, epoch, number)[3] + offset) % 2**32)
             try:
                 if batches is None:
                     for sampler in samplers:
@@ -44,10 +45,17 @@ class Order:
                 chunk = [self._as_list(indices) for indices in itertools.islice(batches, CHUNK)]
             finally:
                 for generator, state in zip(generators, states, strict=True):
-                    generator.set_state(state)
+                    set_generator_state(generator, state)
             yield from chunk
             if len(chunk) < CHUNK:
                 return
+
+    def remembers(self) -> bool:
+        """Whether a sampler of the user's own gives another order when an epoch is drawn again. It may change it."""
+        if all(type(sampler).__module__.startswith(("torch.", "builtins")) for sampler in _nested(self.sampler)):
+            return False
+        first, second = (repr(list(itertools.islice(self.draw(0), _COMPARED))) for _ in range(2))
+        return first != second
 
     def _as_list(self, indices: Any) -> list[Any]:
         if not self.batched:
@@ -59,6 +67,10 @@ class Order:
 def _nested(sampler: Any) -> list[Any]:
     inner = getattr(sampler, "sampler", None)
     return [sampler] if inner is None else [sampler, *_nested(inner)]
+
+
+def _is_seedable(value: Any) -> bool:
+    return isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
 
 
 def _unsharded(sampler: Any) -> Any:

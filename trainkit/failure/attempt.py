@@ -33,6 +33,11 @@ class Failure(NamedTuple):
         return isinstance(self.error, NonFiniteError)
 
     @property
+    def is_skippable(self) -> bool:
+        """Any other exception is a bug, which would come again."""
+        return self.is_non_finite or self.phase == "load"
+
+    @property
     def is_dead_worker(self) -> bool:
         """torch says so if it notices in time. Otherwise the connection to the worker breaks first."""
         if isinstance(self.error, RuntimeError) and str(self.error).startswith("DataLoader worker (pid"):

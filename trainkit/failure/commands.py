@@ -37,7 +37,9 @@ def carry_on(session: Session, incident: bundle.Incident, finding: Finding, fold
     overrides: dict[str, Any] = {"resume": short_path(str(folder)) if sound else run}
     if finding.samples and all(isinstance(index, int) for index in finding.samples):
         if incident.validating:  # skip_samples is for the training set
-            return resume_command(config, ranks, overrides | {"on_failure": "skip"})
+            if incident.failure.is_skippable:
+                return resume_command(config, ranks, overrides | {"on_failure": "skip"})
+            return f"mend it, and then {resume_command(config, ranks, overrides)}"
         return resume_command(
             config, ranks, overrides | {"skip_samples": sorted({*config.skip_samples, *finding.samples})}
         )

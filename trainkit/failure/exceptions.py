@@ -72,7 +72,8 @@ def _short_batch(inquiry: Inquiry, calls: list[Call]) -> Finding | None:
     inquiry.evidence["error"] = inquiry.failure.headline
     inquiry.evidence["blame"] = f"no sample is to blame: repeated up to {full}, the same samples pass"
     thinned = isinstance(inquiry.source, IndexedSource) and inquiry.source.lost_samples(batch)
-    subject = "this batch, less skip_samples, has" if thinned else "the short last batch has"
+    split = "validation " * inquiry.attempt.validating
+    subject = "this batch, less skip_samples, has" if thinned else f"the short last {split}batch has"
     return inquiry.finding(
         code="short-last-batch",
         message=f"{subject} {size} of {full} samples, a size that the step cannot take.",

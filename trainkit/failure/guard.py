@@ -15,7 +15,7 @@ from types import TracebackType
 
 from trainkit import validation
 from trainkit.data import Batch, Window
-from trainkit.failure import inflight, killed, peers
+from trainkit.failure import inflight, killed, peers, workers
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.bundle import Incident
 from trainkit.failure.capture import capture, debug_if_asked
@@ -57,6 +57,7 @@ class Guard:
         stacks = inflight.stacks_file(self._run_dir, rank)
         for source in filter(None, (session.train, session.val)):
             source.worker_init.stacks_file = stacks
+        self._deaths = self._exits.enter_context(workers.deaths_held(session.train, session.val))
         with suppress(OSError):
             file = self._exits.enter_context(stacks.open("ab"))
             if not faulthandler.is_enabled():  # so that a segfault leaves its line
@@ -74,6 +75,8 @@ class Guard:
         self._step.phase, self._step.batch, self._batches = "load", None, ()
         self._number, self._saving = self._progress.step + 1, False
         self._beat("load")
+        if self._deaths:
+            raise self._deaths[0]
 
     def computing(self, window: Window) -> None:
         self._batches = window.batches
@@ -164,8 +167,8 @@ class Guard:
             if step.phase in ("forward", "backward") and not self._validating:
                 with suppress(RuntimeError):  # the device may be lost
                     self._buffers.restore()
-                if failure.is_dead_worker:  # torch raises that wherever the run happens to be
-                    failure, self._batches = Failure(error, "load"), ()
+            if failure.is_dead_worker and self._deaths:  # which also names the signal
+                failure = Failure(self._deaths[0], "load")
             return self._fail(failure)
         finally:
             if self._cluster.size > 1:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from trainkit import settings
 from trainkit.data import Batch, Position, Source, open_source
-from trainkit.failure import bundle, folders, inflight, killed
+from trainkit.failure import bundle, folders, inflight, killed, workers
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.bundle import Incident
 from trainkit.failure.capture import debug_if_asked, investigate
@@ -55,7 +55,7 @@ def replay(session: Session, path: Path, refetch: bool) -> Replay:
                 "The step failed with precision=%s, and is replayed with %s.", then, session.config.precision
             )
         session.materialise()
-        with _borrowed(session, folder) as borrowed:
+        with workers.deaths_held(session.train, session.val), _borrowed(session, folder) as borrowed:
             stage = _Stage(borrowed, folder)
             return stage.kill() if folders.was_killed(folder) else stage.failure(refetch)
 
@@ -86,13 +86,14 @@ class _Stage:
         self._settings = settings.from_saved(folder)
         self._buffers = BufferBackup(session.step.model)
         self._notes: list[Finding] = []
-        self._before = ""  # the original error, if there was one
+        self._before, self._code = "", ""  # the original error, if there was one, and its finding's code
 
     def failure(self, refetch: bool) -> Replay:
         session, summary = self._session, folders.summary(self._folder)
         store.verify(self._folder)
         saved = store.read(self._folder)
         record, self._before = saved["failure"], summary["error"]
+        self._code = (summary.get("finding") or {}).get("code", "")
         step, validating, past = summary["step"], summary["validating"], Past(*record["past"])
         if "model" not in saved:  # the weights were spoiled, or out of reach
             return self._go_forward(step, Position(*record["position"]), summary["ranks"], validating)
@@ -190,6 +191,7 @@ class _Stage:
             session, Incident(step, failure, batches, validating, past), self._source(validating)
         )
         same = not self._before or self._before.partition(":")[0] == failure.headline.partition(":")[0]
+        same = same or finding.code == self._code == "worker-died"  # which shows as any of several errors
         finding = replace(finding, step=step, evidence=finding.evidence | ({} if same else {"before": self._before}))
         console.show(terminal.render_finding(finding), logging.ERROR)
         logger.warning("Reproduced: step %d fails %s.", step, "again" if same else "again, though in another way")

@@ -22,8 +22,7 @@ class Skipper:
         self.exhausted = ""  # why skipping was given up
 
     def may_skip(self, failure: Failure) -> bool:
-        """Any other exception is a bug, which would come again."""
-        return self._session.config.on_failure == "skip" and (failure.is_non_finite or failure.phase == "load")
+        return self._session.config.on_failure == "skip" and failure.is_skippable
 
     def take_step(self) -> bool:
         """Counts a bad training step, if it may be dropped. Every rank comes to the same answer."""

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+from trainkit.seeding import GENERATORS
 
 _MAX_DEPTH = 8  # below the nearest nn.Module
 _MAX_ITEMS = 256  # a longer container is data, not state
@@ -52,21 +52,6 @@ def own_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
         and not isinstance(value, random.SystemRandom)
         and not any(value is generator for generator in shared)
     }
-
-
-def generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
 
 
 def global_names(function: FunctionType) -> list[str]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from trainkit.data import IndexedSource, Source
-from trainkit.seeding import generators_kept
+from trainkit.seeding import GENERATORS, generator_state, generators_kept, set_generator_state
 from trainkit.state import objects
 from trainkit.step import Step
 
@@ -52,9 +52,9 @@ class Snapshot:
         elif isinstance(value, np.ndarray):
             if value.nbytes <= _SMALL_BYTES and value.flags.writeable:
                 self._undo.append(functools.partial(np.copyto, value, value.copy()))
-        elif isinstance(value, objects.GENERATORS):
+        elif isinstance(value, GENERATORS):
             with suppress(NotImplementedError):  # SystemRandom has no state
-                self._undo.append(functools.partial(objects.set_generator_state, value, objects.generator_state(value)))
+                self._undo.append(functools.partial(set_generator_state, value, generator_state(value)))
         elif isinstance(value, CellType):
             with suppress(ValueError):  # not assigned yet
                 self._undo.append(functools.partial(setattr, value, "cell_contents", value.cell_contents))

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainkit.data import Position
 from trainkit.findings import SettingsError
-from trainkit.state.codec import Encoder, fill_unsaved
+from trainkit.state import as_built
+from trainkit.state.codec import fill_unsaved
 from trainkit.step import Step
 
 
@@ -22,28 +23,37 @@ class Progress:
     step: int = 0  # updates made
     position: Position = field(default_factory=Position)
     skips: list[int] = field(default_factory=list)  # the steps at which on_failure=skip dropped a window
+    stopped: bool = False  # by a callback, short of the limit
 
 
 class TrainingState:
     def __init__(self, step: Step, callbacks: Sequence[Any] = ()) -> None:
         self.step, self.callbacks, self.progress = step, callbacks, Progress()
-        self._as_built = self._hyperparameters()
+        self._as_built = as_built.record(step)
+        self._built_trainable = {name: p.requires_grad for name, p in step.model.named_parameters()}
         # A mask may be -inf from the start; only a value that turns non-finite is a failure.
         self._born_non_finite = set(non_finite(step.model.state_dict().items()))
 
     def state_dict(self) -> dict[str, Any]:
         step, progress = self.step, self.progress
-        weights = step.model.state_dict()
+        weights, named = step.model.state_dict(), dict(step.model.named_parameters())
+        names = {parameter: name for name, parameter in named.items()}
         return {
             "step": progress.step,
             "position": list(progress.position),
             "skips": list(progress.skips),
+            "stopped": progress.stopped,
             "model": dict(weights),
             "model_versions": dict(getattr(weights, "_metadata", {})),
             "other_parameters": self._other_parameters(),
             "optimizer": step.optimizer.state_dict(),
             "optimizer_type": type(step.optimizer).__name__,
             "as_built": self._as_built,
+            # What a callback that freezes or unfreezes layers has done so far.
+            "requires_grad": {
+                name: p.requires_grad for name, p in named.items() if p.requires_grad != self._built_trainable.get(name)
+            },
+            "group_names": [[names.get(p) for p in group["params"]] for group in step.optimizer.param_groups],
             "parts": {name: part.state_dict() for name, part in self._parts().items()},
         }
 
@@ -52,14 +62,18 @@ class TrainingState:
         step = self.step
         if saved["optimizer_type"] != type(step.optimizer).__name__:
             raise SettingsError(f"the optimizer was {saved['optimizer_type']}, not {type(step.optimizer).__name__}")
-        changed = self._changed_since(saved["as_built"])
+        changed = as_built.changes(saved, self._as_built, step.scheduler)
+        class_weights = as_built.changed_class_weights(saved, self._as_built)
         self._load_weights(saved)
         self._load_optimizer(saved, changed)
+        anew = as_built.SCHEDULER in changed or (bool(changed) and self._can_replay_schedule())
+        todays = {*(f"scheduler.{key}" for key in changed), *class_weights}
         for name, part in self._parts().items():
-            if name in saved["parts"] and not (name == "scheduler" and changed and self._can_replay_schedule()):
-                part.load_state_dict(fill_unsaved(saved["parts"][name], part.state_dict()))
-        self.progress = Progress(saved["step"], Position(*saved["position"]), list(saved["skips"]))
-        return changed
+            if name in saved["parts"] and not (name == "scheduler" and anew):
+                _load_part(name, part, saved["parts"][name], todays)
+        position, stopped = Position(*saved["position"]), saved.get("stopped", False)
+        self.progress = Progress(saved["step"], position, list(saved["skips"]), stopped)
+        return changed + class_weights
 
     def spoiled_weights(self) -> list[str]:
         """The parameters and buffers that have turned non-finite."""
@@ -87,9 +101,13 @@ class TrainingState:
         weights.update(fill_unsaved(saved["model"], weights))
         weights._metadata = saved["model_versions"]  # type: ignore[attr-defined]
         model.load_state_dict(weights)
+        for name, parameter in model.named_parameters():
+            if (trainable := saved.get("requires_grad", {}).get(name)) is not None:
+                parameter.requires_grad_(trainable)
+                self._built_trainable[name] = not trainable
         with torch.no_grad():
-            for parameter, value in zip(self._other_parameters(), saved["other_parameters"], strict=False):
-                parameter.copy_(value)
+            for tensor, value in zip(self._other_parameters(), saved["other_parameters"], strict=False):
+                tensor.copy_(value)
 
     def _load_optimizer(self, saved: dict[str, Any], changed: list[str]) -> None:
         optimizer, scheduler = self.step.optimizer, self.step.scheduler
@@ -98,12 +116,15 @@ class TrainingState:
             optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch warns about the order
             for _ in range(saved["step"]):
                 scheduler.step()
+        built = len(optimizer.param_groups)
+        if built == len(saved["as_built"]["groups"]):
+            self._add_groups(saved.get("group_names", [])[built:])
         live = optimizer.state_dict()
         stored = fill_unsaved(saved["optimizer"], live)
         if [len(g["params"]) for g in stored["param_groups"]] != [len(g["params"]) for g in live["param_groups"]]:
             raise SettingsError("the optimizer does not hold the same groups of parameters as the saved one")
         if replayed:
-            stored["param_groups"] = live["param_groups"]
+            stored["param_groups"] = [*live["param_groups"][:built], *stored["param_groups"][built:]]
         elif changed:
             groups = zip(stored["param_groups"], saved["as_built"]["groups"], self._as_built["groups"], strict=False)
             for group, before, now in groups:
@@ -111,28 +132,16 @@ class TrainingState:
                 group.update({key: now[key] * decay if key == "lr" else now[key] for key in changed if key in now})
         optimizer.load_state_dict(stored)
 
+    def _add_groups(self, groups: list[list[str]]) -> None:
+        """Those that the optimizer was given during the run."""
+        named, held = dict(self.step.model.named_parameters()), set(self.step.optimized)
+        for names in groups:
+            if all(name in named and named[name] not in held for name in names):
+                self.step.optimizer.add_param_group({"params": [named[name] for name in names]})
+        self.step.find_parameters()
+
     def _can_replay_schedule(self) -> bool:
         return self.step.scheduler is not None and not isinstance(self.step.scheduler, ReduceLROnPlateau)
-
-    def _hyperparameters(self) -> dict[str, Any]:
-        step = self.step
-        groups = [{k: _setting(v) for k, v in g.items() if k != "params"} for g in step.optimizer.param_groups]
-        schedule = step.scheduler.state_dict() if hasattr(step.scheduler, "state_dict") else {}
-        return {"groups": groups, "scheduler": {k: _setting(v) for k, v in schedule.items()}}
-
-    def _changed_since(self, before: dict[str, Any]) -> list[str]:
-        now = self._as_built
-        if before["scheduler"] and now["scheduler"].get("last_epoch", 0) not in (
-            0,
-            before["scheduler"].get("last_epoch"),
-        ):
-            return []  # these objects have been trained with, so they no longer show how they were built
-        pairs = [*zip(before["groups"], now["groups"], strict=False), (before["scheduler"], now["scheduler"])]
-        # Only keys on both sides count, since torch's versions differ in theirs.
-        keys = [key for old, new in pairs for key in new if key in old and Encoder()(old[key]) != Encoder()(new[key])]
-        if bool(before["scheduler"]) != bool(now["scheduler"]):
-            keys.append("scheduler")
-        return list(dict.fromkeys(key for key in keys if not key.startswith("_")))
 
 
 def non_finite(named: Iterable[tuple[str, Any]]) -> list[str]:
@@ -146,15 +155,19 @@ def non_finite(named: Iterable[tuple[str, Any]]) -> list[str]:
     return [name for name, tensor in dense if not torch.stack(tensor.detach().aminmax()).isfinite().all()]
 
 
-def _setting(value: Any) -> Any:
-    """A copy of a hyperparameter in plain values, with None for what cannot be compared."""
-    if isinstance(value, dict):
-        return {str(key): _setting(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_setting, value)) if type(value) in (list, tuple) else None
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return value if isinstance(value, bool | int | float | str) else None
+def _load_part(name: str, part: Any, saved: Any, todays: set[str]) -> None:
+    """`todays` has the paths of the entries that keep the value which today's program gives them."""
+    live = part.state_dict()
+    state = fill_unsaved(saved, live)
+    if any(path.startswith(f"{name}.") for path in todays):
+        state = {key: value for key, value in state.items() if f"{name}.{key}" not in todays}
+        state |= {key: value for key, value in live.items() if f"{name}.{key}" in todays}
+    try:
+        part.load_state_dict(state)
+    except RuntimeError as error:
+        if not isinstance(part, nn.Module):
+            raise
+        raise SettingsError(f"{name} is not the one that was saved: {_mismatch(state, live) or error}") from None
 
 
 def _mismatch(saved: dict[str, Any], live: dict[str, Any]) -> str | None:
