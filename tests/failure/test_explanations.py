@@ -318,15 +318,24 @@ def test_a_short_batch_is_blamed_on_the_line_that_has_the_full_size(flatten, ope
 
 def test_an_exception_after_a_runaway_loss_blames_no_sample():
     def loss(z, y):
-        torch.distributions.Normal(
-            0.0, (-z.abs()).exp(), validate_args=True
-        )  # which refuses a scale that has underflowed
+        torch.distributions.Normal(0.0, (-z.abs()).exp(), validate_args=True)  # raises once the scale underflows
         return F.cross_entropy(z, y) - z.square().mean()
 
     torch.manual_seed(0)
     cause = cause_of(linear(model=nn.Linear(4, 3).double(), x=points().double(), loss_fn=loss, config={"epochs": 99}))
     assert (cause.code, cause.samples) == ("divergence", [])
     assert "fell without bound" in cause.message and "wrong sign" in cause.help
+
+
+def test_a_bad_sample_that_comes_during_a_climb_is_still_named():
+    def loss(z, y):
+        assert not (y == 2).any()
+        return -z.square().mean()
+
+    y = torch.zeros(320).long().index_fill(0, torch.tensor(317), 2)
+    cause = cause_of(linear(torch.ones(320, 4), y, loss_fn=loss))
+    assert (cause.code, cause.samples) == ("exception", [317])
+    assert "climbing" in cause.evidence["different"]
 
 
 def test_a_run_whose_every_step_is_skipped_fails():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -26,8 +28,8 @@ def cause(inquiry: Inquiry) -> Finding:
     if found := _out_of_range(inquiry) or _short_batch(inquiry, tracer.calls):
         return found
     # With weights that have run away, some sample is the first to trip a check on values, through no fault of its own.
-    rise, effect = climb(inquiry.past), f"the {inquiry.failure.phase} pass raises {inquiry.failure.headline}"
-    if rise and abs(rise.end) > numerics.RUNAWAY * abs(rise.start) and (found := numerics.divergence(inquiry, effect)):
+    effect = f"the {inquiry.failure.phase} pass raises {inquiry.failure.headline}"
+    if climb(inquiry.past) and _passes_with_small_weights(inquiry) and (found := numerics.divergence(inquiry, effect)):
         return found
     inquiry.experiment()
     if not inquiry.rows:
@@ -57,6 +59,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, RuntimeError) and ("can't allocate memory" in str(error) or "out of memory" in str(error)):
         return True
     return isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def _passes_with_small_weights(inquiry: Inquiry) -> bool:
+    def shrink() -> None:
+        inquiry.attempt.reset()
+        for parameter in inquiry.step.optimized:
+            if parameter.is_floating_point():
+                parameter.detach().clamp_(-0.01, 0.01)
+
+    passes = replace(inquiry.attempt, reset=shrink)([inquiry.batch]) is None
+    inquiry.attempt.reset()
+    return passes
 
 
 def _short_batch(inquiry: Inquiry, calls: list[Call]) -> Finding | None:

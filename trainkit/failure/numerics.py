@@ -12,7 +12,7 @@ from trainkit.failure.tracer import Origin
 from trainkit.findings import Finding
 from trainkit.state.training import non_finite
 
-RUNAWAY = 1000.0  # times the size that a loss or a gradient had before
+_BOTTOMLESS = 100.0  # times the first loss, below 0
 _RUNAWAY_WEIGHT = 1e6
 
 
@@ -67,7 +67,7 @@ def divergence(inquiry: Inquiry, effect: str) -> Finding | None:
         return None
     inquiry.evidence |= {"blame": "no sample is to blame", "largest weight": largest}
     first, last = (inquiry.past.rows[end].get("loss") or 0.0 for end in (0, -1))
-    if last < -RUNAWAY * max(abs(first), 1):
+    if last < -_BOTTOMLESS * max(abs(first), 1):
         message = f"training diverged: the loss fell without bound, to {last:.3g}, and now {effect}."
         hint = "Look for a term of the loss that has the wrong sign, or no lower bound."
         return inquiry.finding(code="divergence", message=message, hint=hint)
