@@ -52,7 +52,8 @@ class Loop:
         step.synchronise(self.cluster.size)
         self.guard.start(self.view.total_steps)
         self.call("on_start")
-        self.synchronise_again(*self.cluster.highest(step.has_unsynchronised()))
+        if any(self.cluster.highest(step.has_unsynchronised())):
+            step.synchronise(self.cluster.size)
         going = not self.at_limit() and not self.stays_stopped()
         while going:
             going = self.train_epoch() and not self.at_limit()
@@ -135,7 +136,8 @@ class Loop:
         flags = due, self.signals.received, self.view._stopping, bool(session.journal.fatal)
         saving, signal, stopping, fatal, unfrozen = self.cluster.highest(*flags, self.step.has_unsynchronised())
         progress.stopped = bool(stopping)
-        self.synchronise_again(unfrozen)
+        if unfrozen:
+            self.step.synchronise(self.cluster.size)
         if stopping or self.at_limit():
             return False
         if saving or signal or fatal:
@@ -155,11 +157,6 @@ class Loop:
         if stays := self.progress.stopped and self.config.resume == "auto":
             logger.info("A callback stopped this run. To train on, pass resume=%s", self.config.run_dir)
         return stays
-
-    def synchronise_again(self, needed: int) -> None:
-        if needed:
-            self.step.desynchronise()
-            self.step.synchronise(self.cluster.size)
 
     def save(self) -> Path:
         self.guard.resting(saving=True)

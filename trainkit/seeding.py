@@ -49,6 +49,10 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed % 2**64)
 
 
+def is_seedable(value: Any) -> bool:
+    return isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
+
+
 def generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state

@@ -150,6 +150,7 @@ class Step:
     def synchronise(self, ranks: int) -> None:
         """From now on, gradients are averaged over the ranks. Every rank must call it."""
         if ranks > 1:
+            self.desynchronise()
             self.find_parameters()
             self._frozen = [parameter for parameter in self.parameters if not parameter.requires_grad]
             self.synced = SyncedObjective(self.model, self.objective, self.parameters, self.device).wrap()

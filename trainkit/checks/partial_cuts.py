@@ -41,7 +41,9 @@ def check_sampling(lab: Lab) -> Results:
         mean, later = draw.inputs[0].origin(_SPREADS), seen.descendants([draw])
         # A policy gradient learns through the draw's log-probability, which subtracts the mean from it.
         scored = any(op.name == "sub" and op.inputs[0].origin(_SPREADS) is draw for op in later)
-        if mean.fields and mean.requires_grad and not scored and any(op.is_layer for op in _trained(seen.loss, later)):
+        if scored or not (mean.fields and mean.requires_grad):
+            continue
+        if any(op.is_layer for op in set(later).intersection(seen.loss.ancestors(trained=True))):
             layer = mean.nearest_layer() or mean
             yield Finding(
                 "graph-cut", "warning", lab.stage,
@@ -75,13 +77,3 @@ def _accidental_cut(summand: Op) -> Op | None:
 def _is_straight_through(op: Op) -> bool:
     """Whether this is `x - x.detach()` of one number, which lends its gradient to a term that has none."""
     return op.name == "sub" and not op.shape and any(source.name in _DETACHES for source in op.inputs)
-
-
-def _trained(loss: Op, among: list[Op]) -> set[Op]:
-    """Those of these operations that the loss's gradient reaches."""
-    reached, pending = {loss}, [loss]
-    while pending:
-        fresh = {source for source in pending.pop().inputs if source.requires_grad} - reached
-        reached |= fresh
-        pending += fresh
-    return reached.intersection(among)

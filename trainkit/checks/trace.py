@@ -68,11 +68,11 @@ class Op:
             op = op.inputs[0]
         return op
 
-    def ancestors(self) -> list[Op]:
-        """This operation and all that flows into it, nearest first."""
+    def ancestors(self, trained: bool = False) -> list[Op]:
+        """This operation and all that flows into it, nearest first. `trained` keeps those its gradient reaches."""
         found, seen = [self], {self}
         for op in found:
-            fresh = [source for source in dict.fromkeys(op.inputs) if source not in seen]
+            fresh = [s for s in dict.fromkeys(op.inputs) if s not in seen and (s.requires_grad or not trained)]
             seen.update(fresh)
             found += fresh
         return found

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import copy
 import itertools
-import random
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from trainkit.seeding import GENERATORS, derive, generator_state, reseed, seed_generator, set_generator_state
+from trainkit.seeding import derive, generator_state, is_seedable, reseed, seed_generator, set_generator_state
 
 # Drawing a chunk at a time keeps memory flat and lets a sampler be endless. The number is part of
 # what a seed means: changing it would change the order in which old checkpoints resume.
@@ -29,7 +28,7 @@ class Order:
     def draw(self, epoch: int) -> Iterator[list[Any]]:
         """The dataset indices of each batch, for all ranks together. Reseeds the global generators."""
         samplers = _nested(self.sampler)
-        generators = [value for s in samplers for value in getattr(s, "__dict__", {}).values() if _is_seedable(value)]
+        generators = [value for s in samplers for value in getattr(s, "__dict__", {}).values() if is_seedable(value)]
         batches: Iterator[Any] | None = None
         for number in itertools.count():
             reseed(self._seed, self._purpose, epoch, number)
@@ -67,10 +66,6 @@ class Order:
 def _nested(sampler: Any) -> list[Any]:
     inner = getattr(sampler, "sampler", None)
     return [sampler] if inner is None else [sampler, *_nested(inner)]
-
-
-def _is_seedable(value: Any) -> bool:
-    return isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
 
 
 def _unsharded(sampler: Any) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainkit.seeding import GENERATORS
+from trainkit.seeding import GENERATORS, is_seedable
 
 _MAX_DEPTH = 8  # below the nearest nn.Module
 _MAX_ITEMS = 256  # a longer container is data, not state
@@ -48,9 +48,7 @@ def own_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
     return {
         path: value
         for path, value in reachable(roots)
-        if isinstance(value, GENERATORS)
-        and not isinstance(value, random.SystemRandom)
-        and not any(value is generator for generator in shared)
+        if is_seedable(value) and not any(value is generator for generator in shared)
     }
 
 

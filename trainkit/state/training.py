@@ -65,8 +65,9 @@ class TrainingState:
         changed = as_built.changes(saved, self._as_built, step.scheduler)
         class_weights = as_built.changed_class_weights(saved, self._as_built)
         self._load_weights(saved)
-        self._load_optimizer(saved, changed)
-        anew = as_built.SCHEDULER in changed or (bool(changed) and self._can_replay_schedule())
+        replayed = bool(changed) and step.scheduler is not None and not isinstance(step.scheduler, ReduceLROnPlateau)
+        self._load_optimizer(saved, changed, replayed)
+        anew = replayed or as_built.SCHEDULER in changed
         todays = {*(f"scheduler.{key}" for key in changed), *class_weights}
         for name, part in self._parts().items():
             if name in saved["parts"] and not (name == "scheduler" and anew):
@@ -109,9 +110,8 @@ class TrainingState:
             for tensor, value in zip(self._other_parameters(), saved["other_parameters"], strict=False):
                 tensor.copy_(value)
 
-    def _load_optimizer(self, saved: dict[str, Any], changed: list[str]) -> None:
+    def _load_optimizer(self, saved: dict[str, Any], changed: list[str], replayed: bool) -> None:
         optimizer, scheduler = self.step.optimizer, self.step.scheduler
-        replayed = bool(changed) and self._can_replay_schedule()
         if replayed:  # the schedule that today's settings would have followed from the start
             optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch warns about the order
             for _ in range(saved["step"]):
@@ -139,9 +139,6 @@ class TrainingState:
             if all(name in named and named[name] not in held for name in names):
                 self.step.optimizer.add_param_group({"params": [named[name] for name in names]})
         self.step.find_parameters()
-
-    def _can_replay_schedule(self) -> bool:
-        return self.step.scheduler is not None and not isinstance(self.step.scheduler, ReduceLROnPlateau)
 
 
 def non_finite(named: Iterable[tuple[str, Any]]) -> list[str]:
