@@ -59,7 +59,8 @@ class Loop:
             going = self.train_epoch() and not self.at_limit()
         if progress.skips and not progress.step:
             message = "Every step was skipped, so the model has not been trained."
-            raise TrainingFailure([session.journal.record(Finding("skipped-step", "error", "training", message))])
+            untrained = Finding("skipped-step", "error", "training", message)
+            raise TrainingFailure([self.cluster.on_main(lambda: session.journal.record(untrained))])
         step.zero_grad()
         self.save()
         # After the checkpoint, so that a run that stops here and resumes matches one that does not stop.

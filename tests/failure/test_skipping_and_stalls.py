@@ -109,3 +109,16 @@ def test_a_batch_that_skip_samples_shortened_is_not_called_the_last():
 
     (finding,) = raised.value.findings
     assert "less skip_samples, has 3 of 4" in finding.message and "drop_last" not in finding.help
+
+
+def skip_every_step():
+    with pytest.raises(TrainingFailure) as raised:
+        linear(torch.full((24, 4), torch.nan), config={"on_failure": "skip", "run_dir": "run"}).fit()
+    return raised.value.findings[0].message
+
+
+def test_all_ranks_fail_when_every_step_is_skipped_and_one_says_so():
+    ranks = [process.wait() for process in start_ranks(2, skip_every_step)]
+    assert [rank.result for rank in ranks] == ["Every step was skipped, so the model has not been trained."] * 2
+    assert [rank.output.count("Every step was skipped") for rank in ranks] == [1, 0]
+    assert len(findings("run", "error")) == 1
