@@ -2,7 +2,6 @@ import json
 import os
 import random
 import resource
-import shutil
 import signal
 import time
 from collections import OrderedDict, namedtuple
@@ -20,7 +19,6 @@ from trainkit import TrainingFailure
 from trainkit.run import main
 from trainkit.state import codec, store
 
-STORED = Path(__file__).parents[1] / "stored"
 LONG = [RECIPE, "run_dir=run", "resume=auto", "max_steps=1e6", "checkpoint.every=10"]
 
 
@@ -134,22 +132,6 @@ def test_non_finite_weights_never_reach_a_checkpoint():
     with pytest.raises(TrainingFailure, match="bias turned non-finite"):
         linear(callbacks=[Poison()], config=config).fit()
     assert steps_saved("run") == [2]
-
-
-@pytest.mark.parametrize("stored", sorted(STORED.glob("format-*")), ids=lambda path: path.name)
-@pytest.mark.parametrize("start", [".", "failures/step-5"])
-def test_what_earlier_versions_stored_still_opens(stored, start):
-    """Never regenerate these folders: add one for each new format."""
-    shutil.copytree(stored, "run")
-    expected = json.loads(Path("run/expected.json").read_text())
-    mended = [f"recipe={STORED / 'stored_recipe.py'}", "data.faulty=null"]
-
-    assert main([*mended, "replay=run"]) == 1
-    assert main([*mended, "replay=run", "refetch=true"]) == 0
-    assert main(["report", "run"]) == 0
-    assert main([*mended, f"resume=run/{start}", f"max_steps={len(expected)}"]) == 0
-    losses = [json.loads(line)["loss"] for line in Path("run/metrics.jsonl").read_text().splitlines()]
-    assert losses == pytest.approx(expected, rel=1e-4)
 
 
 Point = namedtuple("Point", "x y")

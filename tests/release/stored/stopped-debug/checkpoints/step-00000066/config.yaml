@@ -1,0 +1,40 @@
+# The resolved settings of a trainkit run.
+recipe: watched_recipe.py
+run_dir: stopped-debug
+seed: 0
+max_steps: 66
+epochs: null
+accumulate: 1
+clip_norm: null
+precision: 'no'
+compile: false
+deterministic: false
+verbose: 0
+debug: true
+validate_every: null
+val_batches: null
+log_every: 20
+report: false
+resume: null
+resume_step: null
+replay: null
+refetch: false
+on_failure: stop
+max_skips: 10
+skip_samples: []
+detect_anomaly: false
+stall_after: 300.0
+checkpoint:
+  every: null
+  minutes: 5.0
+  keep: 1
+checks:
+  ignore: []
+  strict: false
+  budget: 60.0
+  on_resume: false
+data:
+  faulty: null
+model:
+  kill_at: 45
+optim: {}
