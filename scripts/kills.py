@@ -14,9 +14,9 @@ from pathlib import Path
 
 import torch
 
-from trainkit.history import History
-from trainkit.state import store
-from trainkit.state.checkpoints import Checkpoints
+from trainkit.storage import store
+from trainkit.storage.checkpoints import Checkpoints
+from trainkit.storage.history import History
 
 
 def start(run: Path, steps: int, keep: str) -> subprocess.Popen[bytes]:

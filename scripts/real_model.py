@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit import Config
-from trainkit.history import History, read_lines
+from trainkit.storage.history import History, read_lines
 
 STEPS = 20
 DEFAULTS = Path(__file__).parents[1] / "configs" / "text.yaml"

@@ -227,10 +227,10 @@ CONTENDERS: dict[str, Callable[[Job], None]] = {
 
 
 PARTS = {
-    "seeding": ["step.reseed", "data.indexed.reseed"],
-    "the gradient's norm": ["step.Step._grad_norm"],
+    "seeding": ["engine.step.reseed", "data.fetching.reseed"],
+    "the gradient's norm": ["parallel.strategy.total_norm"],
     "the in-flight record": ["failure.inflight.InFlight.write"],
-    "logs and bar": ["tracking.Tracker.log", "report.console.ProgressDisplay.update"],
+    "logs and bar": ["storage.metrics.MetricsLog.on_step", "callbacks.progress.ProgressDisplay.on_step"],
 }
 PARTS["all four"] = list(itertools.chain(*PARTS.values()))
 

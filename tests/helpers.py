@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from trainkit import Trainer
 from trainkit.run import main
-from trainkit.state import store
-from trainkit.state.checkpoints import Checkpoints
+from trainkit.storage import store
+from trainkit.storage.checkpoints import Checkpoints
 
 TOY = Path(__file__).with_name("toy.py")
 RECIPE = f"recipe={TOY}"

@@ -16,8 +16,7 @@ from pathlib import Path
 import pytest
 from processes import Process, run
 
-from trainkit import recipe, settings
-from trainkit.config import Config, flatten
+from trainkit.config import Config, flatten, recipe, settings
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trainkit.attach.watching import watch as watch
     from trainkit.babysitter.callback import Babysitter as Babysitter
-    from trainkit.babysitter.watching import watch as watch
     from trainkit.callbacks import Run as Run
     from trainkit.config import Config as Config
     from trainkit.debug_trainer import DebugTrainer as DebugTrainer
@@ -70,7 +70,7 @@ _HOMES = {
     "validate_model": "tools.checks",
     "verify_step": "tools.checks",
     "visualize_model": "tools.diagram",
-    "watch": "babysitter.watching",
+    "watch": "attach.watching",
     "write_report": "report.html",
 }
 __all__ = list(_HOMES)

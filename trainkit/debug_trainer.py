@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from trainkit.analysis.sandbox import sandbox
 from trainkit.babysitter.callback import Babysitter
-from trainkit.callbacks import as_tuple
-from trainkit.checks.preflight import run_preflight
-from trainkit.findings import PreflightError, Report
-from trainkit.journal import to_json
-from trainkit.report import console, terminal
-from trainkit.state.snapshot import sources_kept
+from trainkit.callbacks.hooks import as_tuple
+from trainkit.findings import PreflightError, Report, console, terminal
+from trainkit.findings.journal import to_json
+from trainkit.preflight.stages import run_preflight
+from trainkit.report import keep_preview, refresh
 from trainkit.trainer import Trainer
 
 
@@ -34,14 +34,11 @@ class DebugTrainer(Trainer):
         session = self._session
         own = any(not isinstance(callback, Babysitter) for callback in self.callbacks)
         with session.opened(write=self.config.run_dir is not None):
-            # One rank checks and all get its verdict.
-            report = session.cluster.on_main(
-                lambda: run_preflight(
-                    session.step, session.train, session.val, self.config, session.planned_steps(), has_callbacks=own
-                )
+            report = session.strategy.with_whole_model(
+                lambda: run_preflight(session.step, session.planned_steps(), has_callbacks=own)
             )
             self._report, self._report_written = report, False
-            if session.cluster.is_main:
+            if session.ranks.is_main:
                 alarming = any(finding.severity != "info" for finding in report.findings)
                 console.show(terminal.render_report(report), logging.WARNING if alarming else logging.INFO)
             self._write_report()
@@ -63,13 +60,14 @@ class DebugTrainer(Trainer):
 
     def _write_report(self) -> None:
         session = self._session
-        if self._report is None or self._report_written or session.folder is None or not session.cluster.is_main:
+        if self._report is None or self._report_written or session.folder is None or not session.ranks.is_main:
             return
         self._report_written = True
         for finding in self._report.findings:
             session.journal.record(finding, show=False)
         (session.folder.path / "preflight.json").write_text(to_json(asdict(self._report)))
         if self.config.report:
-            with sources_kept(session.train):
-                session.keep_preview(session.train.peek(1))
-            session.write_report()
+            train = session.program.train
+            with sandbox(train.objects()):
+                keep_preview(session.run_dir, train.peek(1), train.dataset)
+            refresh(session.run_dir)

@@ -13,12 +13,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainkit import recipe, settings
-from trainkit.config import Config
+from trainkit.config import Config, recipe, settings
+from trainkit.config.usage import usage
 from trainkit.failure import folders
 from trainkit.findings import Interrupted, PreflightError, SettingsError, TrainingFailure
-from trainkit.report.terminal import printable
-from trainkit.usage import usage
+from trainkit.findings.terminal import printable
 
 if TYPE_CHECKING:  # torch is imported only once the settings have proved sound
     from trainkit.trainer import Trainer
@@ -88,12 +87,13 @@ def _configure(arguments: Sequence[str]) -> tuple[recipe.Recipe, Config]:
 
 
 def _trainer(found: recipe.Recipe, config: Config) -> Trainer:
-    from trainkit import cluster, seeding
+    from trainkit.data.generators import seed_everything
     from trainkit.debug_trainer import DebugTrainer
+    from trainkit.parallel.ranks import join
     from trainkit.trainer import Trainer
 
-    cluster.join()  # first, so that the recipe may ask for its rank
-    seeding.seed_everything(config.seed or 0)
+    join()  # first, so that the recipe may ask for its rank
+    seed_everything(config.seed or 0)
     try:
         arguments = found.build(config, inspect.signature(Trainer).parameters.keys() - {"config"})
     except SettingsError:

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from trainkit import cluster, settings
-from trainkit.callbacks import as_tuple, collect_hooks
-from trainkit.config import Config
-from trainkit.data import open_source
-from trainkit.failure.guard import Guard
-from trainkit.failure.replay import Replay, replay
+from trainkit.callbacks.hooks import as_tuple, collect_hooks
+from trainkit.config import Config, settings
+from trainkit.engine.arguments import make_program
+from trainkit.engine.signals import StopSignals
+from trainkit.engine.step import Step
 from trainkit.findings import Finding, SettingsError
-from trainkit.history import History
+from trainkit.findings.console import logger
 from trainkit.loop import Loop
-from trainkit.objective import Objective
-from trainkit.report.console import logger
-from trainkit.run_folder import METRICS
-from trainkit.session import Session, prepare_model
-from trainkit.signals import StopSignals
-from trainkit.step import Step
+from trainkit.parallel.ddp import strategy_for
+from trainkit.parallel.ranks import join
+from trainkit.storage import status
+from trainkit.storage.history import History
+from trainkit.storage.run_folder import METRICS
+from trainkit.storage.session import Session
+
+if TYPE_CHECKING:
+    from trainkit.failure.replay import Replay
 
 
 class Trainer:
@@ -47,23 +48,15 @@ class Trainer:
         callbacks: Sequence[Any] = (),
         config: Config | Mapping[str, Any] | None = None,
     ) -> None:
-        ranks = cluster.join()
+        ranks = join()
         self.config = config = ranks.on_main(lambda: settings.from_python(config))
-        config.seed = seed = ranks.on_main(torch.initial_seed) if config.seed is None else config.seed
-        self.model, compiled = prepare_model(model, optimizer, (loss_fn, step_fn), ranks.device)
-        self.optimizer, self.scheduler, self.callbacks = optimizer, scheduler, as_tuple(callbacks)
-        if scheduler is not None and (isinstance(scheduler, type) or not hasattr(scheduler, "step")):
-            raise SettingsError(f"scheduler must be an object such as StepLR(optimizer, 100), not {scheduler!r}")
-        if isinstance(scheduler, ReduceLROnPlateau) and val_loader is None:
-            raise SettingsError("ReduceLROnPlateau follows the validation loss, so it needs a val_loader")
-        if config.on_failure == "pdb" and ranks.size > 1:
+        config.seed = ranks.on_main(torch.initial_seed) if config.seed is None else config.seed
+        if config.on_failure == "pdb" and not ranks.is_alone:
             raise SettingsError("on_failure=pdb needs one process; give it to the replay of the failure instead")
-        objective = Objective(loss_fn, step_fn, config.precision, ranks.device)
-        step = Step(self.model, optimizer, objective, scheduler, config, ranks.device)
-        step.compiled = torch.compile(self.model) if config.compile and compiled is None else compiled
-        train = open_source(train_loader, ranks, seed, "train", config.skip_samples)
-        val = None if val_loader is None else open_source(val_loader, ranks, seed, "val")
-        self._session = Session(config, ranks, step, train, val, self.callbacks)
+        program = make_program(model, optimizer, train_loader, loss_fn, step_fn, val_loader, scheduler, config, ranks)
+        self.model, self.optimizer, self.scheduler = program.model, optimizer, scheduler
+        self.callbacks = as_tuple(callbacks)
+        self._session = Session(config, Step(program, config, strategy_for(ranks)), self.callbacks)
         collect_hooks(self.callbacks)
 
     @property
@@ -73,8 +66,8 @@ class Trainer:
 
     @property
     def history(self) -> History:
-        if self._session.tracker is not None:
-            self._session.tracker.flush()
+        if self._session.metrics is not None:
+            self._session.metrics.flush()
         return History(self.run_dir / METRICS if self.run_dir else None)
 
     @property
@@ -84,6 +77,9 @@ class Trainer:
 
     def fit(self) -> None:
         """Trains to `max_steps` or `epochs`. Raises TrainingFailure, or Interrupted after a signal."""
+        from trainkit.failure.guard import Guard  # here, so that importing the trainer stays light
+        from trainkit.report import refreshed
+
         if self.config.debug == "only":
             raise SettingsError("debug=only asks for preflight alone, which needs DebugTrainer")
         if self.config.replay is not None:
@@ -92,10 +88,18 @@ class Trainer:
         with session.opened():
             if self.config.debug and not hasattr(self, "preflight"):
                 logger.warning("debug=true, but a plain Trainer runs no checks: use DebugTrainer for them.")
-            with StopSignals() as signals, session.reported(), Guard(session) as guard, session.training():
-                Loop(session, guard, signals, self.callbacks).run()
+            with (
+                StopSignals() as signals,
+                refreshed(session.report_dir),
+                status.recorded(session.run_dir, session.state.progress.step, session.ranks.is_main),
+                Guard(session) as guard,
+                session.training(),
+            ):
+                Loop(session, guard, signals).run()
             logger.info("Finished at step %d. The run is in %s", session.state.progress.step, self.config.run_dir)
 
     def replay(self, path: str | Path, *, refetch: bool | None = None) -> Replay:
         """Re-runs the failed step of a run, or of one failure's folder, and leaves the trainer as it was."""
+        from trainkit.failure.replay import replay
+
         return replay(self._session, Path(path), self.config.refetch if refetch is None else refetch)

@@ -25,7 +25,7 @@ from torch import nn
 from trainkit import Babysitter, DebugTrainer, SettingsError, TrainingFailure
 from trainkit.babysitter.records import Measurement
 from trainkit.run import main
-from trainkit.state.codec import Encoder
+from trainkit.storage.codec import Encoder
 
 
 def close(tensor, tolerance=1e-3):

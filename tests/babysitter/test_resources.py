@@ -107,7 +107,7 @@ def test_tiny_models_slow_steps_and_hiccups_are_not_starved(monkeypatch):
 
 def three_runs():
     def nudge(run):
-        run.model[2].weight.add_(0.01 * (run._cluster.rank == 2))
+        run.model[2].weight.add_(0.01 * (torch.distributed.get_rank() == 2))
 
     leak = lambda kept, loss: appended(kept, loss) if torch.distributed.get_rank() == 1 else kept  # noqa: E731
     broken = Babysitter()

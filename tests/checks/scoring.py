@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainkit import DebugTrainer, Report, TrainingFailure
-from trainkit.report.terminal import render_report
+from trainkit.findings.terminal import render_report
 
 CASES = Path(__file__).parent.parent / "cases"
 HEALTHY = sorted(path.stem for path in (CASES / "healthy").glob("*.py"))

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from trainkit import TrainingFailure
 from trainkit.failure.differences import Past, climb, lr_jump
-from trainkit.state import store
+from trainkit.storage import store
 
 
 def cause_of(trainer):

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from trainkit import settings
+from trainkit.config import settings
 from trainkit.findings import Finding
-from trainkit.journal import to_json
+from trainkit.findings.journal import to_json
 
 
 def make_run(path="run", rows=(), findings=(), stages=None, config=None):

@@ -14,7 +14,7 @@ from tools.models import dataset, deep, loader, state, trainer
 from torch import nn
 
 import trainkit
-from trainkit.seeding import reseed
+from trainkit.data.seeding import reseed
 
 X, Y = dataset(16).tensors
 NAME = "[bold]<img src=x>\x1b[2J"
@@ -49,10 +49,10 @@ TOOLS = {
     "verify_step": lambda t: trainkit.verify_step(t.model, t.optimizer, F.cross_entropy, X, Y),
     "overfit": lambda t: trainkit.overfit(t, loader(4)),
     "check_flow": trainkit.check_flow,
-    "validate_data": lambda t: trainkit.validate_data(t._session.train.loader),
+    "validate_data": lambda t: trainkit.validate_data(t._session.program.train.loader),
     "validate_model": lambda t: trainkit.validate_model(t.model),
     "profile_training": lambda t: trainkit.profile_training(t, 2),
-    "profile_memory": lambda t: trainkit.profile_memory(t.model, t._session.train.loader),
+    "profile_memory": lambda t: trainkit.profile_memory(t.model, t._session.program.train.loader),
     "visualize_model": lambda t: trainkit.visualize_model(t.model, sample_input=X),
 }
 
@@ -72,7 +72,7 @@ def in_mid_step():
 def test_leaves_no_trace(tool, raises, tmp_path, capsys):
     subject = in_mid_step()
     subject.model.raises = raises
-    data = subject._session.train.loader
+    data = subject._session.program.train.loader
 
     def everything():
         tensors = X, data.generator.get_state(), data.dataset.tensors[0]

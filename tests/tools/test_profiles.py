@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from trainkit import SettingsError, memory_report, profile_memory, profile_training
-from trainkit.memory import DeviceMemory, read_memory
+from trainkit.analysis.memory import DeviceMemory, read_memory
 from trainkit.tools.memory import judge_memory
 
 

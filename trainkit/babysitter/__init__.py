@@ -1,1 +1,1 @@
-"""Watches a run while it trains: records, alerts, and `watch` for loops that are not ours."""
+"""Watches a run while it trains, and gives records and alerts."""

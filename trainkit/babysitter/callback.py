@@ -21,8 +21,8 @@ from trainkit.babysitter.units import DyingUnits
 from trainkit.babysitter.validation import ValidationGap
 from trainkit.callbacks import Run
 from trainkit.findings import Finding, SettingsError
-from trainkit.history import read_lines
-from trainkit.run_folder import METRICS
+from trainkit.storage.history import read_lines
+from trainkit.storage.run_folder import METRICS
 
 # The alerts look at the weights when they are recorded, but within these bounds, in steps.
 _CLOSEST_LOOKS, _FARTHEST_LOOKS = 10, 100
@@ -52,7 +52,7 @@ class Babysitter:
         self._fingerprint: ranks.Fingerprint = {}
         self._local_findings: list[Finding] = []
         # These are about the process rather than the run, so each rank has its own and none is saved.
-        self._local: list[Alert] = [GraphGrowth(self._roots), MemoryGrowth(self._roots), Starvation()]
+        self._local: list[Alert] = [GraphGrowth(), MemoryGrowth(), Starvation()]
         if run.is_main:
             self._safely(run, self._catch_up)
 
@@ -71,8 +71,8 @@ class Babysitter:
         if recording:
             self._next_record = self._record_after(run, step)
         if looking:
-            # Whether a rank gets here depends on the step alone, even if it has stood down.
-            shares = run._cluster.gather((self._fingerprint, self._local_findings))
+            # Whether a rank gets here depends on the step alone, even if its Babysitter has given up.
+            shares = run.gather((self._fingerprint, self._local_findings))
             self._fingerprint, self._local_findings = {}, []
             if run.is_main:
                 self._safely(run, self._compare, shares)
@@ -95,7 +95,7 @@ class Babysitter:
     def _forget(self) -> None:
         self._step = self._looked_at = self._next_look = 0
         self._curve = Curve()
-        self._notices: Notices = Notices()
+        self.notices: Notices = Notices()
         self._jumps, self._divergence = Jumps(), Divergence()
         # Causes come before their symptoms, since the first to speak gives the warning.
         self._alerts = [
@@ -104,7 +104,7 @@ class Babysitter:
         ]  # fmt: skip
 
     def _parts(self) -> dict[str, Any]:
-        return {type(part).__name__: part for part in (self._curve, self._notices, self._jumps, *self._alerts)}
+        return {type(part).__name__: part for part in (self._curve, self.notices, self._jumps, *self._alerts)}
 
     def _record_after(self, run: Run, step: int) -> int:
         epoch = run.steps_per_epoch or (100 if step < 1000 else 1000)
@@ -113,12 +113,6 @@ class Babysitter:
     def _looks_at(self, step: int) -> bool:
         """Of the steps that are measured."""
         return step >= self._next_look or step - self._looked_at >= _CLOSEST_LOOKS
-
-    def _roots(self, run: Run) -> Mapping[str, Any]:
-        """The user's objects, in which to look for what holds memory."""
-        assert run._step is not None
-        objective = run._step.objective
-        return {"model": run.model, "loss_fn": objective.loss_fn, "step_fn": objective.step_fn}
 
     def _safely(self, run: Run, work: Callable[..., None], *arguments: Any) -> None:
         if not self._working:
@@ -130,7 +124,7 @@ class Babysitter:
             run.report(stood_down(run.step, error))
 
     def _catch_up(self, run: Run) -> None:
-        self._notices.recall(run)
+        self.notices.recall(run)
         if run.step and run.run_dir and not self._curve.steps:  # it joins a run that had no Babysitter
             for row in read_lines(run.run_dir / METRICS):
                 if row.get("loss") is not None:
@@ -145,7 +139,7 @@ class Babysitter:
         if loss is not None and (
             finding := self._divergence.on_step(run, curve, loss) or self._jumps.on_step(run, curve, loss)
         ):
-            self._notices.give(run, finding)
+            self.notices.give(run, finding)
 
     def _examine(self, run: Run, recording: bool, looking: bool, grad_scale: float) -> None:
         assert self._measurement is not None
@@ -154,24 +148,23 @@ class Babysitter:
             record(run, weights)
         if not looking:
             return
-        if run._cluster.size > 1:
-            self._fingerprint = ranks.fingerprint(weights)
+        self._fingerprint = ranks.fingerprint(weights)
         self._local_findings = [f for alert in self._local if (f := alert.on_look(run, self._curve, weights))]
         if run.is_main:
-            self._notices.follow(run, self._curve)
+            self.notices.follow(run, self._curve)
             for alert in self._alerts:
-                self._notices.give(run, alert.on_look(run, self._curve, weights))
+                self.notices.give(run, alert.on_look(run, self._curve, weights))
 
     def _compare(self, run: Run, shares: list[tuple[ranks.Fingerprint, list[Finding]]]) -> None:
-        self._notices.give(run, ranks.drift([fingerprint for fingerprint, _ in shares], self._looked_at))
+        self.notices.give(run, ranks.drift([fingerprint for fingerprint, _ in shares], self._looked_at))
         for rank, (_, findings) in enumerate(shares):
             for finding in findings:
                 message = f"{finding.message} (Seen on rank {rank}.)" if rank else finding.message
-                self._notices.give(run, replace(finding, message=message))
+                self.notices.give(run, replace(finding, message=message))
 
     def _validated(self, run: Run, metrics: Mapping[str, Any]) -> None:
         for alert in self._alerts:
-            self._notices.give(run, alert.on_validation(run, self._curve, metrics))
+            self.notices.give(run, alert.on_validation(run, self._curve, metrics))
 
 
 def stood_down(step: int, error: Exception) -> Finding:

@@ -13,8 +13,8 @@ from trainkit.babysitter.alert import Alert, found
 from trainkit.babysitter.curve import BLOCK, Curve
 from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
-from trainkit.checks.weights import listed
 from trainkit.findings import Finding
+from trainkit.findings.wording import listed
 
 _GROWTH, _LARGE = 100.0, 100.0
 _VANISHED = 1e-6  # of the strongest layer's gradient

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
@@ -13,16 +13,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from trainkit.analysis.memory import device_memory, format_bytes, read_memory, resident_bytes
+from trainkit.analysis.objects import reachable
 from trainkit.babysitter.alert import Alert, found
 from trainkit.babysitter.curve import Curve, Trend, extend
 from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
-from trainkit.checks.weights import listed
 from trainkit.findings import Finding
-from trainkit.memory import device_memory, format_bytes, read_memory, resident_bytes
-from trainkit.state.objects import reachable
-
-Roots = Callable[[Run], Mapping[str, Any]]
+from trainkit.findings.wording import listed
 
 _MOST_OBJECTS, _MOST_NODES = 100_000, 1_000_000
 _LONG = 32  # a container of this many items is judged by its first and last
@@ -40,7 +38,6 @@ class Graphs(NamedTuple):
 class GraphGrowth(Alert):
     """Searching the program's objects is slow, so it is done ever more rarely unless something has grown."""
 
-    roots: Roots
     due: float = 10
     searched_at: int = 0
     held: dict[str, Graphs] = field(default_factory=dict)
@@ -49,7 +46,7 @@ class GraphGrowth(Alert):
     def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
         if run.step < self.due:
             return None
-        before, self.held = self.held, graph_holders(self.roots(run))
+        before, self.held = self.held, graph_holders(run.objects())
         # While its oldest node stays, a holder has let go of nothing.
         self.growing = {
             holder: self.growing.get(holder, (self.searched_at, before[holder].nodes))
@@ -82,7 +79,6 @@ class GraphGrowth(Alert):
 
 @dataclass
 class MemoryGrowth(Alert):
-    roots: Roots
     used: dict[str, Trend] = field(default_factory=dict)
     done: bool = False
 
@@ -106,7 +102,7 @@ class MemoryGrowth(Alert):
                 continue
             self.done = True
             began = _growing_since(trend, began, rate)
-            holders = [h for h, size in tensor_holders(self.roots(run)).items() if size >= (now - before) / 2]
+            holders = [h for h, size in tensor_holders(run.objects()).items() if size >= (now - before) / 2]
             return found(
                 code="memory-growing",
                 severity="warning" if run.epoch > 1 or (holders and runs_out) else "info",

@@ -22,7 +22,7 @@ class Starvation(Alert):
     marks: list[tuple[int, float, float]] = field(default_factory=list)  # step, clock, seconds of loading
 
     def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
-        self.marks = [*self.marks[-_SPANS:], (run.step, time.perf_counter(), run._load_seconds)]
+        self.marks = [*self.marks[-_SPANS:], (run.step, time.perf_counter(), run.load_seconds)]
         if len(self.marks) <= _SPANS:
             return None
         spans = [[b - a for a, b in zip(*self.marks[i : i + 2], strict=True)] for i in range(_SPANS)]

@@ -36,8 +36,8 @@ class Jumps:
             return self._follow(run, curve)
         if loss > self.ceiling:
             self.began, self.length = run.step, 1
-            if run._cluster.size == 1:  # otherwise, the batch may be another rank's
-                self.samples = [index for batch in run._batches for index in batch.indices or ()][:256]
+            if run.world_size == 1:  # otherwise, the batch may be another rank's
+                self.samples = [index for batch in run.batches for index in batch.indices or ()][:256]
         elif curve.steps % BLOCK == 0 and len(curve.losses) >= 2 * BLOCK:
             recent = curve.losses[-_PATIENCE:]
             self.usual, self.gain, self.record = median(recent), curve.gain, curve.highest

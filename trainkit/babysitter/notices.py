@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from trainkit.analysis.places import short_path
 from trainkit.babysitter.alert import STAGE
 from trainkit.babysitter.curve import Curve
 from trainkit.callbacks import Run
 from trainkit.failure.commands import resume_command
 from trainkit.findings import Finding
-from trainkit.history import read_lines
-from trainkit.run_folder import FINDINGS
-from trainkit.state.checkpoints import Checkpoints
-from trainkit.tracing import short_path
+from trainkit.storage.checkpoints import Checkpoints
+from trainkit.storage.history import read_lines
+from trainkit.storage.run_folder import FINDINGS
 
 # Whatever keeps a model from learning sets off several of these. Only the first is a warning.
 _ABOUT_LEARNING = {
@@ -76,7 +76,7 @@ class Notices:
         ):
             self.cause, self.explains_until = finding.code, began + _SAME_TROUBLE
         finding = replace(finding, evidence={**finding.evidence, "noticed_at": run.step})
-        run.report(finding if run._step is None else _with_way_back(run, finding, began))
+        run.report(_with_way_back(run, finding, began) if run.resumable else finding)
 
 
 def _with_way_back(run: Run, finding: Finding, began: int) -> Finding:
@@ -87,7 +87,7 @@ def _with_way_back(run: Run, finding: Finding, began: int) -> Finding:
         return replace(finding, help=f"{finding.help}\nThere is no checkpoint from before step {began}.")
     if finding.severity != "info" and finding.code not in run.config.checks.ignore:
         checkpoints.hold(last)
-    command = resume_command(run.config, run._cluster.size, {"resume": run_dir, "resume_step": last.step})
+    command = resume_command(run.config, run.world_size, {"resume": run_dir, "resume_step": last.step})
     return replace(
         finding,
         evidence={**finding.evidence, "checkpoint": short_path(str(last.path))},

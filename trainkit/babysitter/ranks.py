@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from trainkit.babysitter.alert import found
 from trainkit.babysitter.records import Weight
-from trainkit.checks.weights import listed
 from trainkit.findings import Finding
+from trainkit.findings.wording import listed
 
 Fingerprint = dict[str, tuple[float, float]]
 

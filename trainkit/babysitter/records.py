@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from trainkit.analysis.memory import device_memory, resident_bytes
 from trainkit.callbacks import Run
-from trainkit.memory import device_memory, resident_bytes
+from trainkit.parallel.norms import norms
 
 _SAMPLED_IN_ALL = 1 << 22  # elements behind the two ratios, so that their copies take tens of MiB at most
 _SAMPLED_EACH = 1 << 16
@@ -77,7 +78,7 @@ class Measurement:
         nonzero = self._before != 0
         ratios = torch.where(nonzero, self._join([self._sample(grad) for grad in grads]) / self._before, 0)
         self._parts = [
-            *torch._foreach_norm([g if has else g.new_zeros(1) for g, has in zip(grads, self._had_grad, strict=True)]),
+            *norms([g if has else g.new_zeros(1) for g, has in zip(grads, self._had_grad, strict=True)]),
             *self._norms(ratios, 1),
             *self._norms(nonzero.to(ratios.dtype), 1),
             *self._norms(self._before, 2),

@@ -15,14 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainkit.analysis.units import LayerUnits, UnitCounter
 from trainkit.babysitter.alert import Alert, found
 from trainkit.babysitter.curve import Curve
 from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
-from trainkit.checks.units import LayerUnits, measure_units
 from trainkit.findings import Finding
-from trainkit.seeding import generators_kept
-from trainkit.state.snapshot import Snapshot
 
 _LOOKS = 3  # without any gradient, for a unit to count as dead
 _MANY, _MOST, _NEARLY_ALL = 0.5, 0.75, 0.9
@@ -97,14 +95,5 @@ def _covers(units: LayerUnits, layer: str, share: float) -> bool:
 
 def _probe(run: Run) -> list[LayerUnits] | None:
     """The activations on this step's batch. None where an extra pass might not be harmless."""
-    step = run._step
-    # On several ranks the user's step may hold a collective, which one rank cannot run alone.
-    if step is None or run._cluster.size > 1 or sum(p.nbytes for p in step.parameters) > _LARGEST_PROBED:
-        return None
-    with generators_kept(step.device), step.alone():
-        objective = step.objective
-        snapshot = Snapshot({"model": step.model, "loss_fn": objective.loss_fn, "step_fn": objective.step_fn})
-        try:
-            return measure_units(step.model, lambda: step.forward(run._batches[0]))
-        finally:
-            snapshot.restore()
+    counter, size = UnitCounter(run.model), sum(parameter.nbytes for parameter in run.model.parameters())
+    return counter.layers() if size <= _LARGEST_PROBED and run.rerun(counter) else None

@@ -1,1 +1,1 @@
-"""Preflight's checks. Each gets the step and scratch state, returns findings, and prints nothing."""
+"""Preflight's rules. Each module declares its codes and its checks, and the registry finds it by itself."""

@@ -4,83 +4,28 @@ from __future__ import annotations
 
 import itertools
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-import torch
-from torch._utils import ExceptionWrapper
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, Subset
 
-from trainkit.cluster import Cluster
+from trainkit.data.fetching import Fetcher
 from trainkit.data.order import CHUNK, Order
+from trainkit.data.seeding import derive
 from trainkit.data.source import Batch, Position, Source, Window, length
+from trainkit.data.worker_pool import WorkerPool
 from trainkit.findings import SettingsError
-from trainkit.seeding import derive, reseed
-
-
-@dataclass
-class _Fetcher:
-    """Fills in a Batch's data. An error travels in the batch, to be raised at the batch's own step."""
-
-    dataset: Any
-    collate: Callable[[Any], Any]
-    batched: bool
-    seed: int
-    purpose: str
-
-    def __getitem__(self, batch: Batch) -> Batch:
-        epoch, number, indices = batch[:3]
-        assert indices is not None
-        reseed(self.seed, self.purpose, epoch, number)
-        dataset, index = self.dataset, None
-        if self.batched and (rows := _rows_at_once(dataset, self.collate, indices)):
-            return Batch(epoch, number, indices, rows)
-        try:
-            if self.batched and getattr(dataset, "__getitems__", None):
-                samples = dataset.__getitems__(indices)
-            else:
-                samples = []
-                for index in indices:
-                    samples.append(dataset[index])
-                index = None
-            return Batch(epoch, number, indices, self.collate(samples if self.batched else samples[0]))
-        except Exception as error:
-            worker = get_worker_info()
-            carried = ExceptionWrapper(where=f"in DataLoader worker {worker.id}") if worker else error
-            return Batch(epoch, number, indices, None, carried, index)
-
-
-def _rows_at_once(dataset: Any, collate: Callable[[Any], Any], indices: list[Any]) -> list[torch.Tensor]:
-    """A plain TensorDataset's batch. Where a step is so short that our own costs show, this repays them."""
-    if type(dataset) is TensorDataset and collate is default_collate:
-        with suppress(Exception):  # the ordinary way takes any index, and names the one that fails
-            if all(type(t) is torch.Tensor and t.is_contiguous() for t in dataset.tensors):
-                rows = torch.tensor(indices)
-                return [t.index_select(0, rows) for t in dataset.tensors]
-    return []
-
-
-class _Tickets:
-    """The sampler of the workers' loader. It outlives an epoch, so that persistent workers do."""
-
-    pending: Iterator[Batch] = iter(())
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self.pending
+from trainkit.parallel.ranks import Ranks
 
 
 class IndexedSource(Source):
-    def __init__(self, loader: DataLoader[Any], cluster: Cluster, seed: int, split: str, skip: list[int]) -> None:
-        super().__init__(loader, cluster, seed, split)
-        self.order = Order(loader, seed, split, cluster.size)
+    def __init__(self, loader: DataLoader[Any], ranks: Ranks, seed: int, split: str, skip: list[int]) -> None:
+        super().__init__(loader, ranks, seed, split)
+        self.order = Order(loader, seed, split, shared=not ranks.is_alone)
         self.skip = frozenset(skip)
-        self._fetcher = _Fetcher(self.dataset, loader.collate_fn, self.order.batched, seed, f"{split}/fetch")
+        self._fetcher = Fetcher(self.dataset, loader.collate_fn, self.order.batched, seed, f"{split}/fetch")
         self.worker_init.dataset = self.dataset
-        self._tickets = _Tickets()
-        self._worker_seeds = torch.Generator()
-        self._workers: DataLoader[Batch] | None = None
+        self._workers: WorkerPool | None = None
         samples = length(self.dataset)
         if skip and samples is not None and max(skip) >= samples:
             raise SettingsError(f"skip_samples has {max(skip)}, but the dataset has {samples} samples")
@@ -93,30 +38,33 @@ class IndexedSource(Source):
         return self._fetcher[Batch(epoch, number, indices)]
 
     def tickets(self, epoch: int) -> Iterator[Batch]:
-        """The epoch's batches on all ranks, without their data."""
+        """The epoch's batches on all ranks. A ticket is a batch with its indices, whose data is not loaded yet."""
         for number, indices in enumerate(self.order.draw(epoch)):
             if kept := self._kept(indices):
                 yield Batch(epoch, number, kept)
 
     def load(self, tickets: Iterable[Batch], epoch: int = 0) -> Iterator[Batch]:
         """The batches with their data, through the loader's workers if it has any."""
-        if not self.loader.num_workers and not (self.loader.pin_memory and self.cluster.device.type == "cuda"):
+        pin_memory = self.loader.pin_memory and self.ranks.device.type == "cuda"
+        if not self.loader.num_workers and not pin_memory:
             return map(self._fetcher.__getitem__, tickets)
-        self._tickets.pending = iter(tickets)
-        self._worker_seeds.manual_seed(derive(self.seed, f"{self.split}/workers", epoch, self.cluster.rank)[3])
-        if self._workers is None:
-            self._workers = self._worker_loader()
-        return map(_unwrap_error, self._workers)
+        self._workers = self._workers or WorkerPool(self.loader, self._fetcher, self.worker_init, pin_memory)
+        return self._workers.load(tickets, derive(self.seed, f"{self.split}/workers", epoch, self.ranks.rank)[3])
+
+    def objects(self) -> dict[str, Any]:
+        prefix = "" if self.split == "train" else f"{self.split}_"
+        held = {"dataset": self.dataset, "sampler": self.order.sampler, "collate_fn": self.loader.collate_fn}
+        return {prefix + name: value for name, value in held.items()}
 
     def peek(self, count: int) -> list[Batch]:
-        self._set_epoch(0, self.dataset)
+        self.set_epoch(0)
         try:
             return list(self.load(itertools.islice(self.tickets(0), count)))
         finally:
             self.close()
 
     def windows(self, start: Position, accumulate: int) -> Generator[Window, None, None]:
-        self._set_epoch(start.epoch, self.dataset)
+        self.set_epoch(start.epoch)
         plans, ahead = itertools.tee(self._plan(start, self._agreed_order(start.epoch), accumulate))
         loaded = self.load((ticket for plan in ahead for ticket in plan.batches), start.epoch)
         for tickets, size, after in plans:
@@ -138,7 +86,7 @@ class IndexedSource(Source):
 
     def _plan(self, start: Position, order: Iterator[list[Any]], accumulate: int) -> Iterator[Window]:
         epoch, number = start.epoch, start.batch
-        rank, ranks = self.cluster.rank, self.cluster.size
+        rank, ranks = self.ranks.rank, self.ranks.size
         order = itertools.islice(order, number, None)
         following = list(itertools.islice(order, accumulate * ranks))
         while group := following:
@@ -155,46 +103,14 @@ class IndexedSource(Source):
 
     def _agreed_order(self, epoch: int) -> Iterator[list[Any]]:
         order = self.order.draw(epoch)
-        if self.cluster.size == 1:
-            return order
         head = list(itertools.islice(order, CHUNK))
-        subset = list(self.dataset.indices[:CHUNK]) if isinstance(self.dataset, Subset) else None
-        if len(set(self.cluster.gather(_digest((head, subset, length(self.dataset)))))) > 1:
+        subset = self.dataset.indices if isinstance(self.dataset, Subset) else ()
+        if self.ranks.differ(lambda: _digest((head, list(itertools.islice(subset, CHUNK)), length(self.dataset)))):
             raise SettingsError(
                 f"the {self.split} loader's dataset or sampler differs between ranks; trainkit deals out "
                 "batches itself, so give every rank the same loader (a DistributedSampler is fine)"
             )
         return itertools.chain(head, order)
-
-    def _worker_loader(self) -> DataLoader[Batch]:
-        loader = self.loader
-        return DataLoader(
-            self._fetcher,  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=self._tickets,
-            collate_fn=_unchanged,
-            generator=self._worker_seeds,
-            worker_init_fn=self.worker_init,
-            num_workers=loader.num_workers,
-            pin_memory=loader.pin_memory and self.cluster.device.type == "cuda",
-            timeout=loader.timeout,
-            multiprocessing_context=loader.multiprocessing_context,
-            prefetch_factor=loader.prefetch_factor,
-            persistent_workers=loader.persistent_workers,
-        )
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _unwrap_error(batch: Batch) -> Batch:
-    if isinstance(batch.error, ExceptionWrapper):
-        try:
-            batch.error.reraise()
-        except Exception as error:
-            return batch._replace(error=error)
-    return batch
 
 
 def _digest(value: Any) -> int:

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from trainkit.seeding import derive, generator_state, is_seedable, reseed, seed_generator, set_generator_state
+from trainkit.data.generators import generator_state, is_seedable, seed_generator, set_generator_state
+from trainkit.data.seeding import derive, reseed
 
 # Drawing a chunk at a time keeps memory flat and lets a sampler be endless. The number is part of
 # what a seed means: changing it would change the order in which old checkpoints resume.
@@ -18,15 +19,18 @@ _COMPARED = 10_000  # batches
 
 
 class Order:
-    def __init__(self, loader: DataLoader[Any], seed: int, split: str, ranks: int) -> None:
+    def __init__(self, loader: DataLoader[Any], seed: int, split: str, shared: bool) -> None:
         self._seed, self._purpose = seed, f"{split}/order"
         self.batched = loader.batch_sampler is not None
         self.sampler: Any = loader.batch_sampler if self.batched else loader.sampler
-        if ranks > 1:
+        if shared:
             self.sampler = _unsharded(self.sampler)
 
     def draw(self, epoch: int) -> Iterator[list[Any]]:
         """The dataset indices of each batch, for all ranks together. Reseeds the global generators."""
+        return itertools.chain.from_iterable(self._chunks(epoch))
+
+    def _chunks(self, epoch: int) -> Iterator[list[list[Any]]]:
         samplers = _nested(self.sampler)
         generators = [value for s in samplers for value in getattr(s, "__dict__", {}).values() if is_seedable(value)]
         batches: Iterator[Any] | None = None
@@ -45,7 +49,7 @@ class Order:
             finally:
                 for generator, state in zip(generators, states, strict=True):
                     set_generator_state(generator, state)
-            yield from chunk
+            yield chunk
             if len(chunk) < CHUNK:
                 return
 

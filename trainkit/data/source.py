@@ -6,8 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-from trainkit.cluster import Cluster
+from trainkit.data.batches import clone
 from trainkit.data.workers import WorkerInit
+from trainkit.parallel.ranks import Ranks
 
 
 class Position(NamedTuple):
@@ -26,6 +27,10 @@ class Batch(NamedTuple):
     error: Any = None  # in place of data; an ExceptionWrapper on its way from a worker
     failed_index: Any = None  # the sample that was being loaded, where that is known
 
+    def copy(self) -> Batch:
+        """A copy whose data a step may change in place."""
+        return self._replace(data=clone(self.data))
+
 
 class Window(NamedTuple):
     """One rank's share of the batches of one update."""
@@ -34,14 +39,10 @@ class Window(NamedTuple):
     size: int  # batches on all ranks together
     after: Position
 
-    @property
-    def ends_epoch(self) -> bool:
-        return self.after.batch == 0
-
 
 class Source(ABC):
-    def __init__(self, loader: Any, cluster: Cluster, seed: int, split: str) -> None:
-        self.loader, self.cluster, self.seed, self.split = loader, cluster, seed, split
+    def __init__(self, loader: Any, ranks: Ranks, seed: int, split: str) -> None:
+        self.loader, self.ranks, self.seed, self.split = loader, ranks, seed, split
         self.dataset: Any = getattr(loader, "dataset", loader)
         self.worker_init = WorkerInit(getattr(loader, "worker_init_fn", None))
         batcher = getattr(loader, "batch_sampler", None)
@@ -58,13 +59,16 @@ class Source(ABC):
     def batches_per_epoch(self) -> int | None:
         return length(self.loader)
 
+    def objects(self) -> dict[str, Any]:
+        """The user's objects that reading may change, by name. A stream has none: what was read stays read."""
+        return {}
+
     def close(self) -> None:  # noqa: B027
         """Ends any workers."""
 
-    def _set_epoch(self, epoch: int, *owners: Any) -> None:
-        for owner in owners:
-            if hasattr(owner, "set_epoch"):
-                owner.set_epoch(epoch)
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
 
 
 def length(value: Any) -> int | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import zlib
 from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -12,11 +11,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from trainkit import batches
-from trainkit.cluster import Cluster
+from trainkit.data import batches
+from trainkit.data.seeding import derive, reseed
 from trainkit.data.source import Batch, Position, Source, Window
+from trainkit.data.tensors import fingerprint
 from trainkit.findings import SettingsError
-from trainkit.seeding import derive, reseed
+from trainkit.parallel.ranks import Ranks
 
 _Read = tuple[Batch, Any]  # a batch, and the stream's state just after it
 
@@ -24,8 +24,8 @@ _Read = tuple[Batch, Any]  # a batch, and the stream's state just after it
 class StreamSource(Source):
     """Every rank reads the whole stream and keeps its share, unless the stream shards itself."""
 
-    def __init__(self, loader: Any, cluster: Cluster, seed: int, split: str) -> None:
-        super().__init__(loader, cluster, seed, split)
+    def __init__(self, loader: Any, ranks: Ranks, seed: int, split: str) -> None:
+        super().__init__(loader, ranks, seed, split)
         in_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
         if in_workers:
             self.loader = copy.copy(loader)
@@ -37,7 +37,7 @@ class StreamSource(Source):
         self._after_peeked: Iterator[_Read] | None = None
 
     def peek(self, count: int) -> list[Batch]:
-        known = [_copied(batch) for batch, _ in itertools.islice(self._peeked, count)]
+        known = [batch.copy() for batch, _ in itertools.islice(self._peeked, count)]
         return [*known, *itertools.islice(self.ahead(), count - len(known))]
 
     def ahead(self) -> Iterator[Batch]:
@@ -46,7 +46,7 @@ class StreamSource(Source):
             self._after_peeked = self._read(0, 0)
         for read in self._after_peeked:
             self._peeked.append(read)
-            yield _copied(read[0])
+            yield read[0].copy()
 
     def reread(self, epoch: int, number: int) -> Batch:
         for batch, _ in itertools.islice(self._read(epoch, 0), number, None):
@@ -54,10 +54,10 @@ class StreamSource(Source):
         raise SettingsError(f"the {self.split} stream now ends before batch {number}")
 
     def windows(self, start: Position, accumulate: int) -> Generator[Window, None, None]:
-        rank, ranks = self.cluster.rank, self.cluster.size
+        rank, ranks = self.ranks.rank, self.ranks.size
         reads, number = self._open(start), start.batch
         following = next(reads, None)
-        sharded = ranks > 1 and len(set(self.cluster.gather(_fingerprint(following)))) > 1
+        sharded = self.ranks.differ(lambda: _fingerprint(following))
         share = accumulate if sharded else accumulate * ranks
         while True:
             group = [following, *itertools.islice(reads, share - 1)] if following else []
@@ -66,7 +66,7 @@ class StreamSource(Source):
             marks = [(mine[-1].number + 1, group[-1][1]) if group else None]
             size, more = len(group), following is not None
             if sharded:
-                sizes, mores, marks = map(list, zip(*self.cluster.gather((size, more, marks[0])), strict=True))
+                sizes, mores, marks = map(list, zip(*self.ranks.gather((size, more, marks[0])), strict=True))
                 size, more = sum(sizes), any(mores)
                 mine = [batch._replace(number=batch.number * ranks + rank) for batch in mine]
             else:
@@ -86,7 +86,7 @@ class StreamSource(Source):
         """`start.mark` has (batches read, state) for the stream, or for each rank's shard of it."""
         peeked, rest = self._peeked, self._after_peeked
         self._peeked, self._after_peeked = deque(), None
-        mark = start.mark[self.cluster.rank % len(start.mark)] if start.mark else (0, None)
+        mark = start.mark[self.ranks.rank % len(start.mark)] if start.mark else (0, None)
         if mark is None:  # this rank's shard had ended
             return iter(())
         done, state = mark
@@ -97,7 +97,9 @@ class StreamSource(Source):
         return itertools.islice(self._read(start.epoch, 0), done, None)
 
     def _read(self, epoch: int, first: int, state: Any = None) -> Iterator[_Read]:
-        self._set_epoch(epoch, self.dataset, getattr(self.loader, "sampler", None))
+        self.set_epoch(epoch)
+        if hasattr(getattr(self.loader, "sampler", None), "set_epoch"):
+            self.loader.sampler.set_epoch(epoch)
         if state is not None:
             self.stateful.load_state_dict(copy.deepcopy(state))  # type: ignore[union-attr]
         reseed(self.seed, f"{self.split}/order", epoch)
@@ -116,10 +118,6 @@ class StreamSource(Source):
             yield batch, copy.deepcopy(self.stateful.state_dict()) if self.stateful is not None else None
 
 
-def _copied(batch: Batch) -> Batch:
-    return batch._replace(data=batches.clone(batch.data))
-
-
 def _drain(queue: deque[_Read]) -> Iterator[_Read]:
     while queue:
         yield queue.popleft()
@@ -128,9 +126,4 @@ def _drain(queue: deque[_Read]) -> Iterator[_Read]:
 def _fingerprint(read: _Read | None) -> int | None:
     if read is None:
         return None
-    digest = 0
-    for tensor in batches.tensors(read[0].data).values():
-        digest = zlib.crc32(
-            tensor.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().data, digest
-        )
-    return digest
+    return hash(tuple(fingerprint(tensor.to_dense()) for tensor in batches.tensors(read[0].data).values()))

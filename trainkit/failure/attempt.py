@@ -8,25 +8,29 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
-from trainkit import validation
-from trainkit.batches import clone
 from trainkit.data import Batch
-from trainkit.state.training import non_finite
-from trainkit.step import NonFiniteError, Step
+from trainkit.data.tensors import non_finite
+from trainkit.engine.errors import LoadError, NonFiniteError
+from trainkit.engine.step import Step
+from trainkit.engine.validation import evaluate, evaluating
+from trainkit.findings.wording import first_line
 
 
 class Failure(NamedTuple):
     error: Exception
-    phase: str  # load, forward, backward or update; or else it came between steps
+    activity: str  # load, forward, backward or update; or else it came between steps
     batch: Batch | None = None
+
+    @classmethod
+    def of(cls, error: Exception, step: Step) -> Failure:
+        """Of an error that `step` has just raised."""
+        return cls(
+            step.batch.error if step.batch and isinstance(error, LoadError) else error, step.activity, step.batch
+        )
 
     @property
     def headline(self) -> str:
-        """The error in one line. A worker's error ends with it, after the worker's traceback."""
-        lines = str(self.error).strip().splitlines() or [""]
-        if lines[0].startswith("Caught ") and "worker" in lines[0]:
-            return lines[-1][:300]
-        return f"{type(self.error).__name__}: {lines[0][:300]}".removesuffix(": ")
+        return first_line(self.error)
 
     @property
     def is_non_finite(self) -> bool:
@@ -35,7 +39,7 @@ class Failure(NamedTuple):
     @property
     def is_skippable(self) -> bool:
         """Any other exception is a bug, which would come again."""
-        return self.is_non_finite or self.phase == "load"
+        return self.is_non_finite or self.activity == "load"
 
     @property
     def is_dead_worker(self) -> bool:
@@ -43,14 +47,14 @@ class Failure(NamedTuple):
         if isinstance(self.error, RuntimeError) and str(self.error).startswith("DataLoader worker (pid"):
             return True
         in_transfer = any("multiprocessing" in frame.f_code.co_filename for frame, _ in self._frames())
-        return self.phase == "load" and in_transfer and isinstance(self.error, OSError | EOFError)
+        return self.activity == "load" and in_transfer and isinstance(self.error, OSError | EOFError)
 
     def is_like(self, other: Failure | None) -> bool:
         return other is not None and self._kind() == other._kind()
 
     def _kind(self) -> tuple[Any, ...]:
         lines = [(frame.f_code, line) for frame, line in self._frames()]
-        return type(self.error), self.phase, None if self.is_non_finite else lines[-1:]
+        return type(self.error), self.activity, None if self.is_non_finite else lines[-1:]
 
     def _frames(self) -> Iterator[tuple[FrameType, int]]:
         return traceback.walk_tb(self.error.__traceback__)
@@ -65,23 +69,21 @@ class Attempt:
     def __call__(self, batches: Sequence[Batch], update: bool = False) -> Failure | None:
         self.reset()
         try:
-            self.run([batch._replace(data=clone(batch.data)) for batch in batches], update)
+            self.run([batch.copy() for batch in batches], update)
         except Exception as error:
-            return Failure(error, self.step.phase, self.step.batch)
+            return Failure.of(error, self.step)
         return None
 
     def run(self, batches: Sequence[Batch], update: bool = False) -> None:
-        step = self.step
+        model = self.step.program.model
         if self.validating:
-            with step.evaluating():
+            with evaluating(model):
                 for batch in batches:
-                    validation.evaluate(step, batch)
-            return
-        sums, _, grad_norm = step.backward(batches)
-        if step.overflowed(sums["loss"], grad_norm):
-            step.lower_scale()
-        elif update:
-            masks = set(non_finite(step.model.state_dict().items()))
-            step.update(grad_norm)
-            if spoiled := [name for name in non_finite(step.model.state_dict().items()) if name not in masks]:
+                    evaluate(self.step, batch)
+        elif not update:
+            self.step.run(batches, update=False)
+        else:
+            masks: list[str] = []  # these hold an infinity on purpose
+            updated = self.step.run(batches, before_update=lambda: masks.extend(non_finite(model.state_dict().items())))
+            if updated and (spoiled := [name for name in non_finite(model.state_dict().items()) if name not in masks]):
                 raise NonFiniteError(f"{spoiled[0]} turned non-finite")

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from trainkit import batches
-from trainkit.data import Batch, IndexedSource, Source
+from trainkit.data import Batch, IndexedSource, Source, batches
 from trainkit.data.source import length
 from trainkit.failure.attempt import Attempt, Failure
 

@@ -12,18 +12,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainkit import __version__, settings
-from trainkit.batches import leaves
+from trainkit import __version__
+from trainkit.config import settings
 from trainkit.data import Batch, IndexedSource, Source, StreamSource
+from trainkit.data.batches import leaves
+from trainkit.data.seeding import derive
 from trainkit.failure import folders
 from trainkit.failure.attempt import Failure
 from trainkit.failure.differences import Past
 from trainkit.findings import Finding, SettingsError
-from trainkit.journal import to_json
-from trainkit.seeding import derive
-from trainkit.session import Session
-from trainkit.state import store
-from trainkit.state.codec import Unsaved
+from trainkit.findings.journal import to_json
+from trainkit.storage import store
+from trainkit.storage.codec import Unsaved
+from trainkit.storage.session import Session
 
 
 class Incident(NamedTuple):
@@ -37,8 +38,8 @@ class Incident(NamedTuple):
 
 def write(session: Session, incident: Incident) -> Path:
     """Needs no other rank. If the state cannot be read, as after a CUDA assert, the rest is still kept."""
-    assert session.folder is not None and session.config.seed is not None
-    seed, failure, loader = session.config.seed, incident.failure, session.train.loader
+    assert session.config.seed is not None
+    seed, failure, loader = session.config.seed, incident.failure, session.program.train.loader
     split = "val" if incident.validating else "train"
     batches = [
         {
@@ -52,9 +53,9 @@ def write(session: Session, incident: Incident) -> Path:
     trace = "".join(traceback.format_exception(failure.error))
     summary = {
         "step": incident.step,
-        "rank": session.cluster.rank,
-        "ranks": session.cluster.size,
-        "phase": failure.phase,
+        "rank": session.ranks.rank,
+        "ranks": session.ranks.size,
+        "phase": failure.activity,
         "validating": incident.validating,
         "skipped": incident.skipped,
         "time": time.time(),
@@ -62,7 +63,7 @@ def write(session: Session, incident: Incident) -> Path:
         "traceback": trace,
         "batches": batches,
         "recent_metrics": list(incident.past.rows)[-20:],
-        "versions": _versions(session.cluster.device),
+        "versions": _versions(session.ranks.device),
     }
     record = {
         "prefetched": getattr(loader, "num_workers", 0) * (getattr(loader, "prefetch_factor", 0) or 0),
@@ -73,7 +74,7 @@ def write(session: Session, incident: Incident) -> Path:
         ],
         "past": [list(incident.past.rows), list(incident.past.forms), incident.past.lr],
     }
-    path = folders.unused(session.folder.path, incident.step)
+    path = folders.unused(session.run_dir, incident.step)
     texts = {"config.yaml": settings.to_yaml(session.config), "traceback.txt": trace}
 
     def save(state: dict[str, Any]) -> None:

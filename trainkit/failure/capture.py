@@ -8,35 +8,36 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainkit.batches import tensors
+from trainkit.analysis.places import short_path
+from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.data import Batch, IndexedSource, Source
-from trainkit.failure import bundle, commands, debugger, explain
-from trainkit.failure.attempt import Attempt, Failure
+from trainkit.data.batches import tensors
+from trainkit.engine.step import Step
+from trainkit.failure import bundle, commands, explain
+from trainkit.failure.attempt import Attempt
 from trainkit.failure.bundle import Incident
 from trainkit.failure.exceptions import is_out_of_memory
 from trainkit.failure.inquiry import Inquiry
 from trainkit.findings import Finding
-from trainkit.report.console import logger
-from trainkit.report.samples import save_samples
-from trainkit.session import Session
-from trainkit.state.snapshot import no_trace, sources_kept
-from trainkit.tracing import short_path
+from trainkit.findings.console import logger
+from trainkit.findings.wording import first_line
+from trainkit.storage.session import Session
 
 
 def capture(session: Session, incident: Incident) -> tuple[Finding, BaseException]:
     """Returns the cause, and an exception that leads to its frame. Call it with the state before the step."""
-    source = session.val if incident.validating else session.train
+    source = session.program.val if incident.validating else session.program.train
     assert source is not None
     folder, notes = None, dict[str, Any]()
     try:
         incident = incident._replace(batches=_as_loaded(incident.batches, source))
         folder = bundle.write(session, incident)
     except Exception as error:
-        notes["not saved"] = Failure(error, "").headline
-    finding, origin = investigate(session, incident, source)
-    finding = replace(finding, step=incident.step, rank=session.cluster.rank)
+        notes["not saved"] = first_line(error)
+    finding, origin = investigate(session.step, incident, source)
+    finding = replace(finding, step=incident.step, rank=session.ranks.rank)
     with suppress(Exception):
-        if folder is not None and incident.failure.phase not in ("callback", "between"):
+        if folder is not None and incident.failure.activity not in ("callback", "between"):
             notes["replay"] = commands.replay(session, folder)
         elif folder is not None:
             notes["saved"] = short_path(str(folder))
@@ -48,32 +49,27 @@ def capture(session: Session, incident: Incident) -> tuple[Finding, BaseExceptio
     return finding, origin
 
 
-def investigate(session: Session, incident: Incident, source: Source) -> tuple[Finding, BaseException]:
-    step, failure = session.step, incident.failure
+def investigate(step: Step, incident: Incident, source: Source) -> tuple[Finding, BaseException]:
+    step, failure = step.alone(), incident.failure
 
     def inquiry(reset: Any) -> Inquiry:
         attempt = Attempt(step, reset, incident.validating)
         return Inquiry(attempt, incident.batches, source, failure, incident.past)
 
     try:
-        if failure.phase in ("load", "forward", "backward") and not is_out_of_memory(failure.error):
-            with no_trace(step, source) as snapshot:
+        if failure.activity in ("load", "forward", "backward") and not is_out_of_memory(failure.error):
+            with sandbox(step_objects(step)) as snapshot:
                 finding = explain.cause(opened := inquiry(snapshot.restore))
                 return (
                     finding,
-                    opened.error_at_origin() if session.config.on_failure == "pdb" else failure.error,
+                    opened.error_at_origin() if step.config.on_failure == "pdb" else failure.error,
                 )
         return explain.symptom(inquiry(None)), failure.error
     except Exception as error:
         logger.debug("The failure could not be explained", exc_info=True)
-        evidence = {"not explained": Failure(error, "").headline}
+        evidence = {"not explained": first_line(error)}
         message = f"The step failed with {failure.headline}"
         return Finding("exception", "error", "failure", message, evidence=evidence), failure.error
-
-
-def debug_if_asked(session: Session, origin: BaseException) -> None:
-    if session.config.on_failure == "pdb":
-        debugger.open_at(origin)
 
 
 def _as_loaded(batches: Sequence[Batch], source: Source) -> Sequence[Batch]:
@@ -85,7 +81,7 @@ def _as_loaded(batches: Sequence[Batch], source: Source) -> Sequence[Batch]:
     def original(batch: Batch) -> Batch:
         if not isinstance(source, IndexedSource) or batch.indices is None or not any(writes(batch)):
             return batch
-        with sources_kept(source):
+        with sandbox(source.objects()):
             fresh = source.fetch(batch.indices, batch.epoch, batch.number)
         changed = source.loader.num_workers or writes(fresh) != writes(batch)  # a worker's writes do not count
         return fresh if changed and fresh.error is None else batch
@@ -95,6 +91,8 @@ def _as_loaded(batches: Sequence[Batch], source: Source) -> Sequence[Batch]:
 
 def _annotate(folder: Path, finding: Finding, incident: Incident, source: Source) -> None:
     try:
+        from trainkit.report.samples import save_samples
+
         bundle.add_finding(folder, finding)
         save_samples(folder, incident.batches, source.dataset, finding.samples)
     except Exception:

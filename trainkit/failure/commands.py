@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trainkit.analysis.places import short_path
 from trainkit.config import Config
 from trainkit.failure import bundle, folders
 from trainkit.failure.differences import climb
 from trainkit.findings import Finding
-from trainkit.session import Session
-from trainkit.tracing import short_path
+from trainkit.storage.session import Session
 
 
 def replay(session: Session, folder: Path) -> str:
@@ -24,7 +24,7 @@ def replay(session: Session, folder: Path) -> str:
 def carry_on(session: Session, incident: bundle.Incident, finding: Finding, folder: Path | None) -> str:
     """From the failure's own state where that is sound, so that no step is lost; else from a checkpoint."""
     assert session.folder is not None
-    run, config, ranks = short_path(str(session.folder.path)), session.config, session.cluster.size
+    run, config, ranks = short_path(str(session.folder.path)), session.config, session.ranks.size
     if finding.code == "divergence":
         began = rise.step if (rise := climb(incident.past)) else 0
         slower = {"optim.lr": float(f"{config.optim.lr / 10:.3g}")} if config.optim.get("lr") else {}
@@ -33,7 +33,7 @@ def carry_on(session: Session, incident: bundle.Incident, finding: Finding, fold
         if not earlier:
             return f"no checkpoint is from before the climb; start again with {_arguments(slower)}"
         return resume_command(config, ranks, {"resume": run, "resume_step": max(earlier), **slower})
-    sound = folder is not None and incident.failure.phase != "update" and folders.summary(folder)["has_state"]
+    sound = folder is not None and incident.failure.activity != "update" and folders.summary(folder)["has_state"]
     overrides: dict[str, Any] = {"resume": short_path(str(folder)) if sound else run}
     if finding.samples and all(isinstance(index, int) for index in finding.samples):
         if incident.validating:  # skip_samples is for the training set

@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from trainkit import batches
-from trainkit.history import Row
+from trainkit.data import batches
+from trainkit.storage.history import Row
 
 Form = dict[str, tuple[str, str, tuple[int, ...]]]  # each field's dtype, device and shape
 

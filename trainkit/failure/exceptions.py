@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from trainkit.batches import take_rows, tensors
+from trainkit.analysis.memory import read_memory
+from trainkit.data.batches import take_rows, tensors
 from trainkit.data.indexed import IndexedSource
 from trainkit.failure import blame, numerics
 from trainkit.failure.differences import climb
 from trainkit.failure.inquiry import MEND_SAMPLE, Inquiry
 from trainkit.failure.tracer import Call
 from trainkit.findings import Finding
-from trainkit.memory import read_memory
 
 _SUBJECTS = {"load": "loading", "update": "the update", "callback": "a callback", "between": "the run"}
 
@@ -28,19 +28,19 @@ def cause(inquiry: Inquiry) -> Finding:
     if found := _out_of_range(inquiry) or _short_batch(inquiry, tracer.calls):
         return found
     # With weights that have run away, some sample is the first to trip a check on values, through no fault of its own.
-    effect = f"the {inquiry.failure.phase} pass raises {inquiry.failure.headline}"
+    effect = f"the {inquiry.failure.activity} pass raises {inquiry.failure.headline}"
     if climb(inquiry.past) and _passes_with_small_weights(inquiry) and (found := numerics.divergence(inquiry, effect)):
         return found
     inquiry.experiment()
     if not inquiry.rows:
         return symptom(inquiry)
-    message = f"{inquiry.guilty} made the {inquiry.failure.phase} pass raise {inquiry.failure.headline}"
+    message = f"{inquiry.guilty} made the {inquiry.failure.activity} pass raise {inquiry.failure.headline}"
     return inquiry.finding(code="exception", message=message, hint=MEND_SAMPLE)
 
 
 def symptom(inquiry: Inquiry) -> Finding:
     failure = inquiry.failure
-    subject = _SUBJECTS.get(failure.phase, f"the {failure.phase} pass")
+    subject = _SUBJECTS.get(failure.activity, f"the {failure.activity} pass")
     if is_out_of_memory(failure.error):
         inquiry.evidence |= {"error": failure.headline, "memory": str(read_memory())}
         hint = "Lower the batch size and raise `accumulate` to match, or use precision=bf16."
@@ -49,7 +49,7 @@ def symptom(inquiry: Inquiry) -> Finding:
         inquiry.evidence |= {"error": failure.headline, "memory": str(read_memory())}
         hint = "It crashed, or the system killed it for its memory. Replay without workers to see where."
         return inquiry.finding(code="worker-died", message="a worker of the loader died.", hint=hint)
-    if failure.phase == "update":
+    if failure.activity == "update":
         inquiry.evidence["blame"] = "no sample is to blame: the loss and gradients were fine"
     hint = "Mend the line that raised, or what it was given."
     return inquiry.finding(code="exception", message=f"{subject} raised {failure.headline}", hint=hint)
@@ -64,7 +64,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def _passes_with_small_weights(inquiry: Inquiry) -> bool:
     def shrink() -> None:
         inquiry.attempt.reset()
-        for parameter in inquiry.step.optimized:
+        for parameter in inquiry.step.program.optimized:
             if parameter.is_floating_point():
                 parameter.detach().clamp_(-0.01, 0.01)
 

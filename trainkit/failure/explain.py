@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trainkit.data import Batch, Source
+from trainkit.engine.step import Step
 from trainkit.failure import exceptions, loading, numerics
 from trainkit.failure.attempt import Attempt
 from trainkit.failure.differences import Past
 from trainkit.failure.inquiry import Inquiry
 from trainkit.findings import Finding
-from trainkit.step import Step
 
 
 def explain(
@@ -32,9 +32,9 @@ def explain(
 
 def cause(inquiry: Inquiry) -> Finding:
     failure = inquiry.failure
-    if failure.phase == "load":
+    if failure.activity == "load":
         return loading.cause(inquiry)
-    if failure.phase in ("forward", "backward") and not exceptions.is_out_of_memory(failure.error):
+    if failure.activity in ("forward", "backward") and not exceptions.is_out_of_memory(failure.error):
         for batch in inquiry.batches:
             if (again := inquiry.attempt([batch])) is not None and failure.is_like(again):
                 inquiry.batch = batch

@@ -1,63 +1,53 @@
-"""Stands around the loop: keeps what a failure would need, and decides what one leads to."""
+"""Stands around the loop, and decides what a failure leads to."""
 
 from __future__ import annotations
 
 import errno
 import faulthandler
-import math
 import os
-import time
-from collections import deque
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 from types import TracebackType
 
-from trainkit import validation
-from trainkit.data import Batch, Window
-from trainkit.failure import inflight, killed, peers, workers
+from trainkit.analysis.sandbox import sandbox, step_objects
+from trainkit.callbacks.progress import ProgressDisplay
+from trainkit.data import Batch
+from trainkit.engine.errors import BadStep
+from trainkit.engine.schedules import learning_rates
+from trainkit.engine.totals import Totals
+from trainkit.engine.validation import evaluate
+from trainkit.failure import debugger, inflight, killed, peers, workers
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.bundle import Incident
-from trainkit.failure.capture import capture, debug_if_asked
-from trainkit.failure.differences import Form, Past, form_of
+from trainkit.failure.capture import capture
+from trainkit.failure.differences import Past
+from trainkit.failure.monitor import Monitor
 from trainkit.failure.skipping import Skipper
 from trainkit.failure.watchdog import Watchdog
-from trainkit.findings import Finding, SettingsError, TrainingFailure
-from trainkit.history import Row
-from trainkit.report.console import ProgressDisplay
-from trainkit.session import Session
-from trainkit.state.snapshot import BufferBackup, no_trace
-from trainkit.step import Measured, NonFiniteError
-from trainkit.tracking import RECENT_ROWS
+from trainkit.findings import Finding, Interrupted, SettingsError, TrainingFailure
+from trainkit.findings.console import logger
+from trainkit.storage.session import Session
 
-_FORM_EVERY = 16  # steps; looking at every batch's shapes would show in a fast loop
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Guard:
     def __init__(self, session: Session) -> None:
-        assert session.folder is not None
-        self._session, self._step, self._cluster = session, session.step, session.cluster
-        self._run_dir, self._progress = session.folder.path, session.state.progress
-        self._buffers, self._skipper = BufferBackup(session.step.model), Skipper(session)
-        self._claim = peers.Claim(self._run_dir, session.cluster.rank)
-        self._rows: deque[Row] = deque(maxlen=RECENT_ROWS)
-        self._forms: deque[Form] = deque(maxlen=64)
-        self._batches: Sequence[Batch] = ()
-        self._number, self._validating, self._saving = self._progress.step + 1, False, True
-        self._display: ProgressDisplay | None = None
+        self._session, self._step, self._ranks = session, session.step, session.ranks
+        self._run_dir, self._progress = session.run_dir, session.state.progress
+        self._skipper, self._claim = Skipper(session), peers.Claim(session.run_dir, session.ranks.rank)
         self._exits = ExitStack()
+        self.display = ProgressDisplay()  # a failure's finding must not be printed under the bar
 
     def __enter__(self) -> Guard:
-        session, rank = self._session, self._cluster.rank
-        self._cluster.on_main(lambda: killed.acknowledge(session))
-        self._record = inflight.InFlight(self._run_dir, rank, self._cluster.size)
-        self._watchdog = Watchdog(session, self._claim, self._record.remove)
+        session, stacks = self._session, inflight.stacks_file(self._run_dir, self._ranks.rank)
+        self._ranks.on_main(lambda: killed.acknowledge(session))
+        self.monitor = Monitor(session, self._exits.enter_context(workers.deaths_held(session.program.sources)))
+        self._watchdog = Watchdog(session, self.monitor, self._claim)
         self._exits.callback(self._clean_up)
-        stacks = inflight.stacks_file(self._run_dir, rank)
-        for source in filter(None, (session.train, session.val)):
+        for source in session.program.sources:
             source.worker_init.stacks_file = stacks
-        self._deaths = self._exits.enter_context(workers.deaths_held(session.train, session.val))
         with suppress(OSError):
             file = self._exits.enter_context(stacks.open("ab"))
             if not faulthandler.is_enabled():  # so that a segfault leaves its line
@@ -65,117 +55,101 @@ class Guard:
                 self._exits.callback(faulthandler.disable)
         return self
 
-    def start(self, total_steps: int | None) -> None:
-        tracker = self._session.tracker
-        self._rows.extend(self._cluster.on_main(lambda: list(tracker.recent) if tracker else []))
-        self._display, self._saving = ProgressDisplay(self._progress.step, total_steps), False
-        self._step.phase = "between"
-
-    def loading(self) -> None:
-        self._step.phase, self._step.batch, self._batches = "load", None, ()
-        self._number, self._saving = self._progress.step + 1, False
-        self._beat("load")
-        if self._deaths:
-            raise self._deaths[0]
-
-    def computing(self, window: Window) -> None:
-        self._batches = window.batches
-        self._buffers.take()
-        self._beat("step", [batch.indices for batch in window.batches])
-
-    def updated(self, row: Row) -> None:
-        self._step.phase = "between"
-        self._rows.append(row)
-        if self._batches and (len(self._forms) < _FORM_EVERY or row["step"] % _FORM_EVERY == 0):
-            self._forms.append(form_of(self._batches[0].data))
-            if len(self._forms) == 1:
-                self._session.keep_preview(self._batches)
-        if self._display is not None:
-            self._display.update(row)
-
-    def validating(self) -> None:
-        self._step.phase, self._step.batch, self._batches = "load", None, ()
-        self._number, self._validating, self._saving = self._progress.step, True, False
-        self._beat("validation")
-
-    def evaluate(self, batch: Batch) -> validation.Totals:
-        self._batches = [batch]
-        self._beat("validation", [batch.indices])
-        try:
-            totals = validation.evaluate(self._step, batch)
-        except Exception as error:
-            failure = Failure(error, self._step.phase, batch)
-            if not self._skipper.may_skip(failure):
-                raise
-            self._skipper.report(self._incident(failure, skipped=True))
-            totals = {}
-        self._step.phase, self._step.batch, self._batches = "load", None, ()
-        return totals
-
-    def resting(self, saving: bool = False) -> None:
-        """Between steps, where nothing is in flight."""
-        self._step.phase, self._batches, self._validating, self._saving = "between", (), False, saving
-        self._number = self._progress.step
-        self._beat("save" if saving else "between")
-        self._watchdog.pulse = None
-
-    def bad_step(self, shares: Sequence[tuple[Measured, bool]]) -> None:
-        """All ranks know that the step is not sound. Returns if it can be dropped, and else raises."""
-        session, step, cluster = self._session, self._step, self._cluster
-        losses = [math.nan if unloadable else share.sums.get("loss", 0.0) for share, unloadable in shares]
-        guilty = [rank for rank, loss in enumerate(losses) if not math.isfinite(loss)]
-        if not guilty and step.may_overflow():
-            step.lower_scale()
-            return
-        self._watchdog.pulse = None
-        step.desynchronise()
-        self._buffers.restore()
-        cluster.share_buffers(step.model)
-        guilty = guilty or self._ranks_with_bad_gradients()
-        failure = self._own_failure(shares[cluster.rank][0]) if cluster.rank in guilty else None
-        if self._skipper.take_step():
-            if failure is not None:
-                self._skipper.report(self._incident(failure, skipped=True), save=cluster.rank == guilty[0])
-            step.synchronise(cluster.size)
-            return
-        own = self._fail(failure) if failure and cluster.rank == guilty[0] else None
-        findings = [finding for finding in cluster.gather(own) if finding is not None]
-        if own is None:
-            error = failure.headline if failure else ""
-            findings.append(session.journal.record(peers.secondary(self._number, guilty[0], error), show=False))
-        raise TrainingFailure(findings) from (failure.error if failure else None)
-
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         with self._exits:
             self._watchdog.stop()
-            self._close_display()
-            self._step.desynchronise()
+            self.display.close()
+            self._step.strategy.unwrap()
             if isinstance(error, Exception) and not isinstance(error, TrainingFailure):
-                self._cluster.in_step = False
+                self._ranks.in_lockstep = False
                 if not isinstance(error, SettingsError):
                     raise TrainingFailure([self._unforeseen(error)]) from error
 
+    def evaluate(self, batch: Batch) -> Totals:
+        """One validation batch, which counts for nothing if it fails and may be skipped."""
+        self.monitor.validating([batch])
+        try:
+            totals = evaluate(self._step, batch)
+        except Exception as error:
+            failure = Failure(error, self._step.activity, batch)
+            if not self._skipper.may_skip(failure):
+                raise
+            self._skipper.report(self._incident(failure, skipped=True))
+            totals = Totals()
+        self.monitor.validating()
+        return totals
+
+    def bad_step(self, error: BadStep) -> None:
+        """All ranks know that the step is not sound. Returns if it can be dropped, and else raises."""
+        step, strategy, rank = self._step, self._step.strategy, self._ranks.rank
+        self.monitor.heartbeat = None
+        strategy.unwrap()
+        self.monitor.buffers.restore()
+        strategy.share_buffers(step.program.model)
+        guilty = error.ranks or strategy.suspects(self._fails_alone)
+        failure = Failure.of(error, step) if rank in guilty else None
+        if self._skipper.take_step():
+            if failure is not None:
+                self._skipper.report(self._incident(failure, skipped=True), save=rank == guilty[0])
+            strategy.wrap(step.program)
+            return
+        own = self._fail(failure) if failure and rank == guilty[0] else None
+        findings = [finding for finding in self._ranks.gather(own) if finding is not None]
+        if own is None:
+            secondary = peers.secondary(self.monitor.number, guilty[0], failure.headline if failure else "")
+            findings.append(self._session.journal.record(secondary, show=False))
+        raise TrainingFailure(findings) from (failure.error if failure else None)
+
+    def stop_if_fatal(self) -> None:
+        """Ends the run if a callback has reported an error on any rank."""
+        if fatal := [finding for found in self._ranks.gather(self._session.journal.fatal) for finding in found]:
+            raise TrainingFailure(fatal)
+
+    def interrupt(self, signal: int, checkpoint: Path) -> None:
+        if self._ranks.is_main:
+            logger.warning("Stopped by a signal after step %d, and saved %s", self._progress.step, checkpoint)
+        raise Interrupted(signal)
+
+    def require_updates(self) -> None:
+        if self._progress.skips and not self._progress.step:
+            message = "Every step was skipped, so the model has not been trained."
+            untrained = Finding("skipped-step", "error", "training", message)
+            raise TrainingFailure([self._ranks.on_main(lambda: self._session.journal.record(untrained))])
+
+    def out_of_data(self, epoch: int) -> None:
+        if (step := self._progress.step) == 0:
+            raise SettingsError(
+                "train_loader gives no batches: is the dataset empty, or smaller than a batch with drop_last?"
+            )
+        message = f"train_loader gave no batches in epoch {epoch + 1}, so training ends at step {step}."
+        hint = "An iterator can be read only once. Pass something that starts again, such as a DataLoader."
+        if self._ranks.is_main:
+            self._session.journal.report(
+                Finding("data-exhausted", "warning", "training", message, step=step, help=hint)
+            )
+
     def _unforeseen(self, error: Exception) -> Finding:
         """This rank is alone with an exception, and the others may be inside a collective."""
-        journal, step = self._session.journal, self._step
-        failure = Failure(error, step.phase, step.batch)
-        if self._cluster.size > 1 and (peers.is_lost_peer(error) or not self._claim.take()):
-            return journal.record(peers.secondary(self._number, self._claim.failed_rank(), failure.headline))
+        journal, monitor, failure = self._session.journal, self.monitor, Failure.of(error, self._step)
+        if not self._ranks.is_alone and (peers.is_lost_peer(error) or not self._claim.take()):
+            return journal.record(peers.secondary(monitor.number, self._claim.failed_rank(), failure.headline))
         try:
-            if isinstance(error, OSError) and (self._saving or (error.errno in _NO_ROOM and step.phase == "between")):
+            if isinstance(error, OSError) and (
+                monitor.is_saving or (error.errno in _NO_ROOM and failure.activity == "between")
+            ):
                 return journal.record(self._cannot_save(error))
-            if step.phase in ("forward", "backward") and not self._validating:
+            if failure.activity in ("forward", "backward") and not monitor.is_validating:
                 with suppress(RuntimeError):  # the device may be lost
-                    self._buffers.restore()
-            if failure.is_dead_worker and self._deaths:  # which also names the signal
-                failure = Failure(self._deaths[0], "load")
+                    monitor.buffers.restore()
+            if failure.is_dead_worker and monitor.dead_workers:  # which also names the signal
+                failure = Failure(monitor.dead_workers[0], "load")
             return self._fail(failure)
         finally:
-            if self._cluster.size > 1:
+            if not self._ranks.is_alone:
                 self._claim.settle()
 
     def _fail(self, failure: Failure) -> Finding:
-        self._close_display()
+        self.display.close()
         with suppress(RuntimeError):
             self._step.zero_grad()
         finding, origin = capture(self._session, self._incident(failure))
@@ -184,31 +158,18 @@ class Guard:
         finding = self._session.journal.record(finding)
         for record in (self._run_dir / inflight.FOLDER).glob("rank-*.json"):  # or a peer would seem killed
             record.unlink(missing_ok=True)
-        debug_if_asked(self._session, origin)
+        debugger.open_if_asked(self._session.config, origin)
         return finding
 
     def _incident(self, failure: Failure, skipped: bool = False) -> Incident:
-        lr = float(self._step.optimizer.param_groups[0].get("lr") or 0)
-        past = Past(list(self._rows), [] if self._validating else list(self._forms), lr)
-        return Incident(self._number, failure, self._batches, self._validating, past, skipped)
+        monitor, rate = self.monitor, learning_rates(self._step.program.param_groups)[0]
+        past = Past(list(monitor.rows), [] if monitor.is_validating else list(monitor.forms), rate)
+        return Incident(monitor.number, failure, monitor.batches, monitor.is_validating, past, skipped)
 
-    def _own_failure(self, measured: Measured) -> Failure:
-        for batch in self._batches:
-            if batch.error is not None:
-                return Failure(batch.error, "load", batch)
-        try:
-            self._step.overflowed(measured.sums.get("loss", 0) / max(len(self._batches), 1), measured.grad_norm)
-        except NonFiniteError as error:
-            return Failure(error, self._step.phase)
-        raise AssertionError("a guilty rank has a non-finite loss or gradient")
-
-    def _ranks_with_bad_gradients(self) -> list[int]:
-        """The all-reduce has spread them to every rank, so each tries its own batches alone."""
-        if self._cluster.size == 1:
-            return [0]
-        with no_trace(self._step) as snapshot:
-            failed = bool(self._batches) and Attempt(self._step, snapshot.restore)(self._batches) is not None
-        return [rank for rank, bad in enumerate(self._cluster.gather(failed)) if bad] or [0]
+    def _fails_alone(self) -> bool:
+        step, batches = self._step.alone(), self.monitor.batches
+        with sandbox(step_objects(step, with_data=False)) as snapshot:
+            return bool(batches) and Attempt(step, snapshot.restore)(batches) is not None
 
     def _cannot_save(self, error: OSError) -> Finding:
         assert self._session.folder is not None
@@ -225,17 +186,8 @@ class Guard:
             help=f"Make room, or lower checkpoint.keep, and go on with resume={folder.shown}.",
         )
 
-    def _beat(self, phase: str, samples: object = None) -> None:
-        epoch, batch, _ = self._progress.position
-        self._watchdog.pulse = (self._number, time.monotonic())
-        self._record.write(self._number, phase, epoch, batch, samples)
-
-    def _close_display(self) -> None:
-        if self._display is not None:
-            self._display.close()
-
     def _clean_up(self) -> None:
-        self._record.remove()
-        inflight.stacks_file(self._run_dir, self._cluster.rank).unlink(missing_ok=True)
+        self.monitor.in_flight.remove()
+        inflight.stacks_file(self._run_dir, self._ranks.rank).unlink(missing_ok=True)
         with suppress(OSError):  # the last rank to leave removes it
             (self._run_dir / inflight.FOLDER).rmdir()

@@ -7,15 +7,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from trainkit.batches import clone, describe, tensors
+from trainkit.analysis.places import Locator, Place
 from trainkit.data import Batch, Source
+from trainkit.data.batches import describe, tensors
 from trainkit.data.files import file_of
+from trainkit.engine.errors import NonFiniteError
+from trainkit.engine.validation import evaluating
 from trainkit.failure import blame
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.differences import Past, differences
 from trainkit.failure.tracer import Call, Origin, Tracer
 from trainkit.findings import Finding
-from trainkit.tracing import Locator, Place
 
 MEND_SAMPLE = "Mend the sample where it is made or read, or leave it out."
 
@@ -36,7 +38,7 @@ class Inquiry:
     def take(self, failure: Failure) -> None:
         frames = reversed(list(traceback.walk_tb(failure.error.__traceback__)))
         self.failure = failure
-        self.place = Place() if failure.is_non_finite else Locator(self.step.model).place(frames)
+        self.place = Place() if failure.is_non_finite else Locator(self.step.program.model).place(frames)
 
     def trace(self) -> tuple[Tracer, Origin | None]:
         """The batch once more. If it raises, the tracer knows where; else the bad value's origin is found."""
@@ -47,7 +49,7 @@ class Inquiry:
 
     def error_at_origin(self) -> BaseException:
         """An exception whose traceback ends where the failure began, for a debugger."""
-        began_earlier = self.failure.is_non_finite or self.failure.phase == "backward"
+        began_earlier = self.failure.is_non_finite or self.failure.activity == "backward"
         if began_earlier and self.call is not None and self.call.number >= 0:
             try:
                 self._run(*self._tracer(stop_after=self.call.number))
@@ -97,19 +99,19 @@ class Inquiry:
 
     def _tracer(self, stop_after: int | None = None) -> tuple[Tracer, Batch]:
         self.attempt.reset()
-        batch = self.batch._replace(data=clone(self.batch.data))
-        return Tracer(self.step.model, tensors(batch.data), stop_after), batch
+        batch = self.batch.copy()
+        return Tracer(self.step.program.model, tensors(batch.data), stop_after), batch
 
     def _run(self, tracer: Tracer, batch: Batch) -> Origin | None:
         step = self.step
         if self.attempt.validating:
-            with step.evaluating(), tracer.active():
+            with evaluating(step.program.model), tracer.active():
                 ends: list[Any] = [step.forward(batch, "val/model").loss]
-        elif self.failure.phase == "forward":
+        elif self.failure.activity == "forward":
             with tracer.active():
                 ends = [step.forward(batch).loss]
         else:
-            with tracer.active():
-                step.backward([batch])
-            ends = [parameter.grad for parameter in step.optimized]
+            with tracer.active(), suppress(NonFiniteError):
+                step.run([batch], update=False)
+            ends = [parameter.grad for parameter in step.program.optimized]
         return next(filter(None, map(tracer.origin_of, ends)), None)

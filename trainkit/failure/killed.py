@@ -6,10 +6,10 @@ import re
 import shutil
 from pathlib import Path
 
+from trainkit.analysis.places import is_users, short_path
 from trainkit.failure import inflight
 from trainkit.findings import Finding
-from trainkit.session import Session
-from trainkit.tracing import is_users, short_path
+from trainkit.storage.session import Session
 
 _DOING = {"load": "loading a batch", "step": "computing", "validation": "validating", "save": "saving"}
 
@@ -37,10 +37,9 @@ def finding(run_dir: Path) -> Finding | None:
 
 def acknowledge(session: Session) -> None:
     """Puts an earlier attempt's death on record, before this attempt writes over its traces."""
-    assert session.folder is not None
-    if found := finding(session.folder.path):
+    if found := finding(session.run_dir):
         session.journal.report(found)
-    shutil.rmtree(session.folder.path / inflight.FOLDER, ignore_errors=True)
+    shutil.rmtree(session.run_dir / inflight.FOLDER, ignore_errors=True)
 
 
 def _crash(stacks: Path) -> tuple[str, list[str]]:

@@ -6,14 +6,14 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from trainkit.batches import leaves
 from trainkit.data import IndexedSource
+from trainkit.data.batches import leaves
+from trainkit.data.seeding import reseed
 from trainkit.failure import exceptions
 from trainkit.failure.attempt import Failure
 from trainkit.failure.blame import other_indices
 from trainkit.failure.inquiry import MEND_SAMPLE, Inquiry
 from trainkit.findings import Finding
-from trainkit.seeding import reseed
 
 _REFERENCES = 8  # samples from outside the batch, which settle what is usual when the batch is small
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from trainkit.batches import tensors
+from trainkit.data.batches import tensors
+from trainkit.data.tensors import non_finite
 from trainkit.failure import blame
 from trainkit.failure.differences import climb
 from trainkit.failure.inquiry import MEND_SAMPLE, Inquiry
 from trainkit.failure.tracer import Origin
 from trainkit.findings import Finding
-from trainkit.state.training import non_finite
 
 _BOTTOMLESS = 100.0  # times the first loss, below 0
 _RUNAWAY_WEIGHT = 1e6
@@ -23,7 +23,7 @@ def cause(inquiry: Inquiry) -> Finding:
     source = None if origin is None or origin.harmless else origin.source
     if source is not None and source in (fields := tensors(inquiry.batch.data)):
         return _sample(inquiry, source, fields[source])
-    if source is not None and source in inquiry.step.model.state_dict():
+    if source is not None and source in inquiry.step.program.model.state_dict():
         return _weights(inquiry, [source])
     if diverged := divergence(inquiry, _effect(inquiry)):
         return diverged
@@ -32,9 +32,9 @@ def cause(inquiry: Inquiry) -> Finding:
 
 
 def symptom(inquiry: Inquiry) -> Finding:
-    if inquiry.failure.phase in ("forward", "backward"):
+    if inquiry.failure.activity in ("forward", "backward"):
         return _finding(inquiry, f"{inquiry.failure.error}.", "")
-    return _weights(inquiry, non_finite(inquiry.step.model.state_dict().items()) or ["a weight"])
+    return _weights(inquiry, non_finite(inquiry.step.program.model.state_dict().items()) or ["a weight"])
 
 
 def _sample(inquiry: Inquiry, name: str, field: Tensor) -> Finding:
@@ -61,7 +61,7 @@ def _operation(inquiry: Inquiry, origin: Origin) -> Finding:
 
 
 def divergence(inquiry: Inquiry, effect: str) -> Finding | None:
-    weights = (p.detach().abs().nan_to_num(0, 0).max() for p in inquiry.step.optimized if p.numel())
+    weights = (p.detach().abs().nan_to_num(0, 0).max() for p in inquiry.step.program.optimized if p.numel())
     rise, largest = climb(inquiry.past), max(map(float, weights), default=0)
     if rise is None and (largest < _RUNAWAY_WEIGHT or not inquiry.past.rows):
         return None
@@ -82,8 +82,8 @@ def _weights(inquiry: Inquiry, names: list[str]) -> Finding:
     inquiry.fields = names[:3]
     if diverged := divergence(inquiry, f"{names[0]} is not finite"):
         return diverged
-    if inquiry.past.rows or inquiry.failure.phase == "update":
-        group = inquiry.step.optimizer.param_groups[0]
+    if inquiry.past.rows or inquiry.failure.activity == "update":
+        group = inquiry.step.program.optimizer.param_groups[0]
         inquiry.evidence["optimizer"] = {k: group[k] for k in ("lr", "eps", "weight_decay") if k in group}
         message = f"{names[0]} turned non-finite in an update whose loss and gradients were finite."
         hint = "Look at the optimizer's eps and rate, at half-precision weights, and at code that writes to it."
@@ -100,6 +100,6 @@ def _effect(inquiry: Inquiry) -> str:
 
 
 def _finding(inquiry: Inquiry, message: str, hint: str) -> Finding:
-    if inquiry.failure.phase == "forward":
+    if inquiry.failure.activity == "forward":
         return inquiry.finding(code="non-finite-loss", message=message, hint=hint)
     return inquiry.finding(code="non-finite-gradient", message=message, hint=hint)

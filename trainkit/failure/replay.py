@@ -5,29 +5,31 @@ from __future__ import annotations
 import copy
 import logging
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainkit import settings
+from trainkit.analysis.sandbox import sandbox, step_objects
+from trainkit.config import settings
 from trainkit.data import Batch, Position, Source, open_source
-from trainkit.failure import bundle, folders, inflight, killed, workers
+from trainkit.engine.arguments import materialise
+from trainkit.engine.step import Step
+from trainkit.failure import bundle, debugger, folders, inflight, killed, workers
 from trainkit.failure.attempt import Attempt, Failure
+from trainkit.failure.buffers import BufferBackup
 from trainkit.failure.bundle import Incident
-from trainkit.failure.capture import debug_if_asked, investigate
+from trainkit.failure.capture import investigate
 from trainkit.failure.differences import Past
-from trainkit.findings import Finding, SettingsError
-from trainkit.history import History
-from trainkit.report import console, terminal
-from trainkit.report.console import logger
-from trainkit.run_folder import METRICS, RunFolder, run_of
-from trainkit.session import Session
-from trainkit.state import store
-from trainkit.state.checkpoints import Checkpoints
-from trainkit.state.snapshot import BufferBackup, Snapshot, program
-from trainkit.state.training import Progress
-from trainkit.tracking import RECENT_ROWS
+from trainkit.findings import Finding, SettingsError, console, terminal
+from trainkit.findings.console import logger
+from trainkit.storage import store
+from trainkit.storage.checkpoints import Checkpoints
+from trainkit.storage.history import History
+from trainkit.storage.metrics import RECENT_ROWS
+from trainkit.storage.run_folder import METRICS, RunFolder, run_of
+from trainkit.storage.session import Session
+from trainkit.storage.state import Progress, TrainingState
 
 
 @dataclass(frozen=True)
@@ -44,52 +46,45 @@ class Replay:
 
 
 def replay(session: Session, path: Path, refetch: bool) -> Replay:
-    if session.cluster.size > 1:
+    if not session.ranks.is_alone:
         raise SettingsError("replay runs in one process, whichever rank failed; start it without a launcher")
     folder = folders.newest_failure(path)
     if folders.was_killed(folder) and RunFolder(folder).is_live():
         raise SettingsError(f"replay: {folder} is still running; name one of its failures' folders")
-    with session.environment():
-        if (then := settings.lookup(settings.from_saved(folder), "precision")) != session.config.precision:
-            logger.warning(
-                "The step failed with precision=%s, and is replayed with %s.", then, session.config.precision
-            )
-        session.materialise()
-        with workers.deaths_held(session.train, session.val), _borrowed(session, folder) as borrowed:
-            stage = _Stage(borrowed, folder)
-            return stage.kill() if folders.was_killed(folder) else stage.failure(refetch)
+    with session.environment(), ExitStack() as stack:
+        saved, precision = settings.from_saved(folder), session.config.precision
+        if (then := settings.lookup(saved, "precision")) != precision:
+            logger.warning("The step failed with precision=%s, and is replayed with %s.", then, precision)
+        materialise(session.step)
+        stack.enter_context(workers.deaths_held(session.program.sources))
+        stack.enter_context(sandbox(step_objects(session.step), traceable=False))
+        state = _with_seed(session, settings.lookup(saved, "seed"))
+        for source in state.step.program.sources:
+            stack.callback(source.close)
+        replayer = _Replayer(state, folder)
+        return replayer.kill() if folders.was_killed(folder) else replayer.failure(refetch)
 
 
-@contextmanager
-def _borrowed(session: Session, folder: Path) -> Iterator[Session]:
-    """The trainer's objects with the failed run's seed and no callbacks. They are put back afterwards."""
-    step, seed = session.step, settings.lookup(settings.from_saved(folder), "seed")
-    borrowed = copy.copy(session)
-    borrowed.state = copy.copy(session.state)
-    borrowed.state.callbacks = ()
-    borrowed.train = open_source(session.train.loader, session.cluster, seed, "train", session.config.skip_samples)
-    borrowed.val = session.val and open_source(session.val.loader, session.cluster, seed, "val")
-    snapshot, own_seed = Snapshot(program(step, session.train, session.val)), step.seed
-    step.seed = seed
-    try:
-        yield borrowed
-    finally:
-        for source in filter(None, (borrowed.train, borrowed.val)):
-            source.close()
-        step.seed = own_seed
-        snapshot.restore()
+def _with_seed(session: Session, seed: int) -> TrainingState:
+    """The state of the trainer's objects, with the failed run's seed and no callbacks."""
+    program, config, state = session.program, replace(session.config, seed=seed), copy.copy(session.state)
+    train = open_source(program.train.loader, session.ranks, seed, "train", config.skip_samples)
+    val = program.val and open_source(program.val.loader, session.ranks, seed, "val")
+    state.step = Step(replace(program, train=train, val=val), config, session.strategy, session.step.scaler)
+    state.callbacks = ()
+    return state
 
 
-class _Stage:
-    def __init__(self, session: Session, folder: Path) -> None:
-        self._session, self._folder = session, folder
+class _Replayer:
+    def __init__(self, state: TrainingState, folder: Path) -> None:
+        self._state, self._step, self._folder = state, state.step, folder
         self._settings = settings.from_saved(folder)
-        self._buffers = BufferBackup(session.step.model)
+        self._buffers = BufferBackup(state.step.program.model)
         self._notes: list[Finding] = []
         self._before, self._code = "", ""  # the original error, if there was one, and its finding's code
 
     def failure(self, refetch: bool) -> Replay:
-        session, summary = self._session, folders.summary(self._folder)
+        summary = folders.summary(self._folder)
         store.verify(self._folder)
         saved = store.read(self._folder)
         record, self._before = saved["failure"], summary["error"]
@@ -99,7 +94,7 @@ class _Stage:
             return self._go_forward(step, Position(*record["position"]), summary["ranks"], validating)
         if summary["phase"] in ("callback", "between"):
             raise SettingsError(f"replay: {self._folder} failed between steps, so there is no step to run again")
-        session.state.load_state_dict(saved)
+        self._state.load_state_dict(saved)
         del saved  # as large as the training state
         if not record["batches"]:  # the loader itself failed, perhaps in a worker that was batches ahead
             return self._from_loader(step, summary["ranks"], validating, past, record["prefetched"])
@@ -116,15 +111,15 @@ class _Stage:
         return self._go_forward(step, position, record["ranks"], record["phase"] == "validation")
 
     def _go_forward(self, step: int, target: Position, ranks: int, validating: bool) -> Replay:
-        session, run = self._session, run_of(self._folder)
+        run = run_of(self._folder)
         if run is None:
             raise SettingsError(f"replay: {self._folder} holds no weights, so it needs its run's checkpoints")
         checkpoint, _ = Checkpoints(run).newest_whole(step if validating else step - 1, latest_branch=True)
         if checkpoint is not None:
-            session.state.load_state_dict(store.read(checkpoint.path))
-        elif session.state.progress.step or session.step.optimizer.state:
+            self._state.load_state_dict(store.read(checkpoint.path))
+        elif self._state.progress.step or self._step.program.optimizer.state:
             raise SettingsError(f"replay: {run} has no checkpoint before step {step}, so it needs a new model")
-        progress = session.state.progress = copy.copy(session.state.progress)
+        progress = self._state.progress = copy.copy(self._state.progress)
         logger.info("Going forward from step %d to step %d", progress.step, step)
         logged = (row for row in History(run / METRICS) if row["step"] < step)
         rows = deque(logged, maxlen=RECENT_ROWS)
@@ -132,8 +127,8 @@ class _Stage:
             while progress.position[:2] < target[:2]:
                 batches, after = next(windows)
                 if (failure := self._try(batches)) is None:
-                    progress.step += bool(batches) and session.step.phase == "update"
-                elif settings.lookup(self._settings, "on_failure") != "skip" or failure.phase == "update":
+                    progress.step += bool(batches) and self._step.activity == "update"
+                elif settings.lookup(self._settings, "on_failure") != "skip" or failure.activity == "update":
                     past = Past([row for row in rows if row["step"] <= progress.step])
                     return self._verdict(progress.step + 1, failure, batches, False, past)
                 progress.position = after
@@ -142,7 +137,7 @@ class _Stage:
     def _from_loader(self, step: int, ranks: int, validating: bool, past: Past, ahead: int = 0) -> Replay:
         """The step at the state's position, or the validation before it, with batches fetched afresh."""
         logger.info("Running %s %d", "the validation after step" if validating else "step", step)
-        progress = Progress() if validating else self._session.state.progress
+        progress = Progress() if validating else self._state.progress
         try:
             with closing(self._windows(progress, ranks, validating)) as windows:
                 for count, (batches, after) in enumerate(windows):
@@ -175,31 +170,30 @@ class _Stage:
         if not batches:
             return None
         self._buffers.take()
-        failure = Attempt(self._session.step, lambda: None, validating)(batches, update=True)
-        if failure is not None and failure.phase != "update":
+        failure = Attempt(self._step, lambda: None, validating)(batches, update=True)
+        if failure is not None and failure.activity != "update":
             self._buffers.restore()
         return failure
 
     def _verdict(
         self, step: int, failure: Failure | None, batches: Sequence[Batch], validating: bool, past: Past
     ) -> Replay:
-        session = self._session
         if failure is None:
             logger.warning("Not reproduced: step %d passes.", step)
             return Replay(False, step, self._notes)
         finding, origin = investigate(
-            session, Incident(step, failure, batches, validating, past), self._source(validating)
+            self._step, Incident(step, failure, batches, validating, past), self._source(validating)
         )
         same = not self._before or self._before.partition(":")[0] == failure.headline.partition(":")[0]
         same = same or finding.code == self._code == "worker-died"  # which shows as any of several errors
         finding = replace(finding, step=step, evidence=finding.evidence | ({} if same else {"before": self._before}))
         console.show(terminal.render_finding(finding), logging.ERROR)
         logger.warning("Reproduced: step %d fails %s.", step, "again" if same else "again, though in another way")
-        debug_if_asked(session, origin)
+        debugger.open_if_asked(self._step.config, origin)
         return Replay(True, step, [finding, *self._notes])
 
     def _source(self, validating: bool) -> Source:
-        source = self._session.val if validating else self._session.train
+        source = self._step.program.val if validating else self._step.program.train
         if source is None:
             raise SettingsError("replay: the failure was in validation, but there is no val_loader")
         return source

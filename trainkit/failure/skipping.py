@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from trainkit.batches import tensors
+from trainkit.data.batches import tensors
 from trainkit.failure import blame
 from trainkit.failure.attempt import Failure
 from trainkit.failure.bundle import Incident
 from trainkit.failure.capture import capture
 from trainkit.findings import Finding
-from trainkit.session import Session
+from trainkit.storage.session import Session
 
 _SPAN = 50  # steps, within which `max_skips` counts
 _MOST_SAVED = 3  # each holds a whole copy of the training state

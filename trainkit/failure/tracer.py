@@ -18,8 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainkit.step import NonFiniteError
-from trainkit.tracing import Locator, Place
+from trainkit.analysis.places import Locator, Place
 
 
 class Call(NamedTuple):
@@ -85,7 +84,7 @@ class Tracer:
         result = function(*args, **kwargs)
         self.current = None
         if call.number == self._stop_after:
-            raise NonFiniteError(f"{call.name} is where the non-finite value began")
+            raise FloatingPointError(f"{call.name} is where the non-finite value began")
         return result
 
     def _follow_backward(self, loss: Tensor) -> None:

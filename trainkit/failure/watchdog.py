@@ -9,16 +9,16 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from trainkit.analysis.places import Locator, short_path
 from trainkit.failure import inflight, peers
+from trainkit.failure.monitor import Monitor
 from trainkit.findings import Finding
-from trainkit.session import Session
-from trainkit.tracing import Locator, short_path
+from trainkit.storage.session import Session
 
 _PEER_GRACE_SECONDS = 3.0  # for a failed rank's exit to reach this one as an ordinary error
 _WAITING = "waiting for the other ranks"
@@ -27,13 +27,9 @@ _BLOCKING = ("_engine_run_backward", "to_floats")  # where the gradients' all-re
 
 
 class Watchdog:
-    """The loop sets `pulse` to a new value as it goes, and to None for work that may rightly take long."""
-
-    def __init__(self, session: Session, claim: peers.Claim, abandon: Callable[[], None]) -> None:
-        assert session.folder is not None
-        self.pulse: tuple[int, float] | None = None  # the step, and when this part of it began
-        self._session, self._claim, self._abandon = session, claim, abandon
-        self._run_dir, self._rank = session.folder.path, session.cluster.rank
+    def __init__(self, session: Session, monitor: Monitor, claim: peers.Claim) -> None:
+        self._session, self._monitor, self._claim = session, monitor, claim
+        self._run_dir, self._rank = session.run_dir, session.ranks.rank
         self._first_step, self._main = session.state.progress.step + 1, threading.get_ident()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="trainkit-watchdog", daemon=True)
@@ -46,12 +42,12 @@ class Watchdog:
     def _watch(self) -> None:
         session, limit, reported = self._session, self._session.config.stall_after, None
         while not self._stopped.wait(min(1.0, (limit or 4) / 4)):
-            if session.cluster.size > 1 and (rank := self._claim.failed_rank()) not in (None, self._rank):
+            if not session.ranks.is_alone and (rank := self._claim.failed_rank()) not in (None, self._rank):
                 self._leave(rank)
-            if (pulse := self.pulse) is None or limit is None or pulse[0] == reported:
+            if (heartbeat := self._monitor.heartbeat) is None or limit is None or heartbeat[0] == reported:
                 continue
-            step, began = pulse
-            compiling = step == self._first_step and session.step.compiled is not None
+            step, began = heartbeat
+            compiling = step == self._first_step and session.program.compiled is not None
             if (waited := time.monotonic() - began) > limit * (4 if compiling else 1):
                 reported = step
                 with suppress(OSError):
@@ -61,25 +57,25 @@ class Watchdog:
         """No signal handler runs inside a collective, so this rank would wait there until its time-out."""
         if not self._stopped.wait(_PEER_GRACE_SECONDS):
             self._session.journal.record(peers.secondary(self._session.state.progress.step + 1, failed_rank))
-            self._abandon()
+            self._monitor.in_flight.remove()
             os._exit(1)
 
     def _report(self, step: int, waited: float) -> None:
         session, since = self._session, time.time() - waited
         frames = list(traceback.walk_stack(sys._current_frames()[self._main]))
         code = frames[0][0].f_code
-        waiting = session.cluster.size > 1 and (
+        waiting = not session.ranks.is_alone and (
             code.co_name in _BLOCKING or any(part in code.co_filename for part in _COLLECTIVES)
         )
-        phase = session.step.phase
-        doing = _WAITING if waiting else {"load": "loading a batch"}.get(phase, f"in {phase}")
+        activity = session.step.activity
+        doing = _WAITING if waiting else {"load": "loading a batch"}.get(activity, f"in {activity}")
         path = self._stacks_file(self._rank)
         self._write_stacks(path, f"Rank {self._rank}, {waited:.0f} s into step {step}, {doing}")
-        place, lagging = Locator(session.step.model).place(frames), [self._rank]
+        place, lagging = Locator(session.program.model).place(frames), [self._rank]
         message = f"Step {step} has stalled for {waited:.0f} s: rank {self._rank} lags, {doing}."
         if waiting:  # a rank that lags says so itself, unless it is frozen
             self._stopped.wait(2)
-            states = {rank: self._state_of(rank, since) for rank in range(session.cluster.size)}
+            states = {rank: self._state_of(rank, since) for rank in range(session.ranks.size)}
             heard = {rank: state for rank, state in states.items() if state is not None}
             if self._stopped.is_set() or min(heard, default=None) != self._rank or not all(heard.values()):
                 return
@@ -89,7 +85,7 @@ class Watchdog:
         session.journal.report(
             Finding(
                 "stalled-step",
-                "info" if phase == "callback" else "warning",
+                "info" if activity == "callback" else "warning",
                 "failure",
                 message,
                 [] if waiting else place.where(),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,10 +14,10 @@ from trainkit.data import Source
 
 
 @contextmanager
-def deaths_held(*sources: Source | None) -> Iterator[list[RuntimeError]]:
+def deaths_held(sources: Sequence[Source]) -> Iterator[list[RuntimeError]]:
     """Collects those errors instead. A loader that waits for the worker still notices by itself."""
     deaths: list[RuntimeError] = []
-    has_workers = any(getattr(source.loader, "num_workers", 0) for source in sources if source)
+    has_workers = any(getattr(source.loader, "num_workers", 0) for source in sources)
     if not has_workers or threading.current_thread() is not threading.main_thread():
         yield deaths
         return

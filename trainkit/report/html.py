@@ -13,15 +13,16 @@ import jinja2
 
 import trainkit
 from trainkit.config import Config, flatten
-from trainkit.findings import Finding, SettingsError
-from trainkit.report import bars, terminal
+from trainkit.findings import Finding, SettingsError, terminal
+from trainkit.findings.wording import counted
+from trainkit.report import bars
 from trainkit.report.charts import Chart, line_chart, short
 from trainkit.report.plots import sweep_title
 from trainkit.report.record import Failure, Json, Record
 from trainkit.report.samples import SAMPLES
 from trainkit.report.series import COUNTERS, Series, number, panels
-from trainkit.report.verdict import Verdict, judge, plural
-from trainkit.state import store
+from trainkit.report.verdict import Verdict, judge
+from trainkit.storage import store
 
 _MOST_FINDINGS, _MOST_OF_A_CODE, _MOST_CHARTS, _MOST_FAILURES = 40, 3, 13, 3
 _WIDE, _NARROW = 700, 240  # pixels
@@ -132,7 +133,7 @@ def _templates() -> jinja2.Environment:
     )
     environment.filters |= {
         "clip": _clip,
-        "plural": plural,
+        "plural": counted,
         "setting": lambda value: value if isinstance(value, str) else json.dumps(value, default=str),
         "short": lambda value, digits=3: short(number(value), digits),
         "shown": terminal.shown,

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trainkit.findings import SettingsError
+from trainkit.findings.terminal import printable
+from trainkit.findings.wording import nearest
 from trainkit.report.series import COUNTERS, Series, collect, panels, read_log, wants_log
-from trainkit.report.terminal import printable
-from trainkit.run_folder import METRICS
-from trainkit.values import nearest
+from trainkit.storage.run_folder import METRICS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

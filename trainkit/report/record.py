@@ -8,15 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainkit import settings
+from trainkit.config import settings
+from trainkit.config.values import infer
 from trainkit.findings import Finding, SettingsError
-from trainkit.history import read_lines
 from trainkit.report.samples import SAMPLES
 from trainkit.report.series import collect, read_log
-from trainkit.report.status import STATUS
-from trainkit.run_folder import FINDINGS, METRICS, WEIGHTS
-from trainkit.state.checkpoints import Checkpoints
-from trainkit.values import infer
+from trainkit.storage.checkpoints import Checkpoints
+from trainkit.storage.history import read_lines
+from trainkit.storage.run_folder import FINDINGS, METRICS, WEIGHTS
+from trainkit.storage.status import STATUS
 
 Json = dict[str, Any]
 

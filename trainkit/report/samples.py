@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.batches import describe, leaves, named_parts, row_count
 from trainkit.data import Batch
+from trainkit.data.batches import describe, leaves, named_parts, row_count
 from trainkit.data.classes import class_names
 from trainkit.data.files import file_of
 from trainkit.report import thumbnails
-from trainkit.state import store
+from trainkit.storage import store
 
 SAMPLES = "samples.json"
 _MOST_SAMPLES, _MOST_FIELDS, _MOST_VALUES = 24, 8, 6

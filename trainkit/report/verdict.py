@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from trainkit.findings import Finding
+from trainkit.findings.wording import counted
 from trainkit.report.record import Failure, Json, Record
 
 Tone = Literal["error", "warning", "good", "plain"]
@@ -27,7 +28,7 @@ def judge(run: Record) -> Verdict:
     detail = _tally(run, current)
     way_back = f"The newest checkpoint is at step {run.checkpoints[-1]:,}. " if run.checkpoints else ""
     if any(run.of_preflight(finding) for finding in errors):
-        tone, headline = "error", f"Preflight found {plural(len(errors), 'error')}"
+        tone, headline = "error", f"Preflight found {counted(len(errors), 'error')}"
         detail = f"Training did not go on from step {run.step:,}." if run.step else "Training did not start."
     elif errors:
         cause = errors[-1]
@@ -48,10 +49,6 @@ def judge(run: Record) -> Verdict:
     else:
         tone, headline, detail = "plain", "Nothing has run yet", ""
     return Verdict(tone, headline, detail.strip(), current, earlier, failure)
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _sort_out(run: Record, status: Json) -> tuple[list[Finding], list[Finding]]:
@@ -86,7 +83,7 @@ def _guess_status(run: Record) -> Json:
 def _tally(run: Record, findings: list[Finding]) -> str:
     """What was found, and what was not looked at: a stage that could not run has not passed."""
     warnings = sum(finding.severity == "warning" for finding in findings)
-    found = plural(warnings, "warning") if warnings else "No warnings"
+    found = counted(warnings, "warning") if warnings else "No warnings"
     if undecided := sum(stage.get("status") in ("skipped", "inconclusive") for stage in run.stages):
         return f"{found}. {undecided} of {len(run.stages)} preflight stages gave no verdict."
     return f"{found}." if run.stages else f"{found}. There is no record of a preflight."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -11,22 +11,26 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainkit.checks import weights
-from trainkit.checks.data.scan import scan_data
-from trainkit.checks.dead import judge_units
-from trainkit.checks.flow import judge_gradients
-from trainkit.checks.gradients import measure_gradients
-from trainkit.checks.preflight import run_preflight, run_sweep
-from trainkit.checks.units import measure_units
+from trainkit.analysis import weights
+from trainkit.analysis.gradients import measure_gradients
+from trainkit.analysis.sandbox import sandbox
+from trainkit.analysis.units import measure_units
+from trainkit.checks.gradients.flow import judge_gradients
+from trainkit.checks.model.units import judge_units
+from trainkit.checks.model.weights import check_devices
 from trainkit.config import ChecksConfig, Config
 from trainkit.data import Source
+from trainkit.engine.arguments import check_objective, materialise
+from trainkit.engine.objective import Objective
+from trainkit.engine.program import Phase, Program
+from trainkit.engine.step import Step
 from trainkit.findings import Report, SettingsError
-from trainkit.objective import Objective
-from trainkit.session import Session
-from trainkit.state.snapshot import sources_kept
-from trainkit.step import Step
+from trainkit.parallel.ranks import Ranks
+from trainkit.parallel.strategy import Strategy
+from trainkit.preflight.scan.scanner import scan_data
+from trainkit.preflight.stages import run_preflight, run_sweep
+from trainkit.storage.session import Session
 from trainkit.tools import probe, verdicts
-from trainkit.tools.weights import check_devices
 from trainkit.trainer import Trainer
 
 _STAGE = "toolbox"
@@ -42,7 +46,7 @@ def check_dead_neurons(model: nn.Module, sample_input: Any) -> verdicts.DeadNeur
     """The dead and the saturated units of each layer, in one pass in the model's present mode."""
     model = probe.unwrapped(model)
     probe.require_values(model)
-    with probe.untouched(model), torch.no_grad():
+    with sandbox({"model": model}), torch.no_grad():
         args, kwargs = probe.arguments(model, sample_input)
         layers = measure_units(model, lambda: model(*args, **kwargs))
         return verdicts.DeadNeurons(layers, findings=judge_units(layers, model, _STAGE))
@@ -59,7 +63,7 @@ def validate_model(model: nn.Module) -> verdicts.ModelValidation:
 
 def validate_data(loader: Iterable[Any]) -> verdicts.DataValidation:
     """Preflight's data scan, with no model. Past preflight's default budget it reads a sample."""
-    with closing(probe.source_of(loader)) as source, sources_kept(source), probe.generator_kept(loader):
+    with closing(probe.source_of(loader)) as source, sandbox(probe.loader_objects(source)):
         stage, findings = scan_data(source, None, seconds=ChecksConfig().budget)
     coverage = stage.details["coverage"]["train"]
     if not coverage["scanned"] and not findings:
@@ -79,22 +83,21 @@ def verify_step(
     model = probe.unwrapped(model)
     if not hasattr(optimizer, "param_groups") or isinstance(optimizer, torch.optim.LBFGS):
         raise SettingsError(f"expected an optimizer that steps without a closure, not {type(optimizer).__name__}")
+    check_objective(loss_fn, None)
     probe.require_values(model)
-    with probe.untouched(model, optimizer), torch.enable_grad():
+    with sandbox({"model": model, "optimizer": optimizer}), torch.enable_grad():
         config, device = Config(seed=torch.initial_seed()), probe.device_of(model)
         objective = Objective(loss_fn, None, config.precision, device)
         args, kwargs = probe.arguments(model, x)
         if kwargs:
             objective = Objective(None, lambda net, b: loss_fn(net(**b[0]), b[1]), config.precision, device)
         source = probe.source_of([(kwargs, y) if kwargs else (*args, y)])
-        step = Step(model, optimizer, objective, None, config, device)
-        if step.is_lazy():
-            with suppress(Exception), step.evaluating():  # if this fails, the check will say why
-                step.forward(source.peek(1)[0])
+        step = Step(Program(model, [Phase(objective, [optimizer])], source), config, Strategy(Ranks(device)))
+        materialise(step)
         if not model.training:
             model.train()
         # Preflight leaves it to check_flow to say that only part of the model gets gradients.
-        report = run_preflight(step, source, None, config, only=["verify_step", "check_flow"])
+        report = run_preflight(step, only=["verify_step", "check_flow"])
     stage, flow = report.stages
     phases = stage.details["phases"]
     if flow.status in ("warning", "failed"):
@@ -117,9 +120,7 @@ def overfit(
     session = probe.session_of(trainer)
     probe.require_counts(epochs=epochs, batch_size=1 if batch_size is None else batch_size)
     options = {"batch_size": batch_size, "epochs": epochs, "metric": metric}
-    report = _run_stage(
-        session, data, batch_size, lambda source: run_sweep(session.step, source, session.config, **options)
-    )
+    report = _run_stage(session, data, batch_size, lambda step: run_sweep(step, **options))
     runs = [
         verdicts.SweepRun(run["samples"], run["batch_size"], run["verdict"], run["losses"])
         for run in report.stages[0].details.get("runs", [])
@@ -130,28 +131,26 @@ def overfit(
 def check_flow(trainer: Trainer, data: Any = None) -> verdicts.FlowCheck:
     """The parameters that get no gradient, or a useless one, in the trainer's first few steps."""
     session = probe.session_of(trainer)
-    report = _run_stage(session, data, None, lambda source: _only("check_flow", session, source))
+    report = _run_stage(session, data, None, lambda step: run_preflight(step, session.planned_steps(), ["check_flow"]))
     rows = report.stages[0].details.get("parameters", [])
     return verdicts.FlowCheck(**_outline(report), parameters=[verdicts.ParameterFlow(**row) for row in rows])
 
 
-def _run_stage(session: Session, data: Any, batch_size: int | None, run: Callable[[Source], Report]) -> Report:
+def _run_stage(session: Session, data: Any, batch_size: int | None, run: Callable[[Step], Report]) -> Report:
     """If the stage gets nowhere because the step itself fails, that failure is the answer."""
-    source = session.train if data is None else probe.source_of(_loader(session.train, data, batch_size))
-    with session.opened(write=False), probe.generator_kept(source.loader):
-        report = run(source)
+    train = session.program.train
+    source = train if data is None else probe.source_of(_loader(train, data, batch_size))
+    step = session.step.alone(train=source, val=None)
+    with session.opened(write=False), sandbox(probe.loader_objects(source)):
+        report = run(step)
         (stage,) = report.stages
         if stage.status == "inconclusive" or not any(stage.details.values()):
-            with sources_kept(source):
+            with sandbox(source.objects()):
                 if not source.peek(1):
                     raise SettingsError("the data gives no batches")
-            if errors := [f for f in _only("verify_step", session, source).findings if f.severity == "error"]:
+            if errors := [f for f in run_preflight(step, only=["verify_step"]).findings if f.severity == "error"]:
                 return Report([replace(stage, status="failed", summary="The step itself fails.")], errors)
     return report
-
-
-def _only(stage: str, session: Session, source: Source) -> Report:
-    return run_preflight(session.step, source, None, session.config, session.planned_steps(), only=[stage])
 
 
 def _loader(train: Source, data: Any, batch_size: int | None) -> Any:

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainkit import batches
+from trainkit.data import batches
 from trainkit.tools import probe
 from trainkit.tools.probe import Shape
 

@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainkit.analysis.sandbox import sandbox
 from trainkit.findings import SettingsError
+from trainkit.findings.wording import counted
 from trainkit.tools import dataflow, drawing, graph, probe
 from trainkit.tools.graph import Edge, Node
-from trainkit.tools.result import Part, Result, Table, as_html, counted, shapes_text
+from trainkit.tools.result import Part, Result, Table, as_html, shapes_text
 
 _PICTURES = (".svg", ".png", ".pdf")
 _MOST_PIXELS = 30_000  # along one side of a PNG
@@ -84,7 +86,7 @@ def visualize_model(
         raise SettingsError("pass either input_shape, such as (1, 3, 32, 32), or sample_input")
     if depth is not None:
         probe.require_counts(depth=depth)
-    with probe.untouched(model), torch.no_grad():
+    with sandbox({"model": model}), torch.no_grad():
         model.eval()
         if input_shape is None:
             items = dataflow.record(model, *probe.arguments(model, sample_input))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from trainkit.report.terminal import printable
+from trainkit.findings.terminal import printable
 from trainkit.tools.graph import Edge, Node
 from trainkit.tools.layout import Layout, place
 from trainkit.tools.result import shapes_text

@@ -10,9 +10,10 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from trainkit.checks.fields import Field, measure_field, measure_fields
+from trainkit.analysis.fields import Field, measure_field, measure_fields
 from trainkit.findings import Finding, SettingsError
-from trainkit.tools.result import Part, Table, Verdict, counted, number
+from trainkit.findings.wording import counted
+from trainkit.tools.result import Part, Table, Verdict, number
 
 
 @dataclass(frozen=True, repr=False)

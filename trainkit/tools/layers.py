@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from trainkit.memory import format_bytes
+from trainkit.analysis.memory import format_bytes
+from trainkit.analysis.sandbox import sandbox
+from trainkit.checks.model.weights import check_devices, check_trainable
+from trainkit.findings.wording import counted
 from trainkit.tools import probe
 from trainkit.tools.probe import Shape
 from trainkit.tools.repeats import runs
-from trainkit.tools.result import MOST_ROWS, Part, Table, Verdict, counted, shapes_text
-from trainkit.tools.weights import check_devices, check_trainable
+from trainkit.tools.result import MOST_ROWS, Part, Table, Verdict, shapes_text
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ def summary(model: nn.Module, sample_input: Any = None) -> Summary:
     def record(module: nn.Module, args: Any, output: Any) -> None:
         outputs.setdefault(module, []).append(probe.shapes_of(output))
 
-    with probe.untouched(model), torch.no_grad():
+    with sandbox({"model": model}), torch.no_grad():
         args, kwargs = probe.arguments(model, sample_input)
         explained = [RuntimeError] if any(check_devices(model)) else []  # the finding says more than the error
         with probe.module_calls(lambda module: None, record), suppress(*explained):

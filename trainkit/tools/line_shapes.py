@@ -14,9 +14,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainkit import batches
+from trainkit.analysis.sandbox import eager
+from trainkit.data import batches
 from trainkit.findings import SettingsError
-from trainkit.report.terminal import printable
+from trainkit.findings.terminal import printable
 from trainkit.tools import probe
 from trainkit.tools.line_tracer import SharedTracer
 from trainkit.tools.probe import Shape
@@ -67,7 +68,7 @@ class shape:
     def __enter__(self) -> ShapeTrace:
         self._trace, self._printed = ShapeTrace([]), []
         if self._debug:
-            self._undo.enter_context(probe.eager())
+            self._undo.enter_context(eager())
             tracer = SharedTracer(_is_forward, self._observe)
             self._undo.callback(tracer.stop)
             tracer.start(sys._getframe(1))

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainkit import batches
+from trainkit.analysis.memory import Memory, format_bytes, read_memory
+from trainkit.analysis.sandbox import sandbox
+from trainkit.data import batches
+from trainkit.engine.objective import split_target
 from trainkit.findings import Finding, SettingsError
-from trainkit.memory import Memory, format_bytes, read_memory
-from trainkit.state.snapshot import sources_kept
 from trainkit.tools import probe
 from trainkit.tools.result import Part, Result, Table, Verdict
 
@@ -118,7 +119,7 @@ class MemoryProfile(Result):
 def profile_memory(model: nn.Module, loader: Iterable[Any]) -> MemoryProfile:
     """Counts every tensor of one forward and backward pass, in training mode, on the loader's first batch."""
     model, source = probe.unwrapped(model), probe.source_of(loader)
-    with probe.untouched(model), sources_kept(source), probe.generator_kept(loader), torch.enable_grad():
+    with sandbox({"model": model} | probe.loader_objects(source)), torch.enable_grad():
         if not (first := source.peek(1)):
             raise SettingsError("the loader gives no batches")
         if first[0].error is not None:
@@ -198,7 +199,7 @@ def _inputs(model: nn.Module, batch: Any) -> Any:
     """The batch without its target, unless the model takes that too."""
     if isinstance(batch, Mapping) and probe.accepts(model, (), batch):
         return batch
-    args, kwargs, _ = batches.split_target(batch)
+    args, kwargs, _ = split_target(batch)
     return (kwargs or tuple(args)) if probe.accepts(model, tuple(args), kwargs) else batch
 
 

@@ -1,14 +1,13 @@
-"""Runs a bare model, outside any trainer, so that it is as it was afterwards."""
+"""What the tools need to run a bare model or loader, outside any trainer."""
 
 from __future__ import annotations
 
 import inspect
 import itertools
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,13 +16,11 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.nn.parameter import is_lazy
 from torch.utils.data import Dataset, IterableDataset
 
-from trainkit import batches
-from trainkit.cluster import Cluster
-from trainkit.data import Source, open_source
+from trainkit.data import Source, batches, open_source
+from trainkit.engine.arguments import unwrap
 from trainkit.findings import SettingsError
-from trainkit.seeding import generators_kept
-from trainkit.session import Session
-from trainkit.state.snapshot import Snapshot
+from trainkit.parallel.ranks import Ranks
+from trainkit.storage.session import Session
 from trainkit.trainer import Trainer
 
 Shape = tuple[int, ...]
@@ -31,28 +28,20 @@ Shape = tuple[int, ...]
 
 def unwrapped(model: Any) -> nn.Module:
     """The user's own module, without torch.compile, DDP or DataParallel around it."""
-    if not isinstance(model, nn.Module):
-        raise SettingsError(f"model must be an nn.Module, not {type(model).__name__}")
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return unwrapped(model.module)
-    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
+    model, _ = unwrap(model)
+    return unwrapped(model.module) if isinstance(model, nn.DataParallel) else model
 
 
 def source_of(loader: Any, split: str = "train") -> Source:
     """The loader as a trainer in this process alone would read it."""
     if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
         raise SettingsError(f"expected a loader, not the dataset {type(loader).__name__}; wrap it in a DataLoader")
-    return open_source(loader, Cluster(torch.device("cpu")), torch.initial_seed(), split)
+    return open_source(loader, Ranks(torch.device("cpu")), torch.initial_seed(), split)
 
 
-@contextmanager
-def generator_kept(loader: Any) -> Iterator[None]:
-    """A loader's own generator, which reading it as a stream reseeds."""
-    snapshot = Snapshot({"generator": getattr(loader, "generator", None)})
-    try:
-        yield
-    finally:
-        snapshot.restore()
+def loader_objects(source: Source) -> dict[str, Any]:
+    """What a tool must put back after reading. That includes a loader's own generator, which a stream reseeds."""
+    return source.objects() | {"generator": getattr(source.loader, "generator", None)}
 
 
 def state_of(model: nn.Module) -> Iterator[Tensor]:
@@ -62,42 +51,6 @@ def state_of(model: nn.Module) -> Iterator[Tensor]:
 def device_of(model: nn.Module) -> torch.device:
     """Where the model's input goes: to its first weight."""
     return next((tensor.device for tensor in state_of(model)), torch.device("cpu"))
-
-
-def eager() -> AbstractContextManager[Any]:
-    """Compiled code fires no hooks and has no lines. Without Dynamo, which is slow to load, there is none."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-
-
-@contextmanager
-def untouched(model: nn.Module, *others: Any) -> Iterator[None]:
-    """Undoes whatever the body does to the model, the others and the generators."""
-    with ExitStack() as stack:
-        for device in {device_of(model), *(tensor.device for tensor in state_of(model))}:
-            stack.enter_context(generators_kept(torch.device("cpu") if device.type == "meta" else device))
-        stack.enter_context(eager())
-        # The fused path of torch's transformer layers would hide what is inside them.
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
-        stack.enter_context(torch.inference_mode(False))
-        # The values come back, so a graph that the caller has yet to run backward through stays valid.
-        versioned = tuple(t for t in state_of(model) if not (is_lazy(t) or t.is_inference()))
-        stack.enter_context(torch.autograd._unsafe_preserve_version_counter(versioned))
-        stack.callback(Snapshot({"model": model, "others": others}).restore)
-        for module in model.modules():  # what follows has no values, so a Snapshot passes over it
-            if isinstance(module, nn.modules.lazy.LazyModuleMixin):
-                stack.callback(setattr, module, "__class__", type(module))
-        for tensor in state_of(model):
-            if is_lazy(tensor):
-                stack.callback(_make_lazy, tensor, type(tensor), tensor.data)
-            elif tensor.is_meta:
-                stack.callback(setattr, tensor, "grad", tensor.grad)
-        yield
-
-
-def _make_lazy(tensor: Tensor, kind: type[Tensor], empty: Tensor) -> None:
-    if not is_lazy(tensor):
-        tensor.grad, tensor.data, tensor.__class__ = None, empty, kind
 
 
 def arguments(model: nn.Module, sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

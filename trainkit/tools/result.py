@@ -15,7 +15,7 @@ from rich.console import Console, Group
 from rich.text import Text
 
 from trainkit.findings import Finding
-from trainkit.report.terminal import printable, render_finding
+from trainkit.findings.terminal import printable, render_finding
 
 MOST_ROWS = 60  # in a terminal; Jupyter scrolls, and the result's fields hold everything
 _COLOURS = {"error": "#d1242f", "warning": "#bf8700", "info": "#2f81f7"}
@@ -139,10 +139,6 @@ def _part_html(part: Part) -> str:
 
 def number(value: float | None) -> str:
     return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def shapes_text(shapes: Sequence[Sequence[int]], most: int = 3) -> str:

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import os
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from trainkit import batches
-from trainkit.data import Batch, IndexedSource, Source, StreamSource
+from trainkit.analysis.sandbox import sandbox, step_objects
+from trainkit.data import Batch, IndexedSource, Source, StreamSource, batches
+from trainkit.engine.step import Step
 from trainkit.findings import SettingsError
-from trainkit.objective import Outcome
-from trainkit.state.snapshot import no_trace
-from trainkit.step import Step
+from trainkit.findings.wording import counted
+from trainkit.parallel.ranks import Ranks
+from trainkit.parallel.strategy import Strategy
 from trainkit.tools import probe
-from trainkit.tools.result import Part, Result, Table, counted
+from trainkit.tools.result import Part, Result, Table
 from trainkit.trainer import Trainer
 
-_PHASES = ("loading", "forward", "backward", "update")
+_ACTIVITIES = ("loading", "forward", "backward", "update")
 _WARM_UP_STEPS = 3  # they pay for workers, compilation and the optimizer's state
 _TRACED_STEPS = 5
 _REUSED_BATCHES = 16
@@ -46,19 +47,19 @@ class TrainingProfile(Result):
         return f"{self.samples_per_second:,.1f} samples a second, over {counted(self.steps, 'step')}"
 
     def _parts(self) -> Iterator[Part]:
-        seconds = {phase: getattr(self, f"{phase}_seconds") for phase in _PHASES}
+        seconds = {activity: getattr(self, f"{activity}_seconds") for activity in _ACTIVITIES}
         total = sum(seconds.values())
         rows = [
             [
-                phase,
+                activity,
                 f"{1000 * spent / self.steps:.2f}",
                 f"{spent / total:.0%}",
                 "█" * round(30 * spent / total),
             ]
-            for phase, spent in seconds.items()
+            for activity, spent in seconds.items()
         ]
         rows.append(["step", f"{1000 * total / self.steps:.2f}", "", ""])
-        yield Table(["", ">ms a step", ">share", ""], rows, [_PHASES.index(self.bottleneck)])
+        yield Table(["", ">ms a step", ">share", ""], rows, [_ACTIVITIES.index(self.bottleneck)])
         yield self.explanation
         if self.trace:
             yield f"The trace is in {self.trace}; Perfetto and chrome://tracing open it."
@@ -75,29 +76,31 @@ def profile_training(
     probe.require_counts(num_steps=num_steps)
     if trace is not None and not (isinstance(trace, str | os.PathLike) and Path(trace).parent.is_dir()):
         raise SettingsError(f"trace must be the path of a file in an existing folder, not {trace!r}")
-    with session.opened(write=False), closing(_batches(session.train)) as stream:
-        timer = _Timer(session.step, stream, session.config.accumulate)
+    with session.opened(write=False), closing(_batches(session.program.train)) as epochs:
+        stream: Iterator[Batch] = epochs
+        timer = _TimedStep(session.program, session.config, Strategy(Ranks(session.step.device)), session.step.scaler)
         # Unlike a check, a profile must run the model as training will: compiled, if it is.
-        with no_trace(session.step, session.train), torch.compiler.set_stance("default"):
-            timer.run(min(_WARM_UP_STEPS, num_steps))
-            steps, samples, seconds = timer.run(num_steps)
+        with sandbox(step_objects(session.step), traceable=False):
+            timer.time(stream, min(_WARM_UP_STEPS, num_steps))
+            steps, samples, seconds = timer.time(stream, num_steps)
             if read_already := not steps:  # a short stream, by the warm-up or by preflight
-                timer.stream = _again(session.train)
-                steps, samples, seconds = timer.run(num_steps)
+                stream = _again(session.program.train)
+                steps, samples, seconds = timer.time(stream, num_steps)
             if not steps:
                 raise SettingsError("train_loader gives no batches")
             if trace is not None:
+                timer.labelled = True
                 with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
-                    timer.run(min(_TRACED_STEPS, num_steps), labelled=True)
+                    timer.time(stream, min(_TRACED_STEPS, num_steps))
                 profiler.export_chrome_trace(os.fspath(trace))
     bottleneck = max(seconds, key=seconds.__getitem__)
-    explanation = _explain(bottleneck, seconds, getattr(session.train.loader, "num_workers", None))
+    explanation = _explain(bottleneck, seconds, getattr(session.program.train.loader, "num_workers", None))
     if read_already:
         explanation += " The stream had ended, so its batches were reused and reading them was not timed."
     return TrainingProfile(
         steps=steps,
         samples=samples,
-        **{f"{phase}_seconds": spent for phase, spent in seconds.items()},
+        **{f"{activity}_seconds": spent for activity, spent in seconds.items()},
         samples_per_second=samples / sum(seconds.values()),
         bottleneck=bottleneck,
         explanation=explanation,
@@ -105,52 +108,42 @@ def profile_training(
     )
 
 
-class _Timer:
-    """Drives a copy of the trainer's Step, whose `forward` reports when it starts and ends."""
+class _TimedStep(Step):
+    """A step whose clock goes to the next account whenever its activity changes."""
 
-    def __init__(self, step: Step, stream: Iterator[Batch], accumulate: int) -> None:
-        self._step, self.stream, self._accumulate = copy.copy(step), stream, accumulate
-        self._step.synced = None
-        self._step.forward = self._forward  # type: ignore[method-assign]
-        self._seconds: dict[str, float] = {}
-        self._labelled = False
+    _account, _since, labelled = "loading", 0.0, False
 
-    def run(self, most: int, labelled: bool = False) -> tuple[int, int, dict[str, float]]:
-        """The steps made, their samples, and the seconds in each phase."""
-        step, steps, samples = self._step, 0, 0
-        self._seconds, self._labelled = dict.fromkeys(_PHASES, 0.0), labelled
-        while steps < most:
-            with self._timed("loading"):
-                window = list(itertools.islice(self.stream, self._accumulate))
-            if not window:
-                break
-            samples += sum(len(b.indices or ()) or batches.row_count(b.data) for b in window)
-            with self._timed("backward"):
-                sums, _, grad_norm = step.backward(window)
-            with self._timed("update"):
-                if step.overflowed(sums["loss"], grad_norm):
-                    step.lower_scale()
-                else:
-                    step.update(grad_norm)
-            steps += 1
-        self._seconds["backward"] -= self._seconds["forward"]  # Step.backward runs both
+    def time(self, stream: Iterator[Batch], most: int) -> tuple[int, int, dict[str, float]]:
+        """The steps made, their samples, and the seconds in each activity."""
+        steps = samples = 0
+        self._seconds, self._since = dict.fromkeys(_ACTIVITIES, 0.0), self._clock()
+        with ExitStack() as self._label:
+            self._switch("loading")
+            while steps < most and (window := list(itertools.islice(stream, self.config.accumulate))):
+                samples += sum(len(b.indices or ()) or batches.row_count(b.data) for b in window)
+                if error := next((batch.error for batch in window if batch.error is not None), None):
+                    raise error
+                self.run(window)
+                self._switch("loading")
+                steps += 1
         return steps, samples, self._seconds
 
-    def _forward(self, batch: Batch, purpose: str = "train/model") -> Outcome:
-        with self._timed("forward"):
-            return Step.forward(self._step, batch, purpose)
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "activity" and self._since and value in _ACTIVITIES:
+            self._switch(value)
 
-    @contextmanager
-    def _timed(self, phase: str) -> Iterator[None]:
-        started = self._clock()
-        label = "forward and backward" if phase == "backward" else phase
-        with torch.profiler.record_function(label) if self._labelled else nullcontext():
-            yield
-        self._seconds[phase] += self._clock() - started
+    def _switch(self, account: str) -> None:
+        now = self._clock()
+        self._seconds[self._account] += now - self._since
+        self._account, self._since = account, now
+        if self.labelled:
+            self._label.close()
+            self._label.enter_context(torch.profiler.record_function(account))
 
     def _clock(self) -> float:
-        if self._step.device.type != "cpu":  # its kernels run behind the Python that queued them
-            torch.accelerator.synchronize(self._step.device)
+        if self.device.type != "cpu":  # its kernels run behind the Python that queued them
+            torch.accelerator.synchronize(self.device)
         return time.perf_counter()
 
 
@@ -175,7 +168,7 @@ def _again(source: Source) -> Iterator[Batch]:
 
 
 def _explain(bottleneck: str, seconds: dict[str, float], workers: int | None) -> str:
-    share = {phase: spent / sum(seconds.values()) for phase, spent in seconds.items()}
+    share = {activity: spent / sum(seconds.values()) for activity, spent in seconds.items()}
     if bottleneck == "loading":
         remedy = "Make" if workers is None else f"Raise the loader's num_workers from {workers}, or make"
         return (

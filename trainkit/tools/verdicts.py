@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
-from trainkit.checks.gradients import Gradient
-from trainkit.checks.units import LayerUnits
+from trainkit.analysis.gradients import Gradient
+from trainkit.analysis.units import LayerUnits
 from trainkit.findings import StageStatus
+from trainkit.findings.wording import counted
 from trainkit.report.plots import plot_sweep
-from trainkit.tools.result import Part, Table, Verdict, counted, number
+from trainkit.tools.result import Part, Table, Verdict, number
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,1 +1,1 @@
-"""The data scan: checks that need only the samples."""
+"""Rules about samples, batches and splits."""

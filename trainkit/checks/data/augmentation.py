@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainkit.checks.data.reading import arrays
-from trainkit.checks.data.survey import STAGE, Survey
+from trainkit.analysis.arrays import arrays
+from trainkit.analysis.objects import own_generators
 from trainkit.data import Batch, IndexedSource
 from trainkit.findings import Finding
-from trainkit.state.objects import own_generators
+from trainkit.preflight.scan.survey import STAGE, Survey
 
 _DRAWS = 32  # samples from each worker: even a coin toss for each agrees by chance once in four billion
 
@@ -59,7 +59,7 @@ def _repeats_in_workers(source: IndexedSource, first: Batch, owns_generator: boo
     rounds = max(3, -(-_DRAWS // len(first.indices or [0])))
 
     def drawn(epoch: int) -> list[tuple[int, ...]]:
-        source._set_epoch(epoch, source.dataset)
+        source.set_epoch(epoch)
         digests = [_digest(batch) for batch in source.load([ticket] * (workers * rounds), epoch)]
         return [tuple(digests[worker::workers]) for worker in range(workers)]
 
@@ -69,7 +69,7 @@ def _repeats_in_workers(source: IndexedSource, first: Batch, owns_generator: boo
             return None
         found = {"workers": len(set(before)) < workers, "epochs": drawn(1) == before}
     finally:
-        source._set_epoch(0, source.dataset)
+        source.set_epoch(0)
         source.close()
     return " and ".join(f"across {name}" for name, repeats in found.items() if repeats) or None
 

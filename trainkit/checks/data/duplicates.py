@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from trainkit.checks.data.survey import STAGE, Survey, files, subject
 from trainkit.findings import Finding
+from trainkit.preflight.scan.survey import STAGE, Survey, files, subject
 
 _WORTH_SAYING = 0.01
 _CONFLICTING = 0.1

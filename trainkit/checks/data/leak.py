@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainkit.checks.data.survey import STAGE, Survey
 from trainkit.findings import Finding
+from trainkit.preflight.scan.survey import STAGE, Survey
 
 _ENOUGH, _OTHER_COLUMNS = 64, 3
 _SAME = 1 - 1e-7  # a correlation that leaves room for rounding alone

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from trainkit.batches import map_leaves
-from trainkit.checks.data.reading import Array, Fields, Rows
-from trainkit.checks.data.survey import STAGE, Survey, files, or_skip, subject
-from trainkit.checks.data.suspects import Suspects
-from trainkit.checks.weights import has_values
+from trainkit.analysis.arrays import Array, Fields, Rows
 from trainkit.data import Batch
+from trainkit.data.batches import map_leaves
+from trainkit.data.tensors import has_values
 from trainkit.findings import Finding, Severity
+from trainkit.preflight.scan.survey import STAGE, Survey, files, or_skip, subject
+from trainkit.preflight.scan.suspects import Suspects
 
 
 class NonFinite:

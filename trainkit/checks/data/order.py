@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainkit.checks.data.plan import is_reshuffled
-from trainkit.checks.data.reading import Array
-from trainkit.checks.data.survey import STAGE, Survey
+from trainkit.analysis.arrays import Array
 from trainkit.findings import Finding
+from trainkit.preflight.scan.plan import is_reshuffled
+from trainkit.preflight.scan.survey import STAGE, Survey
 
 _WINDOW = 16  # smaller batches are taken together
 _MIXED = 0.5

@@ -13,12 +13,12 @@ from torch.utils.data import Subset
 
 from trainkit.checks.data.augmentation import is_random
 from trainkit.checks.data.duplicates import is_continuous
-from trainkit.checks.data.plan import plain_sampler
-from trainkit.checks.data.survey import STAGE, Survey, files, in_order
-from trainkit.checks.weights import listed
 from trainkit.data import IndexedSource
 from trainkit.data.files import file_of
 from trainkit.findings import Finding
+from trainkit.findings.wording import listed
+from trainkit.preflight.scan.plan import plain_sampler
+from trainkit.preflight.scan.survey import STAGE, Survey, files, in_order
 
 _SHARE, _COUNT = 0.02, 3  # public benchmarks have up to about this share, and are still of use
 _MOST_FILES = 8192

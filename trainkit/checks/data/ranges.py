@@ -6,12 +6,12 @@ from collections import Counter
 
 import numpy as np
 
-from trainkit.checks.data.reading import Array, Fields, Rows
-from trainkit.checks.data.roles import Use
-from trainkit.checks.data.survey import STAGE, Survey, files, or_skip, subject
-from trainkit.checks.data.suspects import Suspects
-from trainkit.checks.weights import listed
+from trainkit.analysis.arrays import Array, Fields, Rows
+from trainkit.analysis.roles import Use
 from trainkit.findings import Finding, Severity
+from trainkit.findings.wording import listed
+from trainkit.preflight.scan.survey import STAGE, Survey, files, or_skip, subject
+from trainkit.preflight.scan.suspects import Suspects
 
 _RARE = 0.1  # with no class count to go by, a commoner negative label is taken to be meant
 _ROUNDING = 1e-4

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from trainkit.checks.data.reading import Array
-from trainkit.checks.data.survey import STAGE, Survey, files, or_skip, subject
-from trainkit.checks.weights import listed
+from trainkit.analysis.arrays import Array
 from trainkit.findings import Finding, Severity
+from trainkit.findings.wording import listed
+from trainkit.preflight.scan.survey import STAGE, Survey, files, or_skip, subject
 
 # Initialisers assume inputs of about 1. Raw pixels are about 100, and pixels divided by 255 twice 0.002.
 _LARGE, _TINY = 30.0, 3e-3

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import Any
 
-from trainkit import batches
-from trainkit.checks.data.reading import Rows, keeps_rows
-from trainkit.checks.data.survey import STAGE, Survey, files, in_order, or_skip, split_name, subject
-from trainkit.data import Batch, IndexedSource, Source
+from trainkit.analysis.arrays import Rows
+from trainkit.data import Batch, IndexedSource, Source, batches
 from trainkit.findings import Finding, Severity
+from trainkit.preflight.scan.reading import keeps_rows
+from trainkit.preflight.scan.survey import STAGE, Survey, files, in_order, or_skip, split_name, subject
 
 Form = tuple[tuple[str, str], ...]
 

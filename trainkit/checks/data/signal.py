@@ -10,11 +10,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from trainkit.analysis.arrays import Array
 from trainkit.checks.data.duplicates import is_continuous
-from trainkit.checks.data.reading import Array
-from trainkit.checks.data.survey import STAGE, Survey
-from trainkit.checks.weights import listed
 from trainkit.findings import Finding
+from trainkit.findings.wording import listed
+from trainkit.preflight.scan.survey import STAGE, Survey
 
 _ENOUGH, _PER_CLASS = 128, 16
 _PERMUTATIONS = 48

@@ -7,13 +7,13 @@ from collections import Counter
 
 import numpy as np
 
-from trainkit.checks.data.plan import is_reshuffled
-from trainkit.checks.data.reading import Array, Fields, Rows
-from trainkit.checks.data.roles import Use
-from trainkit.checks.data.survey import STAGE, Survey, split_name, subject
-from trainkit.checks.data.suspects import Suspects
+from trainkit.analysis.arrays import Array, Fields, Rows
+from trainkit.analysis.roles import Use
 from trainkit.data import Batch, IndexedSource
 from trainkit.findings import Finding, Severity
+from trainkit.preflight.scan.plan import is_reshuffled
+from trainkit.preflight.scan.survey import STAGE, Survey, split_name, subject
+from trainkit.preflight.scan.suspects import Suspects
 
 _LIKELY = 0.01  # batches with no target in an epoch, as expected from the share of such samples
 _ENOUGH = 16

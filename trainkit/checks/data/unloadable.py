@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, NamedTuple
 
-from trainkit.checks.data.roles import first_line
 from trainkit.checks.data.shapes import misshapen
-from trainkit.checks.data.survey import STAGE, files, in_order, or_skip, split_name, subject
 from trainkit.data import Batch, IndexedSource, Source
 from trainkit.failure.blame import other_indices
 from trainkit.failure.loading import _forms
 from trainkit.findings import Finding, Severity
+from trainkit.findings.wording import first_line
+from trainkit.preflight.scan.survey import STAGE, files, in_order, or_skip, split_name, subject
 
 
 class Misfit(NamedTuple):

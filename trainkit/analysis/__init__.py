@@ -1,0 +1,1 @@
+"""Measurements that preflight, the Babysitter, failure analysis and the toolbox share."""

@@ -1,0 +1,108 @@
+"""Finds the state that a user's program keeps in ordinary Python objects."""
+
+from __future__ import annotations
+
+import functools
+import random
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainkit.data.generators import GENERATORS, is_seedable
+
+_MAX_DEPTH = 8  # below the nearest nn.Module
+_MAX_ITEMS = 256  # a longer container is data, not state
+_ATOMS = (str, bytes, int, float, complex, type(None), type, ModuleType, np.generic, range)
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+# Handles to the outside world (files, locks, loggers, writers, our own trainer) cannot be rewound.
+_PLAIN = {"types", "argparse", "collections", "functools", "random", "builtins"}
+_OPAQUE = (sys.stdlib_module_names - _PLAIN) | {"rich", "tensorboard", "tqdm", "wandb", "mlflow", "_pytest"}
+
+
+def reachable(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each object that the roots hold, with its path: attributes, items, closures and globals."""
+    seen: dict[int, Any] = {}  # holding the objects keeps their ids unique
+    queue = deque((name, root, 0) for name, root in roots.items())
+    while queue:
+        path, value, depth = queue.popleft()
+        if isinstance(value, _ATOMS) or id(value) in seen or _is_opaque(value):
+            continue
+        seen[id(value)] = value
+        yield path, value
+        depth = 0 if isinstance(value, nn.Module) else depth + 1
+        if depth <= _MAX_DEPTH:
+            queue.extend((name, child, depth) for name, child in _children(path, value))
+
+
+def own_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
+    """The generators that reseeding the global ones does not reach."""
+    shared = (torch.default_generator, random._inst, np.random.mtrand._rand)
+    return {
+        path: value
+        for path, value in reachable(roots)
+        if is_seedable(value) and not any(value is generator for generator in shared)
+    }
+
+
+def global_names(function: FunctionType) -> list[str]:
+    """The globals that a function of the user's own refers to."""
+    if function.__code__.co_filename.startswith(_LIBRARIES):
+        return []
+    return [name for name in _names(function.__code__) if name in function.__globals__]
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def _is_opaque(value: Any) -> bool:
+    module = str(type(value).__module__)
+    ours = module.startswith("trainkit.") and not module.startswith("trainkit.recipes")
+    return ours or module.partition(".")[0] in _OPAQUE or module.startswith("torch.utils.tensorboard")
+
+
+def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, (Tensor, np.ndarray, *GENERATORS)):
+        return
+    if isinstance(value, nn.Module):  # under their usual names, and however many there are
+        for registry in (value._modules, value._parameters, value._buffers):
+            yield from ((f"{path}.{name}", child) for name, child in registry.items())
+    if isinstance(value, dict) and len(value) <= _MAX_ITEMS:
+        for number, (key, item) in enumerate(value.items()):  # an optimizer's keys are whole tensors
+            yield f"{path}[{key if isinstance(key, _ATOMS) else number!r}]", item
+    elif isinstance(value, list | tuple | deque) and len(value) <= _MAX_ITEMS:
+        yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
+    elif isinstance(value, MethodType):
+        yield from ((path, value.__self__), (path, value.__func__))
+        return
+    elif isinstance(value, functools.partial):
+        yield from ((path, value.func), (f"{path}.args", value.args), (f"{path}.keywords", value.keywords))
+    elif isinstance(value, FunctionType):
+        yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        yield from ((name, value.__globals__[name]) for name in global_names(value))
+    elif isinstance(value, CellType):
+        with suppress(ValueError):  # not assigned yet
+            yield path, value.cell_contents
+    yield from ((f"{path}.{name}", child) for name, child in attributes(value).items())
+    for method in ("forward", "__call__", "__getitem__", "__iter__"):  # they may use a global generator
+        if isinstance(function := getattr(type(value), method, None), FunctionType):
+            yield f"{path}.{method}", function
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return found if isinstance(found, dict) else {}

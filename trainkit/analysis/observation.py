@@ -1,0 +1,134 @@
+"""One traced forward pass of the real step, with what the checks need to know about it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainkit.analysis.recorder import MOVES, Op, Trace
+from trainkit.analysis.terms import LOSSES, Term
+from trainkit.data import Batch, batches
+from trainkit.data.tensors import has_values
+from trainkit.engine.errors import NonFiniteError
+from trainkit.engine.step import Step
+
+_MOST_KEPT = 1 << 21  # values of a prediction; a language model's logits can outweigh the model
+
+
+class LabelError(IndexError):
+    """Raised ahead of the loss, since on a GPU the real error leaves the device unusable."""
+
+    def __init__(self, term: Term, outside: Tensor) -> None:
+        super().__init__(f"label {term.target[outside][0].item()} is outside 0 to {term.classes - 1}")
+        self.term, self.outside = term, outside
+
+
+class Observation(Trace):
+    """`whole` keeps predictions uncut, and `outputs` also keeps what every operation gave."""
+
+    def __init__(self, step: Step, batch: Batch, whole: bool = False, outputs: bool = False) -> None:
+        self.batch = batch
+        self._data = batches.to_device(batches.clone(batch.data), step.device)
+        super().__init__(step.program.model, batches.tensors(self._data))
+        self._step, self._whole, self._keeps_outputs = step, whole or outputs, outputs
+        self.loss = Op("missing")
+        self.value = math.nan
+        self.error: Exception | None = None
+        self.output: tuple[Op, Tensor] | None = None  # the model's first, if `whole` is set
+        self.calls: list[Term] = []  # metrics as well as terms of the loss
+        self.spreads: dict[Op, float] = {}  # how much each layer's output differs from row to row
+        self.outputs: dict[Op, Tensor] = {}
+        self._results: dict[Term, Tensor] = {}
+
+    def run(self) -> Observation:
+        """An error, or a loss that is not finite, is kept in `error`."""
+        hook = self._step.program.model.register_forward_hook(self._keep_output)
+        try:
+            with hook, self:
+                outcome = self._step.forward(self.batch._replace(data=self._data))
+            self.loss, self.value = self.maker(outcome.loss), outcome.loss.item()
+            if not math.isfinite(self.value):
+                raise NonFiniteError(f"the loss is {self.value}")
+            self._weigh_terms(outcome.loss)
+        except Exception as error:
+            self.error = error.with_traceback(None)  # its frames would keep the activations alive
+        self._data, self._results = None, {}
+        return self
+
+    @cached_property
+    def upstream(self) -> set[Op]:
+        """All that flows into the loss."""
+        return set(self.loss.ancestors())
+
+    @property
+    def terms(self) -> list[Term]:
+        return [term for term in self.calls if self.error or term.op in self.upstream]
+
+    @property
+    def main(self) -> Term | None:
+        """The term that makes up most of the loss."""
+        return max(self.terms, key=lambda term: abs(term.value * (term.weight or 1)), default=None)
+
+    @cached_property
+    def uses(self) -> dict[Tensor, list[Op]]:
+        """The operations that take each parameter, in the order of first use."""
+        found: dict[Tensor, list[Op]] = {}
+        for op in self.ops:
+            for source in op.inputs:
+                if source.leaf is not None:
+                    found.setdefault(source.leaf, []).append(op)
+        return found
+
+    @cached_property
+    def layers(self) -> list[Op]:
+        return [op for op in self.ops if op in self.upstream and op.is_layer]
+
+    def before(self, op: Op, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if op.name not in LOSSES or len(args) < 2 or not (has_values(args[0]) and has_values(args[1])):
+            return
+        prediction, target = args[:2]
+        if op.name == "ctc_loss" and target.ndim == 2:  # less its padding
+            target = torch.cat([row[:length] for row, length in zip(target, args[3], strict=False)])
+        if not self._whole and prediction.numel() > _MOST_KEPT and prediction.ndim > 1:
+            rows = max(1, _MOST_KEPT // prediction[0].numel())
+            prediction, target = prediction[:rows], target[:rows] if target.is_floating_point() else target
+        term = Term(op, _copy(prediction), _copy(target))
+        self.calls.append(term)
+        if term.has_labels and prediction.ndim:
+            outside = term.counted & ((term.target < 0) | (term.target >= term.classes))
+            if outside.any() and args[1].shape == args[0].shape[:1] + args[0].shape[2:]:
+                raise LabelError(term, outside)
+
+    def after(self, op: Op, output: Tensor) -> None:
+        if not has_values(output) or not output.is_floating_point():
+            return
+        if self.calls and self.calls[-1].op is op:
+            self.calls[-1].value = output.detach().float().mean().item()
+            self._results[self.calls[-1]] = output
+        if op.is_layer and output.ndim > 1 and len(output) > 1:
+            rows = output.detach()[: max(2, _MOST_KEPT // output[0].numel())].float()
+            self.spreads[op] = (rows - rows[0]).abs().mean().item()
+        if self._keeps_outputs and op.fields and op.name not in MOVES:
+            self.outputs[op] = _copy(output)
+
+    def _keep_output(self, model: Any, args: Any, output: Any) -> None:
+        if self._whole and self.output is None:
+            with torch._C.DisableTorchFunction():
+                found = [t for t in batches.tensors(output).values() if has_values(t) and t.ndim]
+                self.output = (self.maker(found[0]), _copy(found[0])) if found else None
+
+    def _weigh_terms(self, loss: Tensor) -> None:
+        results = {term: result for term, result in self._results.items() if result.requires_grad}
+        if results and loss.requires_grad:
+            slopes = torch.autograd.grad(loss, list(results.values()), allow_unused=True)
+            for term, slope in zip(results, slopes, strict=True):
+                term.weight = None if slope is None else slope.sum().item()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True)

@@ -1,0 +1,93 @@
+"""Says where an operation runs: in which module of the model, and from which line of the user's."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+import trainkit
+
+_OURS, _TORCH = f"{Path(trainkit.__file__).parent}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}"
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
+
+
+class Place(NamedTuple):
+    module: str | None = None  # the path in the model; "" is the model itself
+    file: str | None = None
+    line: int = 0
+
+    @property
+    def location(self) -> str | None:
+        return f"{short_path(self.file)}:{self.line}" if self.file else None
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip() if self.file else ""
+
+    def where(self) -> list[str]:
+        """For a finding's `where`."""
+        return [part for part in (self.module, self.location) if part]
+
+
+class Locator:
+    """Reads places off the call stack, so it needs no hooks and sees through any wrapper."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._paths = {id(module): path for path, module in model.named_modules()}
+
+    def here(self) -> Place:
+        return self.place(_outwards(sys._getframe(1)))
+
+    def place(self, frames: Iterable[tuple[FrameType, int]]) -> Place:
+        """`frames` has each frame and its line, innermost first."""
+        module, inside = None, []
+        for frame, line in frames:
+            inside.append((frame, line))
+            if module is None and frame.f_code.co_varnames[:1] == ("self",):
+                module = self._paths.get(id(frame.f_locals.get("self")))
+            if _is_entry(frame):
+                break
+        found = users_frame(inside)
+        return Place(module, found[0].f_code.co_filename, found[1]) if found else Place(module)
+
+
+def users_frame(frames: list[tuple[FrameType, int]]) -> tuple[FrameType, int] | None:
+    """The innermost frame of the user's own code or, failing that, of a library other than torch."""
+    library = None
+    for frame, line in frames:
+        file = frame.f_code.co_filename
+        if is_users(file):
+            return frame, line
+        if library is None and file.startswith(_INSTALLED) and not file.startswith((_OURS, _TORCH)):
+            library = frame, line
+    return library
+
+
+def is_users(file: str) -> bool:
+    return file.startswith(f"{_OURS}recipes") or not file.startswith((_OURS, _TORCH, *_INSTALLED, *_STANDARD))
+
+
+def short_path(file: str) -> str:
+    path = Path(file)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file
+
+
+def _is_entry(frame: FrameType) -> bool:
+    """Beyond the step lies the code that called `fit`, which is not to blame."""
+    return frame.f_code.co_filename.startswith(f"{_OURS}engine{os.sep}")
+
+
+def _outwards(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
+    while frame is not None:
+        yield frame, frame.f_lineno
+        frame = frame.f_back

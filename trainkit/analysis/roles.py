@@ -1,0 +1,220 @@
+"""What each field of a batch is for: seen in a traced step, or else guessed from the batch's layout."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from trainkit.analysis.arrays import Array, Fields, Rows
+from trainkit.analysis.recorder import CASTS, CONVOLUTIONS, DROPOUTS, MOVES, Op, Trace
+from trainkit.data import Batch, batches
+from trainkit.engine.step import Step
+from trainkit.engine.validation import evaluating
+from trainkit.findings.wording import first_line
+
+Kind = Literal["class", "binary", "value", "token"]
+
+_LOSSES: dict[str, Kind] = {
+    **dict.fromkeys(("cross_entropy", "nll_loss"), "class"),
+    **dict.fromkeys(("binary_cross_entropy", "binary_cross_entropy_with_logits"), "binary"),
+    **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"), "value"),
+}
+_SAME_SHAPE = CASTS | {"long", "int", "cpu", "cuda", "detach", "pad"}
+_DENSE = CONVOLUTIONS | {"linear", "addmm", "matmul", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+_JOINS = {"cat", "concat", "concatenate", "hstack"}
+_MOST_SLICES = 4
+_TARGET_NAME = re.compile(r"\W(y|\w*labels?|\w*targets?)\W*$")
+_BOOKKEEPING = re.compile(r"\W(id|idx|index|indices|\w*mask|\w*weights?|\w*lengths?)\W*$")
+
+
+class Use(NamedTuple):
+    """A field, or a slice of it, that reaches a loss or a lookup with its values unchanged."""
+
+    field: str
+    kind: Kind
+    size: int | None = None  # the number of classes, or of rows in the table
+    ignored: int | None = None
+    key: Any = ...
+    certain: bool = True
+
+    def of(self, fields: Fields) -> Array:
+        return fields[self.field][self.key]
+
+
+class Entry(NamedTuple):
+    """The first layer that a field meets, and the typical size of what goes in and comes out."""
+
+    layer: str
+    before: float
+    after: float
+    direct: bool  # whether the values arrive as they were loaded
+    normalised: bool  # whether a normalisation takes the result straight away
+
+
+@dataclass
+class Roles:
+    inputs: list[str]
+    uses: list[Use]
+    entries: dict[str, Entry] = field(default_factory=dict)
+    traced: bool = False
+
+    @property
+    def target(self) -> Use | None:
+        """The first target that is not also an input, as a language model's text is."""
+        return next((u for u in self.uses if u.kind != "token" and u.field not in self.inputs), None)
+
+
+def find_roles(rows: Rows, step: Step | None, classes: int | None, training: bool) -> Roles:
+    if step is None:
+        return _guess(rows, classes)
+    trace, error = _run(step, rows.batch, training, backward=False)
+    guess = _guess(rows, classes if error else None, step.program.phases[0].objective.loss_fn is not None)
+    meetings = (op for op in trace.ops if op.is_layer or _meets_weights(op))
+    fed = frozenset().union(*(op.fields for op in meetings))
+    inputs = [name for name in rows.fields if name in fed] or guess.inputs
+    # A loop over time steps uses a field in many slices, which together are the field.
+    slices = Counter(use[:4] for use in trace.uses)
+    uses = [Use(*key) for key, count in slices.items() if count > _MOST_SLICES]
+    uses += [use for use in trace.uses if slices[use[:4]] <= _MOST_SLICES]
+    uses = [use for use in uses if use.field in rows.fields]
+    # A loss of the user's own making tells us nothing, but a field that no operation reads is no target.
+    read = frozenset().union(*(op.fields for op in trace.ops if op.learned))
+    known = {use.field for use in uses if use.kind != "token"} | trace.reworked
+    uses += [u for u in guess.uses if not known and (error or u.field in read)]
+    return Roles(inputs, uses, trace.entries(), traced=True)
+
+
+def failure_of(step: Step, batch: Batch, training: bool) -> str | None:
+    """What goes wrong when this batch goes through the step, if anything does. Nothing is updated."""
+    return _run(step, batch, training, backward=training)[1]
+
+
+def _run(step: Step, batch: Batch, training: bool, backward: bool) -> tuple[_Uses, str | None]:
+    data = batches.to_device(batches.clone(batch.data), step.device)
+    trace = _Uses(step.program.model, batches.tensors(data))
+    try:
+        with nullcontext() if training else evaluating(step.program.model), trace:
+            loss = step.forward(batch._replace(data=data)).loss
+        if not loss.isfinite():
+            return trace, f"the loss is {loss.item()}"
+        if backward and loss.requires_grad:
+            loss.backward()
+            gradients = (p.grad for p in step.program.parameters if p.grad is not None)
+            if not all((g.coalesce().values() if g.is_sparse else g).isfinite().all() for g in gradients):
+                return trace, "the gradient is not finite"
+    except Exception as error:
+        return trace, first_line(error)
+    finally:
+        if backward:
+            step.zero_grad()
+    return trace, None
+
+
+class _Uses(Trace):
+    def __init__(self, model: nn.Module, fields: Mapping[str, Tensor]) -> None:
+        super().__init__(model, fields)
+        self.uses: list[Use] = []
+        self.reworked: set[str] = set()  # fields that are masked or recoded on their way to a loss
+        self._keys: dict[Op, Any] = {}
+        self._sizes: dict[Op, list[float]] = {}
+
+    def before(self, op: Op, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        given = dict(enumerate(args)) | dict(kwargs)
+        first, second = given.get(0, given.get("input")), given.get(1, given.get("target"))
+        if op.name == "getitem":
+            self._keys[op] = second
+        elif op.name in _LOSSES and isinstance(first, Tensor) and isinstance(second, Tensor):
+            if _LOSSES[op.name] == "binary":
+                # Weights, here or afterwards, can mask a code for "unknown" such as -1.
+                weighted = kwargs.get("weight") is not None or kwargs.get("reduction") == "none"
+                self._note(second, "value" if weighted else "binary")
+            elif _LOSSES[op.name] == "value" or second.is_floating_point():
+                self._note(second, "value")
+            elif first.ndim:
+                self._note(second, "class", first.shape[first.ndim > 1], kwargs.get("ignore_index", -100))
+        elif op.name in ("embedding", "embedding_bag") and isinstance(second, Tensor):
+            self._note(first, "token", len(second))
+        elif op.name == "one_hot" and (size := given.get(1, given.get("num_classes", -1))) > 0:
+            self._note(first, "class", size)
+        elif op.name in _DENSE and op.learned and _raw_inputs(op):
+            data = next(t for t in given.values() if isinstance(t, Tensor) and self.maker(t).fields)
+            self._sizes[op] = [_typical(data)] if data.layout == torch.strided else []
+
+    def after(self, op: Op, output: Tensor) -> None:
+        if self._sizes.get(op):
+            self._sizes[op].append(_typical(output))
+
+    def entries(self) -> dict[str, Entry]:
+        found: dict[str, Entry] = {}
+        norms = [op for op in self.ops if op.name.endswith("_norm") or op.name == "normalize"]
+        normalised = {op.inputs[0].origin(MOVES | DROPOUTS | {"relu", "add"}) for op in norms if op.inputs}
+        for op, sizes in self._sizes.items():
+            for raw in _raw_inputs(op) if len(sizes) == 2 else ():
+                direct = raw.origin().name == "field"
+                for name in raw.fields:
+                    found.setdefault(name, Entry(op.place.module or "", sizes[0], sizes[1], direct, op in normalised))
+        return found
+
+    def _note(self, tensor: Any, kind: Kind, size: int | None = None, ignored: int | None = None) -> None:
+        op, key = self.maker(tensor), cast(Any, ...)
+        while op.inputs and (op.name in _SAME_SHAPE or (op.name in MOVES and key is ...)):
+            if op.name == "getitem":
+                if not _is_plain(self._keys[op]):  # picked by a mask
+                    break
+                key = self._keys[op]
+            op = op.inputs[0]
+        if op.name == "field":
+            uses = [Use(name, kind, size, ignored, key) for name in sorted(op.fields)]
+            self.uses += [use for use in uses if use not in self.uses]
+        elif kind != "token" and not op.learned:
+            self.reworked |= op.fields
+        # On a GPU the operation's own check would leave the device unusable.
+        if size and (((tensor < 0) | (tensor >= size)) & (tensor != (ignored or 0))).any():
+            raise IndexError(f"an index is outside 0 to {size - 1}")
+
+
+def _is_plain(key: Any) -> bool:
+    if isinstance(key, slice):
+        key = (key.start, key.stop, key.step)
+    return all(map(_is_plain, key)) if isinstance(key, tuple | list) else key is ... or isinstance(key, int | None)
+
+
+def _meets_weights(op: Op) -> bool:
+    """Whether this is where data that no parameter has touched first meets one."""
+    return op.learned and bool(op.fields) and not any(s.learned and s.fields for s in op.inputs)
+
+
+def _raw_inputs(op: Op) -> list[Op]:
+    """The data that no parameter has touched yet, alone or joined to other features, as numbers are to embeddings."""
+    if _meets_weights(op):
+        return [source for source in op.inputs if source.fields]
+    joined = op.inputs[0].origin(MOVES | DROPOUTS)
+    parts = joined.inputs if joined.name in _JOINS and op.weights else []
+    return [part for part in parts if part.fields and not part.learned]
+
+
+def _typical(tensor: Tensor) -> float:
+    return tensor.detach().abs().float().nan_to_num(0, 0, 0).square().mean().sqrt().item()
+
+
+def _guess(rows: Rows, classes: int | None, has_loss_fn: bool = False) -> Roles:
+    names, data = list(rows.fields), rows.batch.data
+    target = next((name for name in names if _TARGET_NAME.search(name)), None)
+    inputs = [name for name in names if name != target and not _BOOKKEEPING.search(name)]
+    if target is None and len(inputs) > 1:
+        if len(inputs) == 2 or has_loss_fn:
+            target = inputs.pop()
+        elif isinstance(data, list | tuple):
+            inputs = inputs[:1]
+    if target is None:
+        return Roles(inputs, [])
+    if rows.fields[target].dtype.kind == "f":
+        return Roles(inputs, [Use(target, "value", certain=False)])
+    return Roles(inputs, [Use(target, "class", classes if (classes or 0) > 1 else None, -100, certain=False)])

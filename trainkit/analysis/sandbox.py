@@ -1,0 +1,71 @@
+"""The one way to experiment on a user's objects and leave no trace."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from trainkit.analysis.snapshot import Snapshot
+from trainkit.data.generators import generators_kept
+from trainkit.engine.step import Step
+from trainkit.findings.console import logger
+from trainkit.findings.wording import listed
+
+
+@contextmanager
+def sandbox(roots: Mapping[str, Any], traceable: bool = True) -> Iterator[Snapshot]:
+    """Undoes whatever the body does to `roots`, to all that they hold, and to the global generators.
+
+    The snapshot's `restore` starts over in between. `traceable` also turns off what would hide operations from
+    the recorder. What could not be put back is logged.
+    """
+    with ExitStack() as stack:
+        snapshot = Snapshot(roots)
+        for device in {torch.device("cpu"), *(tensor.device for tensor in snapshot.weights if not tensor.is_meta)}:
+            stack.enter_context(generators_kept(device))
+        if traceable:
+            stack.enter_context(eager())
+            stack.enter_context(torch.inference_mode(False))
+            # The fused path of torch's transformer layers is one operation.
+            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
+        # The values come back, so a graph that the caller has yet to run backward through stays valid.
+        versioned = tuple(tensor for tensor in snapshot.weights if not (is_lazy(tensor) or tensor.is_inference()))
+        stack.enter_context(torch.autograd._unsafe_preserve_version_counter(versioned))
+        stack.callback(snapshot.restore)
+        for module in snapshot.modules:  # what follows has no values, so the snapshot passes over it
+            if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+                stack.callback(setattr, module, "__class__", type(module))
+        for tensor in snapshot.weights:
+            if is_lazy(tensor):
+                stack.callback(_make_lazy, tensor, type(tensor), tensor.data)
+            elif tensor.is_meta:
+                stack.callback(setattr, tensor, "grad", tensor.grad)
+        yield snapshot
+    if changed := snapshot.unrestored():
+        logger.info("A check wrote to %s, which is too large to be copied and put back.", listed(changed))
+
+
+def step_objects(step: Step, with_data: bool = True) -> dict[str, Any]:
+    """By name, all that running this step may change."""
+    program = step.program
+    data = {name: value for source in program.sources if with_data for name, value in source.objects().items()}
+    return (
+        {"model": program.model} | program.update_objects() | {"scaler": step.scaler} | program.forward_objects() | data
+    )
+
+
+def eager() -> AbstractContextManager[Any]:
+    """Compiled code fires no hooks and has no lines. Without Dynamo, which is slow to load, there is none."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def _make_lazy(tensor: Tensor, kind: type[Tensor], empty: Tensor) -> None:
+    if not is_lazy(tensor):
+        tensor.grad, tensor.data, tensor.__class__ = None, empty, kind

@@ -1,0 +1,111 @@
+"""A call to one of PyTorch's loss functions: what entered it, and how low it could go."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainkit.analysis.recorder import Op
+
+CLASSIFYING = {"cross_entropy", "nll_loss"}
+BINARY = {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
+REGRESSING = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
+LOSSES = CLASSIFYING | BINARY | REGRESSING | {"kl_div", "ctc_loss"}
+
+
+@dataclass(eq=False)
+class Term:
+    """`prediction` and `target` are copies in host memory; of a very large tensor, its first rows."""
+
+    op: Op
+    prediction: Tensor
+    target: Tensor
+    value: float = math.nan
+    weight: float | None = None  # the slope of the whole loss with respect to it; None if cut off
+
+    @property
+    def name(self) -> str:
+        return self.op.name
+
+    @property
+    def predictor(self) -> Op:
+        return self.op.inputs[0]
+
+    @property
+    def labeller(self) -> Op:
+        return self.op.inputs[1]
+
+    @property
+    def has_labels(self) -> bool:
+        return self.name in CLASSIFYING and not self.target.is_floating_point()
+
+    @property
+    def class_axis(self) -> int:
+        return min(1, self.prediction.ndim - 1)
+
+    @property
+    def classes(self) -> int:
+        return self.prediction.shape[self.class_axis]
+
+    @property
+    def counted(self) -> Tensor:
+        """Which labels the loss does not ignore."""
+        return self.target.long() != self.op.settings.get("ignore_index", -100)
+
+    @property
+    def reduction(self) -> str:
+        return self.op.settings.get("reduction", "mean")
+
+    @property
+    def mean(self) -> float:
+        """The value for one target, however the loss was reduced."""
+        if self.reduction != "sum":
+            return self.value
+        if self.has_labels:
+            return self.value / max(int(self.counted.sum()), 1)
+        return self.value * (self.classes if self.name in CLASSIFYING else 1) / max(self.target.numel(), 1)
+
+
+def bounds(terms: Sequence[Term]) -> tuple[float, float] | None:
+    """The mean loss over these calls of a perfect model, and of the best one that ignores its input."""
+    first = terms[0]
+    weighted = len(first.op.inputs) > 2
+    if weighted or any(term.name != first.name for term in terms):
+        return None
+    if first.name in CLASSIFYING:
+        return _class_bounds(terms)
+    if first.name not in BINARY | REGRESSING or not first.target.ndim:
+        return None
+    same = all(term.target.shape[1:] == first.target.shape[1:] for term in terms)
+    targets = torch.cat([term.target if same else term.target.flatten() for term in terms]).float()
+    if first.name in BINARY:
+        floor, chance = (_entropy(torch.stack([t, 1 - t], -1)) for t in (targets, targets.mean(0)))
+        return floor, chance
+    scale = {key: value for key, value in first.op.settings.items() if key in ("beta", "delta")}
+    return 0.0, getattr(F, first.name)(targets.mean(0).expand_as(targets), targets, **scale).item()
+
+
+def _class_bounds(terms: Sequence[Term]) -> tuple[float, float] | None:
+    classes, smoothing = terms[0].classes, terms[0].op.settings.get("label_smoothing", 0.0)
+    if any(term.classes != classes for term in terms):
+        return None
+    if terms[0].has_labels:
+        labels = torch.cat([term.target[term.counted].long() for term in terms])
+        perfect, shares = (
+            (torch.arange(classes) == 0).float(),
+            labels.bincount(minlength=classes) / len(labels),
+        )
+    else:
+        perfect = torch.cat([term.target.movedim(term.class_axis, -1).reshape(-1, classes) for term in terms])
+        shares = perfect.mean(0)
+    floor, chance = (_entropy(p * (1 - smoothing) + smoothing / classes) for p in (perfect, shares))
+    return floor, chance
+
+
+def _entropy(probabilities: Tensor) -> float:
+    return torch.special.entr(probabilities.clamp(0, 1)).sum(-1).mean().item()

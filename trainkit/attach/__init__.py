@@ -1,0 +1,1 @@
+"""Training loops that trainkit does not own."""

@@ -1,0 +1,140 @@
+"""What only a hand-written loop gets wrong: zero_grad, step and the model's mode."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import torch
+from torch import nn
+
+from trainkit.analysis.objects import reachable
+from trainkit.attach.passes import Pass
+from trainkit.babysitter.alert import found
+from trainkit.babysitter.records import trainable
+from trainkit.callbacks import Run
+from trainkit.findings import Finding
+from trainkit.findings.wording import listed
+
+_IN_A_ROW = 3  # steps
+_DISCARDED = 100  # passes: more than an adversarial attack or a GradScaler throws away before a first update
+
+
+class Mistakes:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._uncleared = self._in_eval = self._empty = 0  # steps in a row
+        self._had_gradient = False
+        self._passes = self._discarded = self._non_finite = 0  # since the last update
+        self._first_values = self._values()
+
+    def on_update(self, passes: Sequence[Pass], grad_norm: float) -> Iterator[Finding]:
+        step, cleared = self._run.step, self._discarded or any(p.fresh for p in passes)
+        self._passes = self._discarded = self._non_finite = 0
+        self._had_gradient |= grad_norm > 0 or any(p.loss == 0 for p in passes)  # a margin that is met has none
+        if not passes:  # the gradients were set by hand, or there are none
+            return
+        # One pass on cleared gradients is enough: the others accumulate, or belong to another optimizer.
+        self._uncleared = 0 if cleared else self._uncleared + 1
+        self._in_eval = 0 if any(p.training for p in passes) else self._in_eval + 1
+        self._empty = 0 if self._had_gradient else self._empty + 1
+        began = step - _IN_A_ROW + 1
+        if self._uncleared == _IN_A_ROW:
+            yield found(
+                code="missing-zero-grad",
+                severity="warning",
+                began=began,
+                message=f"Since step {began} the gradients are not cleared with zero_grad after an update, "
+                "so each update also applies the gradients of all earlier steps.",
+                help="Call optimizer.zero_grad() after optimizer.step(), or before the first backward.",
+                steps_in_a_row=_IN_A_ROW,
+            )
+        if self._in_eval == _IN_A_ROW and (affected := _affected_by_mode(self._run.model)):
+            yield found(
+                code="training-in-eval-mode",
+                severity="warning",
+                began=began,
+                message=f"Since step {began} the whole model trains in eval mode, which switches off dropout "
+                f"and batch statistics in {listed(affected)}.",
+                help="Call model.train() before training, and again after each validation.",
+                where=affected,
+                steps_in_a_row=_IN_A_ROW,
+            )
+        if self._empty == _IN_A_ROW:
+            yield self._without_gradient("backward has run")
+
+    def on_no_update(self, passes: Sequence[Pass], ended: bool = False) -> Iterator[Finding]:
+        """`passes` have gone by without an update. So they do in accumulation, but then none is fresh."""
+        for one in passes:
+            self._passes, self._discarded = self._passes + 1, self._discarded + one.fresh
+            self._non_finite = 0 if math.isfinite(one.loss or 0) else self._non_finite + 1
+        never = self._run.step == 0
+        if ended and not never and not self._had_gradient:
+            yield self._without_gradient("no backward has run")
+        elif self._passes and (ended or self._discarded >= _DISCARDED):
+            yield from self._explain_wait(never)
+
+    def _explain_wait(self, never: bool) -> Iterator[Finding]:
+        began = self._run.step + 1
+        held = (value for _, value in islice(reachable(self._run.objects()), 100_000))
+        scaler = next((v for v in held if isinstance(v, torch.amp.GradScaler) and v.is_enabled()), None)
+        if self._non_finite >= _IN_A_ROW or (scaler and scaler.get_scale() < 1):
+            yield found(
+                code="updates-skipped",
+                severity="warning",
+                began=began,
+                message=f"Step {began} has not come after {self._passes} backward passes: the "
+                f"{'loss' if self._non_finite else 'gradient'} is not finite, so every update is skipped.",
+                help="This is no overflow, which a lower scale would cure. Look for the first NaN.",
+                backward_passes=self._passes,
+            )
+        elif not never or (scaler and scaler.get_scale() < scaler._init_scale):
+            return
+        elif all(map(torch.equal, self._first_values, self._values())):
+            yield found(
+                code="missing-step",
+                severity="warning",
+                began=began,
+                message=f"optimizer.step() was not called in {self._passes} backward passes, so the weights "
+                "have not changed.",
+                help="Call optimizer.step() after backward.",
+                backward_passes=self._passes,
+            )
+        else:
+            yield found(
+                code="other-optimizer",
+                severity="info",
+                began=began,
+                message="The weights change, but not through the optimizer that was given to watch, so no "
+                "update is checked.",
+                help="Give watch the optimizer whose step() the loop calls.",
+            )
+
+    def _without_gradient(self, circumstance: str) -> Finding:
+        return found(
+            code="step-without-gradient",
+            severity="warning",
+            began=1,
+            message=f"optimizer.step() has never had a gradient to apply, and {circumstance}.",
+            help="The order is zero_grad, backward, step. The optimizer must hold this model's parameters.",
+            steps=self._run.step,
+        )
+
+    def _values(self) -> list[torch.Tensor]:
+        last = list(trainable(self._run.model, self._run.optimizer).values())[-3:]
+        return [p.detach().reshape(-1)[:64].to("cpu", copy=True).to(torch.complex64) for p in last]
+
+
+def _affected_by_mode(model: nn.Module) -> list[str]:
+    """The layers that behave differently in eval mode, outside parts that are frozen."""
+    affected = []
+    for name, module in model.named_modules():
+        dropout = getattr(module, "p" if "Dropout" in type(module).__name__ else "dropout", 0)
+        if getattr(module, "track_running_stats", False) or (isinstance(dropout, float) and dropout > 0):
+            owner = name
+            while owner and next(model.get_submodule(owner).parameters(), None) is None:
+                owner = owner.rpartition(".")[0]
+            if any(parameter.requires_grad for parameter in model.get_submodule(owner).parameters()):
+                affected.append(name or type(module).__name__)
+    return affected

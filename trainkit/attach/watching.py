@@ -1,0 +1,257 @@
+"""`watch`: the Babysitter and the stop before a non-finite update, in a loop that trainkit does not own."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from rich.text import Text
+from torch import Tensor, nn
+
+from trainkit.analysis.places import Place, is_users
+from trainkit.attach.mistakes import Mistakes
+from trainkit.attach.passes import Passes
+from trainkit.babysitter.alert import found
+from trainkit.babysitter.callback import Babysitter, stood_down
+from trainkit.babysitter.records import trainable
+from trainkit.callbacks import Run
+from trainkit.config import Config
+from trainkit.data.tensors import non_finite
+from trainkit.engine.schedules import learning_rates
+from trainkit.findings import Finding, SettingsError, TrainingFailure, console, terminal
+from trainkit.findings.journal import Journal
+from trainkit.findings.wording import listed
+from trainkit.parallel.norms import total_norm
+from trainkit.parallel.ranks import Ranks
+from trainkit.report import refresh
+from trainkit.storage import status
+from trainkit.storage.metrics import MetricsLog
+from trainkit.storage.run_folder import FINDINGS, RunFolder
+
+_MOST_WAITING = 100  # backward passes that are kept for the next update
+
+
+def watch(model: nn.Module, optimizer: torch.optim.Optimizer, run_dir: str | Path | None = None) -> Watch:
+    """Watches the training in a `with` block, and raises TrainingFailure before a non-finite update.
+
+    With a `run_dir`, it writes findings.jsonl, metrics.jsonl, TensorBoard's events and report.html there.
+    """
+    return Watch(model, optimizer, run_dir)
+
+
+class Watch:
+    """`findings` has what was found so far, and `ok` is whether none of it is a warning or an error."""
+
+    def __init__(self, model: nn.Module, optimizer: Any, run_dir: str | Path | None) -> None:
+        if not isinstance(model, nn.Module):
+            raise SettingsError(f"model must be an nn.Module, not {type(model).__name__}")
+        while isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module
+        while hasattr(optimizer, "optimizer"):  # Accelerate's and Lightning's wrappers
+            optimizer = optimizer.optimizer
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise SettingsError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
+        self._rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+        self._folder = RunFolder(Path(run_dir)) if run_dir is not None and self._rank == 0 else None
+        self._journal = Journal(None, Config().checks, self._rank)
+        path, alone = self._folder.path if self._folder else None, Ranks(torch.device("cpu"))
+        self._run = Run(model, optimizer, Config(), path, self._report, self._log, alone, objects=self._variables)
+        self._metrics: MetricsLog | None = None
+        self._exits: ExitStack | None = None
+        self._row: dict[str, Any] | None = None  # of the update that is under way
+        self._grad_scale, self._working = 1.0, True
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._journal.findings)
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.severity == "info" for finding in self.findings)
+
+    def __repr__(self) -> str:
+        heading = Text(f"Watched {self._run.step} steps{'' if self.findings else ', and found nothing'}.")
+        return "\n\n".join(text.plain for text in (heading, *map(terminal.render_finding, self.findings)))
+
+    def __enter__(self) -> Watch:
+        if self._exits is not None:
+            raise SettingsError("a watch is used once; call watch() again")
+        run = self._run
+        with ExitStack() as exits:
+            if self._folder is not None:
+                self._open(self._folder, exits)
+            self._passes, self._listening_to_all = Passes(run.model, self._after_pass), True
+            self._babysitter = Babysitter()
+            exits.callback(self._passes.listen, ())
+            self._safely(self._start)
+            hooks = (torch.compiler.disable(hook) for hook in (self._before_step, self._after_step))
+            exits.enter_context(run.optimizer.register_step_pre_hook(next(hooks)))
+            exits.enter_context(run.optimizer.register_step_post_hook(next(hooks)))
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        assert self._exits is not None
+        if exception[0] is None:
+            self._safely(self._idle, True)
+        self._exits.__exit__(*exception)
+
+    def _open(self, folder: RunFolder, exits: ExitStack) -> None:
+        exits.callback(folder.unlock)
+        folder.lock(new=True)
+        folder.refuse_if_used()
+        self._journal.path = folder.path / FINDINGS
+        self._journal.path.touch()
+        exits.callback(refresh, folder.path)
+        exits.enter_context(status.recorded(folder.path, 0))
+        self._metrics = MetricsLog(folder.path, 0, self._run.config.log_every)
+        exits.callback(_unless_disk_full, self._metrics.close)
+
+    def _start(self) -> None:
+        run = self._run
+        self._mistakes = Mistakes(run)
+        self._passes.listen(list(trainable(run.model, run.optimizer).values()))
+        self._babysitter.on_start(run)
+
+    def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(self._passes):  # the last update may have raised
+            self._row = None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._safely(self._check)
+            return None
+
+        def checked() -> Any:  # with a closure, as in Lightning, the gradients are not there before it ran
+            loss = closure()
+            self._safely(self._check)
+            return loss
+
+        return (
+            (args, {**kwargs, "closure": checked}) if "closure" in kwargs else ((args[0], checked, *args[2:]), kwargs)
+        )
+
+    def _after_step(self, *_: Any) -> None:
+        if self._row is not None:
+            self._safely(self._updated)
+
+    def _after_pass(self) -> None:
+        if len(self._passes) >= _MOST_WAITING:
+            self._safely(self._idle, False)
+
+    def _check(self) -> None:
+        if self._row is not None:  # LBFGS calls its closure again, and a subclass's step may call its parent's
+            return
+        run, optimizer = self._run, self._run.optimizer
+        reached = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        # A GradScaler leaves skipping and unscaling to a fused optimizer, through these two attributes.
+        overflow, grad_scale = (getattr(optimizer, name, None) for name in ("found_inf", "grad_scale"))
+        passes, (norm, skipped, self._grad_scale, loss_scale) = self._passes.take(
+            total_norm([p.grad for p in reached]),
+            0.0 if overflow is None else overflow,
+            1.0 if grad_scale is None else grad_scale,
+            self._loss_scale(),
+        )
+        if skipped:
+            self._give(self._mistakes.on_no_update(passes))
+            return
+        summed = self._passes.loss
+        loss = {"loss": summed / loss_scale} if summed is not None and loss_scale else {}
+        if not math.isfinite(norm + loss.get("loss", 0)):
+            self._stop_unless_finite(loss.get("loss", 0))
+        run.step += 1
+        rate = learning_rates(optimizer.param_groups)[0]
+        self._row = {"step": run.step, **loss, "lr": rate, "grad_norm": norm / self._grad_scale}
+        self._give(self._mistakes.on_update(passes, norm))
+        if reached and (self._listening_to_all or not passes):
+            self._passes.listen([p for p in {reached[0], reached[len(reached) // 2], reached[-1]} if p.requires_grad])
+            self._listening_to_all = False
+        self._babysitter.before_update(run)
+
+    def _updated(self) -> None:
+        assert self._row is not None
+        row, self._row = self._row, None
+        self._passes.forget()  # a line search has made more
+        if self._metrics is not None:
+            _unless_disk_full(self._metrics.on_step, self._run, row)
+        self._babysitter.on_step(self._run, row | {"grad_scale": self._grad_scale})
+
+    def _idle(self, ended: bool) -> None:
+        self._give(self._mistakes.on_no_update(self._passes.take()[0], ended))
+
+    def _stop_unless_finite(self, loss: float) -> None:
+        """The norm of finite gradients can overflow, so this looks at the values."""
+        run, step = self._run, self._run.step + 1
+        spoiled = non_finite((name, p.grad) for name, p in reversed(trainable(run.model, run.optimizer).items()))
+        if math.isfinite(loss) and not spoiled:
+            return
+        code, what = "non-finite-loss", f"the loss is {loss}"
+        if math.isfinite(loss):
+            code, what = "non-finite-gradient", f"the gradient of {listed(spoiled)} is NaN or infinite"
+        finding = found(
+            code=code,
+            severity="error",
+            began=step,
+            message=f"In step {step} {what}, so the update was not made and the weights are as they were.",
+            help="Look at the batch with trainkit.inspect_batch, and rerun it under detect_anomaly.",
+            where=[*spoiled, *self._line()],
+        )
+        self._passes.forget()
+        self._report(finding)
+        raise TrainingFailure(self.findings)
+
+    def _loss_scale(self) -> Tensor | float:
+        """The scale of the GradScaler that is calling `step`, if one is."""
+        for frame in self._passes.stack():
+            if frame.f_code is torch.amp.GradScaler.step.__code__:
+                scale = frame.f_locals["self"]._scale
+                return 1.0 if scale is None else scale
+        return 1.0
+
+    def _variables(self) -> dict[str, Any]:
+        """The model, and the variables of the user's functions that are running."""
+        variables: dict[str, Any] = {}
+        for frame in reversed([f for f in self._passes.stack() if is_users(f.f_code.co_filename)]):
+            variables |= (snapshot := frame.f_locals)
+            # Before Python 3.13 the frame keeps that copy, and with it this step's tensors.
+            if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not sys.gettrace():
+                snapshot.clear()
+        return {"model": self._run.model} | {k: v for k, v in variables.items() if not k.startswith("__")}
+
+    def _line(self) -> list[str]:
+        frame = next((f for f in self._passes.stack() if is_users(f.f_code.co_filename)), None)
+        return Place(None, frame.f_code.co_filename, frame.f_lineno).where() if frame else []
+
+    def _give(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            self._babysitter.notices.give(self._run, replace(finding, where=[*finding.where, *self._line()]))
+
+    def _report(self, finding: Finding) -> None:
+        with console.verbosity(1, self._rank == 0):
+            self._journal.report(finding)
+
+    def _log(self, values: Mapping[str, float], step: int) -> None:
+        if self._metrics is not None:
+            _unless_disk_full(self._metrics.scalars, values, step)
+
+    def _safely(self, work: Callable[..., None], *arguments: Any) -> None:
+        try:
+            if self._working:
+                work(*arguments)
+        except TrainingFailure:
+            raise
+        except Exception as error:
+            self._working = False
+            self._report(stood_down(self._run.step, error))
+
+
+def _unless_disk_full(write: Callable[..., None], *arguments: Any) -> None:
+    with suppress(OSError):
+        write(*arguments)

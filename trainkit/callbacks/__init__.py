@@ -1,0 +1,78 @@
+"""Callbacks, and what they see of the run. The built-in ones, and the Babysitter, see no more than a user's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainkit.analysis.sandbox import sandbox
+from trainkit.config import Config
+from trainkit.data import Batch
+from trainkit.engine.step import Step
+from trainkit.findings import Finding
+from trainkit.parallel.ranks import Ranks
+
+
+@dataclass
+class Run:
+    """A callback is any object with some of these methods, each called on every rank:
+
+        on_start(run)                  before the first step, also after a resume
+        before_update(run)             the gradients are finite, unscaled and not yet clipped
+        on_step(run, metrics)          after the update
+        on_validation(run, metrics)    after each validation
+        on_end(run)                    after the final weights are written
+
+    One with `state_dict` and `load_state_dict` is checkpointed.
+    """
+
+    model: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+    config: Config
+    run_dir: Path | None
+    report: Callable[[Finding], None]  # records and shows a finding; an error ends the run
+    log: Callable[[Mapping[str, float], int], None]  # scalars and their step, to TensorBoard
+    _ranks: Ranks
+    step: int = 0  # the update that is being made, or was just made
+    epoch: int = 1
+    steps_per_epoch: int | None = None
+    total_steps: int | None = None
+    batches: Sequence[Batch] = ()  # this rank's, in this step; each has `indices` and `data`
+    load_seconds: float = 0.0  # spent waiting for batches since the start
+    stopping: bool = False
+    resumable: bool = False  # whether it saves checkpoints, which a loop inside `watch` does not
+    objects: Callable[[], Mapping[str, Any]] = dict  # by name, the user's objects that take part in a forward pass
+    _step: Step | None = None
+
+    @property
+    def is_main(self) -> bool:
+        return self._ranks.is_main
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks.size
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank. All ranks must call it at the same step."""
+        return self._ranks.gather(value)
+
+    def stop(self) -> None:
+        """Ends the run after this step, on all ranks, as if it had reached its limit."""
+        self.stopping = True
+
+    def rerun(self, within: AbstractContextManager[Any] | None = None) -> bool:
+        """Repeats the forward pass of this step's first batch, inside `within`, and leaves no trace of it.
+
+        Returns False where it cannot: on several ranks the user's step may hold a collective.
+        """
+        if self._step is None or not self.batches or not self._ranks.is_alone:
+            return False
+        step, batch = self._step.alone(), self.batches[0].copy()
+        with sandbox(self.objects()), within or nullcontext():
+            step.forward(batch)
+        return True

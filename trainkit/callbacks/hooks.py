@@ -1,0 +1,50 @@
+"""Finds the hooks that callbacks have, and makes the Run that they are given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from trainkit.callbacks import Run
+from trainkit.findings import SettingsError
+from trainkit.findings.wording import nearest
+from trainkit.storage.session import Session
+
+HOOKS = ("on_start", "before_update", "on_step", "on_validation", "on_end")
+
+
+def as_tuple(callbacks: Any) -> tuple[Any, ...]:
+    if callbacks is not None and not isinstance(callbacks, Iterable):
+        raise SettingsError(f"callbacks must be a list, not a lone {type(callbacks).__name__}")
+    return tuple(callbacks or ())
+
+
+def collect_hooks(callbacks: Sequence[Any]) -> dict[str, list[Callable[..., None]]]:
+    for callback in callbacks:
+        name = getattr(callback, "__name__", type(callback).__name__)
+        if isinstance(callback, type):
+            raise SettingsError(f"the callback {name} is a class; pass {name}() instead")
+        if not any(hasattr(callback, hook) for hook in (*HOOKS, "state_dict")):
+            strays = [attribute for attribute in dir(callback) if attribute.startswith("on_")]
+            hint = f"; for {strays[0]}, {nearest(strays[0], HOOKS)}" if strays else ""
+            raise SettingsError(f"the callback {name} has none of the hooks {', '.join(HOOKS)}{hint}")
+    return {hook: [getattr(c, hook) for c in callbacks if hasattr(c, hook)] for hook in HOOKS}
+
+
+def make_run(session: Session) -> Run:
+    program, progress = session.program, session.state.progress
+    return Run(
+        program.model,
+        program.optimizer,
+        session.config,
+        session.run_dir,
+        session.journal.report,
+        session.metrics.scalars if session.metrics else lambda values, step: None,
+        session.ranks,
+        progress.step,
+        progress.position.epoch + 1,
+        *session.planned_steps(),
+        resumable=True,
+        objects=program.forward_objects,
+        _step=session.step,
+    )

@@ -1,0 +1,96 @@
+"""Batch inspection: the fields, the labels, and the batches that an epoch reaches only at its end."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict, replace
+
+from trainkit.analysis.fields import measure_fields
+from trainkit.analysis.observation import LabelError, Observation
+from trainkit.data.batches import describe, tensors
+from trainkit.data.classes import class_names
+from trainkit.findings import Finding
+from trainkit.findings.wording import listed
+from trainkit.preflight.lab import Lab, Note, Results
+from trainkit.preflight.sampling import Sampler
+
+_MOST_CLASSES = 1000  # beyond which they are a vocabulary, and counts from a few batches say nothing
+
+
+def inspect_fields(lab: Lab) -> Results:
+    if not lab.sampled[0]:
+        lab.blocker = "there are no batches"
+        yield Finding(
+            "no-batches", "error", lab.stage, "train_loader gives no batches.",
+            help="Is the dataset empty, or smaller than one batch with drop_last=True?",
+        )  # fmt: skip
+    elif (batch := lab.first.batch).error is None:
+        shown = [describe(tensor).partition(" from ")[0] for tensor in tensors(batch.data).values()]
+        yield Note(listed(shown), {"fields": [asdict(field) for field in measure_fields(batch.data)]})
+
+
+def check_labels(lab: Lab) -> Results:
+    for seen in lab.tried:
+        if isinstance(seen.error, LabelError):
+            finding = out_of_range(lab, seen, seen.error)
+            yield lab.skippable(finding) if lab.observations else finding
+            break
+    terms = [term for seen in lab.observations if (term := seen.main) and term.has_labels]
+    if terms and terms[0].labeller.fields and terms[0].classes <= _MOST_CLASSES:
+        counts = Counter(label for term in terms for label in term.target[term.counted].tolist())
+        names = class_names(lab.program.train.dataset)
+        if not len(names) == len(set(names)) == terms[0].classes:
+            names = [str(label) for label in range(terms[0].classes)]
+        yield Note(
+            f"{len(counts)} of {terms[0].classes} classes in {len(terms)} batches",
+            {"class_counts": {name: counts[label] for label, name in enumerate(names)}},
+        )
+
+
+def check_other_batches(lab: Lab) -> Results:
+    """One that fails while others work. If all fail, that is for verify_step to explain."""
+    for seen in lab.tried if lab.observations else ():
+        if seen.error is not None and not isinstance(seen.error, LabelError):
+            yield lab.skippable(lab.failure([seen.batch], seen.error))
+            return
+
+
+def check_last_batch(lab: Lab) -> Results:
+    last = lab.sampled[1]
+    if last is None or not lab.observations:
+        return
+    if (error := lab.attempt([last])) is None:
+        yield Note(f"the last batch of {lab.sampler.size(last)} works")
+    elif lab.attempt([lab.first.batch]) is None:
+        finding = lab.skippable(lab.failure([last], error))
+        reached = not (lab.total_steps and lab.steps_per_epoch) or lab.total_steps >= lab.steps_per_epoch
+        yield finding if reached else replace(finding, severity="warning")
+
+
+def check_validation_batches(lab: Lab) -> Results:
+    if lab.program.val is None or not lab.observations:
+        return
+    first, last = Sampler(lab.program.val).spread(1)
+    for batch in [*first, *([last] if last and lab.config.val_batches is None else [])]:
+        seen = lab.observe(batch, in_eval=True)
+        if isinstance(seen.error, LabelError):
+            yield lab.skippable(out_of_range(lab, seen, seen.error, "validation "))
+        elif seen.error is not None:
+            yield lab.skippable(lab.failure([batch], seen.error, validating=True))
+        if seen.error is not None:
+            return
+
+
+def out_of_range(lab: Lab, seen: Observation, error: LabelError, split: str = "") -> Finding:
+    term, indices = error.term, seen.batch.indices or []
+    by_row = len(indices) > 1 and error.outside.numel() % len(indices) == 0
+    rows = error.outside.reshape(len(indices), -1).any(1).nonzero().flatten().tolist() if by_row else []
+    layer = term.predictor.nearest_layer()
+    labels = listed(map(str, term.target[error.outside].unique().tolist()))
+    return Finding(
+        "label-out-of-range", "error", lab.stage,
+        f"A {split}batch has label {labels}, but the model's {term.classes} outputs allow 0 to {term.classes - 1}.",
+        [*sorted(term.labeller.fields), *(layer.place.where() if layer else []), *term.op.place.where()],
+        [indices[row] for row in rows] if by_row else indices[:1] * (len(indices) == 1),
+        help="Number the classes from 0, or give the last layer an output for each.",
+    )  # fmt: skip

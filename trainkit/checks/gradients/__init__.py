@@ -1,0 +1,1 @@
+"""Rules about which parameters the gradient reaches."""

@@ -1,0 +1,211 @@
+"""check_flow: which trainable parameters get no gradient, or a useless one, and why."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import sysconfig
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from torch import Tensor, nn
+
+from trainkit.analysis.gradients import EXPLODING, VANISHING, Gradient, measure_gradients
+from trainkit.analysis.weights import looks_trained
+from trainkit.checks.gradients import cuts
+from trainkit.data.tensors import fingerprint
+from trainkit.engine.errors import NonFiniteError
+from trainkit.findings import Finding, Severity
+from trainkit.findings.wording import grouped, listed
+from trainkit.preflight.lab import Lab, Note, Results
+
+_STEPS = 8  # layers behind a zero-initialised gate get their first gradient only after a few updates
+_BRANCHES = {"item", "tolist", "bool", "int", "index"}
+_ROUTES = _BRANCHES | {"nonzero", "where", "unique", "topk", "argmax"}
+
+
+def check_flow(lab: Lab) -> Results:
+    first, best = _over_steps(lab)
+    rows = [{"name": g.name, "max": g.max, "norm": g.norm, "status": g.status} for g in best.values()]
+    trainable = [gradient for gradient in best.values() if gradient.status != "frozen"]
+    flowing = sum(gradient.status in ("ok", "exploding") for gradient in trainable)
+    yield Note(f"gradients reach {flowing} of {len(trainable)} trainable tensors", {"parameters": rows})
+    held = set(lab.program.optimized)
+    # A codebook or a moving average is updated by other means.
+    silent = [p for p in best if best[p].status == "none" and p in held and fingerprint(p) == lab.initial[p]]
+    # Only weights count from here on: a bias ahead of a normalisation rightly gets nothing but rounding noise.
+    zero = [p for p in best if best[p].status == "zero" and p.ndim > 1 and p in held and lab.first.value]
+    used = {p for seen in lab.observations for p in seen.uses}
+    yield from _never_called(lab, [p for p in silent if p not in used])
+    yield from _cut_off(lab, [p for p in silent if p in used], best)
+    yield from _always_zero(lab, zero, best)
+    weights = [p for p in lab.first.uses if p in best and p.ndim > 1 and p.requires_grad]
+    if weights and first[weights[0]].status == best[weights[0]].status == "vanishing":
+        faint = [best[p] for p in itertools.takewhile(lambda p: best[p].max < VANISHING, weights)]
+        everywhere = len(faint) == len(weights)  # a tiny loss, which Adam makes up for
+        yield _vanishing(faint, list(best.values()), "info" if everywhere and lab.learns else "warning", lab.stage)
+    if huge := [gradient for gradient in first.values() if gradient.status == "exploding"]:
+        # Large targets or a summed loss give large gradients too, and many optimizers do not mind.
+        yield _exploding(huge, list(best.values()), "warning" if lab.learns is False else "info", lab.stage)
+
+
+def judge_gradients(gradients: Sequence[Gradient], stage: str) -> list[Finding]:
+    """What one backward pass shows by itself, without the step that made it."""
+    found, names = [], [gradient.name for gradient in gradients]
+    having = {status: [g for g in gradients if g.status == status] for status in ("non-finite", "none", "exploding")}
+    if spoiled := grouped([g.name for g in having["non-finite"]], names):
+        found.append(
+            Finding(
+                "non-finite-gradient", "error", stage, f"The gradient of {listed(spoiled)} is NaN or infinite.",
+                spoiled, help="Run verify_step, which names the operation that made it.",
+            )
+        )  # fmt: skip
+    if silent := grouped([g.name for g in having["none"]], names):
+        found.append(
+            Finding(
+                "no-gradient", "warning", stage, f"No gradient reaches {listed(silent)}.", silent,
+                help="Call backward first. If you did, these are unused or detached: check_flow says which.",
+            )
+        )  # fmt: skip
+    lively = {g.name.rpartition(".")[0] for g in gradients if g.max >= VANISHING}
+    faint = [g for g in gradients if g.status in ("vanishing", "zero") and g.name.rpartition(".")[0] not in lively]
+    if faint and not spoiled:
+        certain = any(g.status == "vanishing" for g in faint) or not lively  # zero may be a gate yet to open
+        found.append(_vanishing(faint, gradients, "warning" if certain else "info", stage))
+    if having["exploding"] and not spoiled:
+        found.append(_exploding(having["exploding"], gradients, "warning", stage))
+    return found
+
+
+def _over_steps(lab: Lab) -> tuple[dict[Tensor, Gradient], dict[Tensor, Gradient]]:
+    """Each parameter's gradient in the first step, and in the first step in which it was of any use."""
+    first: dict[Tensor, Gradient] = {}
+    best: dict[Tensor, Gradient] = {}
+    with suppress(NonFiniteError):
+        for _ in itertools.islice(lab.train_on([[batch] for batch in lab.probes]), _STEPS):
+            now = dict(zip(lab.names, measure_gradients((n, p) for p, n in lab.names.items()), strict=True))
+            first = first or now
+            for parameter, gradient in now.items():
+                known = best.get(parameter)
+                if known is None or (known.max < VANISHING and gradient.status != "none" and gradient.max >= known.max):
+                    best[parameter] = gradient
+            if all(
+                g.status != "none" and (g.max >= VANISHING or g.status == "frozen" or p.ndim < 2)
+                for p, g in best.items()
+            ):
+                break
+    return first, best
+
+
+def _never_called(lab: Lab, parameters: list[Tensor]) -> Iterator[Finding]:
+    for severity, group in _by_severity(lab, parameters).items():
+        names = lab.paths(group)
+        instead = listed(_called_repeatedly(lab, group))
+        yield Finding(
+            "unused-parameters", severity, lab.stage,
+            f"The forward pass never uses {listed(names)}"
+            + (f", and calls {instead} several times instead." if instead else ", so they never learn.")
+            if severity == "warning"
+            else f"No batch that was tried uses {listed(names)}, which may be as designed.",
+            names, evidence={"batches tried": len(lab.observations)}, help="Call them in forward, or remove them.",
+        )  # fmt: skip
+
+
+def _cut_off(lab: Lab, parameters: list[Tensor], best: dict[Tensor, Gradient]) -> Iterator[Finding]:
+    if not parameters or cuts.is_teacher(lab, parameters):
+        return
+    seen = next(seen for seen in lab.observations if parameters[0] in seen.uses)
+    if cut := cuts.find_cut(seen, parameters):
+        nothing_trains = all(p.grad is None for p in lab.program.optimized)
+        behind = {op.leaf for op in cut.ancestors()} if cut.grad_enabled else set(parameters)
+        starved = [p for p in parameters if p in behind]
+        # That is how a pretrained backbone is often frozen, even though the optimizer holds it.
+        meant = (not cut.grad_enabled or cut.name == "detach") and looks_trained(lab.owners(starved))
+        yield cuts.cut_finding(lab, cut, starved, "error" if nothing_trains else "info" if meant else "warning")
+        return
+    for severity, group in _by_severity(lab, parameters).items():
+        names = lab.paths(group)
+        yield Finding(
+            "unused-parameters", severity, lab.stage,
+            f"The output of {listed(names)} is computed but never reaches the loss, so they never learn.", names,
+            help="Use the result: a layer returns its output, and changes nothing in place.",
+        )  # fmt: skip
+
+
+def _always_zero(lab: Lab, parameters: list[Tensor], best: dict[Tensor, Gradient]) -> Iterator[Finding]:
+    if not parameters or cuts.is_teacher(lab, parameters):
+        return
+    owners = lab.owners(parameters)
+    starved: list[Tensor] = [p for m in owners for p in m.parameters(recurse=False) if best[p].status == "zero"]
+    if (cut := cuts.find_cut(lab.first, parameters)) and cut in lab.first.upstream:
+        yield cuts.cut_finding(lab, cut, starved, "warning")
+    elif group := _by_severity(lab, starved).get("warning"):
+        names = lab.paths(group)
+        yield Finding(
+            "zero-gradient", "warning", lab.stage,
+            f"The gradient of {listed(names)} is exactly zero in every step, so the loss does not depend on it.",
+            names, evidence={"steps": _STEPS},
+            help="Look for a factor of zero, a mask or a clamp after it, or an input that is all zeros.",
+        )  # fmt: skip
+
+
+def _by_severity(lab: Lab, parameters: list[Tensor]) -> dict[Severity, list[Tensor]]:
+    """Idle parameters are as designed among experts or heads that the data picks, and in a library's model."""
+    ops = [op for op in lab.first.ops if op.fields]
+    varies = len({frozenset(p for p in seen.uses if p in lab.names) for seen in lab.observations}) > 1
+    if varies or any(op.name in _BRANCHES and not op.learned and op.place.module is not None for op in ops):
+        return {"info": parameters} if parameters else {}
+    routed = any(op.name in _ROUTES and op.place.module is not None for op in ops)
+    choices = (nn.ModuleDict, nn.ModuleList) if routed else nn.ModuleDict
+    idle, excused = set(parameters), set[Tensor]()
+    for module in lab.model.modules():
+        if _is_from_library(module) or (isinstance(module, choices) and not idle.issuperset(module.parameters())):
+            excused.update(module.parameters())
+    groups: dict[Severity, list[Tensor]] = {}
+    for parameter in parameters:
+        groups.setdefault("info" if parameter in excused else "warning", []).append(parameter)
+    return groups
+
+
+def _is_from_library(module: nn.Module) -> bool:
+    package = type(module).__module__.partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package not in ("torch", "trainkit") and file.startswith(sysconfig.get_path("purelib"))
+
+
+def _called_repeatedly(lab: Lab, unused: list[Tensor]) -> list[str]:
+    """Modules of the same kind as the unused ones that run more than once: the mark of a pasted line."""
+    kinds = {type(module) for module in lab.owners(unused)}
+    return [
+        name
+        for name, module in lab.model.named_modules()
+        if type(module) in kinds and any(len(lab.first.uses.get(p, ())) > 1 for p in module.parameters(recurse=False))
+    ]
+
+
+def _vanishing(faint: Sequence[Gradient], gradients: Sequence[Gradient], severity: Severity, stage: str) -> Finding:
+    names = _modules(faint, gradients)
+    return Finding(
+        "vanishing-gradient", severity, stage, f"The gradient vanishes before it reaches {listed(names)}.", names,
+        evidence={
+            "largest there": max(g.max for g in faint),
+            "limit": VANISHING,
+            "largest anywhere": max(g.max for g in gradients),
+        },
+        help="Add normalisation or residual connections, or use an initialisation that suits the activation.",
+    )  # fmt: skip
+
+
+def _exploding(huge: Sequence[Gradient], gradients: Sequence[Gradient], severity: Severity, stage: str) -> Finding:
+    names = _modules(huge, gradients)
+    return Finding(
+        "exploding-gradient", severity, stage, f"The gradient of {listed(names)} is very large.", names,
+        evidence={"largest": max(g.max for g in huge), "limit": EXPLODING},
+        help="Scale the inputs, the targets and the initial weights to about 1, or set clip_norm.",
+    )  # fmt: skip
+
+
+def _modules(chosen: Sequence[Gradient], gradients: Sequence[Gradient]) -> list[str]:
+    layers = {g.name.rpartition(".")[0] or g.name for g in chosen}
+    names = [g.name for g in gradients]
+    return grouped([name for name in names if (name.rpartition(".")[0] or name) in layers], names)

@@ -1,0 +1,45 @@
+"""Layers that are frozen although they still hold their random initial weights."""
+
+from __future__ import annotations
+
+from trainkit.analysis.recorder import CASTS, DROPOUTS, Op
+from trainkit.analysis.weights import looks_trained
+from trainkit.checks.gradients.cuts import is_teacher
+from trainkit.findings import Finding
+from trainkit.findings.wording import listed
+from trainkit.preflight.lab import Lab, Results
+
+
+def check_frozen(lab: Lab) -> Results:
+    seen, held = lab.first, set(lab.program.optimized)
+    unmoved = {p for p in lab.names if not p.requires_grad}
+    unmoved |= {
+        p
+        for p, ops in seen.uses.items()
+        if p in lab.names and p not in held and not any(op.requires_grad for op in ops)
+    }
+    layers = [op for op in seen.layers if all(w in unmoved for w in op.weights if w.ndim > 1)]
+    # An adapter such as LoRA is a trainable layer that shares its input with a frozen one.
+    adapted = {_input_of(op) for op in seen.layers if op not in layers}
+    if any(_input_of(op) in adapted for op in layers):
+        return
+    random = {op: owners for op in layers if looks_trained(owners := lab.owners(op.weights)) is False}
+    if not random or looks_trained(lab.owners(unmoved & seen.uses.keys())) is not False:
+        return
+    parameters = [p for p in lab.names if p in unmoved and p in seen.uses]
+    if is_teacher(lab, parameters):
+        return
+    # One fixed random layer is a known design, as in random features or a reservoir, unless it is the head.
+    deliberate = len({module for owners in random.values() for module in owners}) == 1 and seen.layers[-1] not in random
+    names = lab.paths(parameters)
+    yield Finding(
+        "frozen-at-init", "info" if deliberate else "warning", lab.stage,
+        f"The weights of {listed(names)} are frozen but were never trained or loaded, so they keep their random "
+        "initial values.",
+        names, evidence={"frozen layers": len(layers), "as initialised": len(random)},
+        help="Load the pretrained weights before freezing, or call requires_grad_(True) to train them.",
+    )  # fmt: skip
+
+
+def _input_of(layer: Op) -> Op:
+    return next(source for source in layer.inputs if source.fields).origin(CASTS | DROPOUTS)

@@ -1,0 +1,1 @@
+"""Rules about what enters the loss, and how its terms are put together."""

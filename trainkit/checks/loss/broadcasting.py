@@ -1,0 +1,50 @@
+"""A prediction and its target that broadcast against each other, in PyTorch's losses or a hand-written one."""
+
+from __future__ import annotations
+
+import math
+
+from trainkit.analysis.recorder import CASTS, Op
+from trainkit.analysis.terms import REGRESSING
+from trainkit.findings import Finding
+from trainkit.preflight.lab import Lab, Results
+
+
+def check_broadcasting(lab: Lab) -> Results:
+    seen = lab.first
+    for op in seen.ops:
+        if op.name not in REGRESSING | {"sub", "mul"} or len(op.inputs) < 2 or op not in seen.upstream:
+            continue
+        first, second = op.inputs[:2]
+        shapes = op.input_shapes[:2]
+        size = _broadcast_size(*shapes)
+        # The same number of values on each side, and far more than that in the result.
+        if not math.prod(shapes[0]) == math.prod(shapes[1]) < size:
+            continue
+        if op.name in REGRESSING or _is_accident(op, first, second):
+            yield Finding(
+                "loss-broadcasts", "warning", lab.stage,
+                f"Shapes {list(shapes[0])} and {list(shapes[1])} broadcast inside the loss, so every "
+                "prediction is compared with every sample's target, and the best the model can do is their mean.",
+                [*op.place.where(), *sorted((second if first.learned else first).fields)],
+                evidence={"operation": op.name, "values compared": size, "expected": math.prod(shapes[0])},
+                help="Give both the same shape, with squeeze(-1) on the output or unsqueeze(-1) on the target.",
+            )  # fmt: skip
+            return
+
+
+def _is_accident(op: Op, first: Op, second: Op) -> bool:
+    """Pairwise losses broadcast on purpose, and say so by adding an axis to one side."""
+    after_the_model = op.place.module is None or op.name == "sub"
+    data = second if first.learned else first
+    longer = max(first, second, key=lambda side: len(side.shape)).origin(CASTS)
+    widened = bool(longer.inputs) and len(longer.shape) > len(longer.inputs[0].shape)
+    return (
+        after_the_model and first.learned != second.learned and bool(data.fields)
+        and len(first.shape) != len(second.shape) and not widened
+    )  # fmt: skip
+
+
+def _broadcast_size(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+    rank = max(len(first), len(second))
+    return math.prod(map(max, *((1,) * (rank - len(shape)) + shape for shape in (first, second))))

@@ -1,0 +1,134 @@
+"""Samples that leak into each other: an output that depends on another row of the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from trainkit.analysis.observation import Observation
+from trainkit.analysis.recorder import RESHAPES, Op
+from trainkit.data import Batch
+from trainkit.data.batches import take_rows, tensors
+from trainkit.findings import Finding
+from trainkit.preflight.influence import changed, few_rows, side_by_side
+from trainkit.preflight.lab import Lab, Note, Results
+
+_SHARE = 0.1  # of the values
+_SEQUENCE_LAYERS = {"multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+
+
+def check_mixing(lab: Lab) -> Results:
+    """Replaces the even rows, and then the odd ones. No output may notice both, whatever its layout."""
+    if lab.batch_size < 2 or not lab.sampler.has_rows(lab.first.batch):
+        return
+    base = few_rows(lab)
+    batch, count = base.batch, lab.sampler.size(base.batch)
+    if base.error or any(len(t) != count for t in tensors(batch.data).values() if t.ndim):
+        yield Note("samples cannot be told apart")
+        return
+    variants = [
+        batch._replace(
+            data=take_rows(batch.data, [(r + 1) % count if r % 2 == side else r for r in range(count)], count)
+        )
+        for side in (0, 1)
+    ]
+    passes = [base, *(lab.observe(variant, in_eval=True, whole=True) for variant in variants)]
+    output, share = _leak(lab, passes, count) or (None, 0.0)
+    suspect = output if share >= _SHARE else _along_the_batch(base, count)
+    if suspect and (finding := _located(lab, [batch, *variants], suspect, share)):
+        yield finding
+    elif output and share < _SHARE:
+        yield Note("samples stay apart")
+
+
+def _leak(lab: Lab, passes: list[Observation], count: int) -> tuple[Op, float] | None:
+    """The output, and the share of it that belongs to two samples. None if it is not one for each sample."""
+    terms = [term for seen in passes if seen.error is None and (term := seen.main) and term.labeller.fields]
+    if len(terms) == 3 and _is_per_sample([term.prediction for term in terms], count):
+        even, odd = _changes(lab, [term.prediction for term in terms])
+        share = (even & odd).float().mean().item()
+        if len({term.target.shape for term in terms}) == 1 and not terms[0].labeller.learned:
+            even_target, odd_target = _changes(lab, [term.target for term in terms])
+            if (even_target & odd_target).any():  # the targets are of pairs
+                return None
+            if terms[0].has_labels:
+                even, odd = even.any(terms[0].class_axis), odd.any(terms[0].class_axis)
+            if even.shape == even_target.shape:  # one sample's prediction may meet another's target
+                crossed = (even & odd_target) | (odd & even_target)
+                share = max(share, crossed.sum().item() / max((even_target | odd_target).sum().item(), 1))
+        return terms[0].predictor, share
+    outputs = [seen.output for seen in passes if seen.error is None and seen.output]
+    if len(outputs) == 3 and _is_per_sample([output for _, output in outputs], count):
+        even, odd = _changes(lab, [output for _, output in outputs])
+        return outputs[0][0], (even & odd).float().mean().item()
+    return None
+
+
+def _along_the_batch(seen: Observation, count: int) -> Op | None:
+    """What mixes unseen: attention where only a class token is read out, or a tower ahead of a table of pairs."""
+    for op in seen.ops:
+        if op not in seen.upstream or not op.fields or op.shape[:1] != (count,) or count in op.shape[1:]:
+            continue
+        if op.name == "multi_head_attention_forward":
+            return op
+        if op.name == "normalize" and op.settings.get("dim") == 0:
+            tables = [later for later in seen.descendants([op]) if later.shape == (count, count)]
+            return op if tables else None
+    return None
+
+
+def _is_per_sample(outputs: Sequence[Tensor], count: int) -> bool:
+    """Two axes that grow with the batch make a table of pairs, as a contrastive model gives."""
+    shape = outputs[0].shape
+    growing = [size for size in shape if size % count == 0]
+    pairs = len(growing) > 1 and growing[0] == growing[-1]
+    return all(output.shape == shape for output in outputs) and bool(growing) and not pairs
+
+
+def _changes(lab: Lab, values: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    return changed(lab, values[0], values[1]), changed(lab, values[0], values[2])
+
+
+def _located(lab: Lab, variants: list[Batch], output: Op, share: float) -> Finding | None:
+    leading = {(op.name, op.place) for op in output.ancestors()}
+    mixer = None
+    for op, outputs in side_by_side(lab, *variants):
+        even, odd = _changes(lab, outputs)
+        if (op.name, op.place) in leading and (even & odd).float().mean() >= _SHARE / 2:
+            mixer = op
+            break
+    if mixer is None and share < _SHARE:
+        return None
+    # BatchNorm without running statistics and mixup in step_fn both mix on purpose.
+    if mixer and (mixer.name == "batch_norm" or (mixer.place.module is None and not mixer.learned)):
+        return None
+    near = (mixer or output).ancestors()[: 8 if mixer else None]
+    reshape = next((op for op in near if op.name in RESHAPES - {"squeeze", "unsqueeze"} and _moves_rows(op)), None)
+    if mixer and mixer.name in _SEQUENCE_LAYERS and not reshape:
+        culprit, cause, hint = (
+            mixer,
+            f"{mixer.name} takes the batch axis for the sequence",
+            "Set batch_first=True.",
+        )
+    elif reshape:
+        culprit, hint = (
+            reshape,
+            "Move axes with transpose or permute before view or reshape, which keep the memory order.",
+        )
+        cause = f"{reshape.name} from {list(reshape.input_shapes[0])} to {list(reshape.shape)} does not transpose"
+    else:
+        culprit, hint = mixer or output, "Check its dim argument: axis 0 is the batch."
+        cause = f"{culprit.name} works across the batch axis"
+    measured: dict[str, object] = {"share of outputs": share, "limit": _SHARE}
+    places = [op.place for op in (culprit, culprit.nearest_layer(), mixer) if op is not None]
+    return Finding(
+        "samples-mixed", "warning", lab.stage,
+        f"{cause}, so different samples of a batch are mixed: one sample's output depends on another's input.",
+        list(dict.fromkeys(part for place in places for part in place.where())),
+        evidence={"line": culprit.place.source} | (measured if share >= _SHARE else {}), help=hint,
+    )  # fmt: skip
+
+
+def _moves_rows(reshape: Op) -> bool:
+    return bool(reshape.fields) and reshape.input_shapes[0][:1] != reshape.shape[:1]

@@ -1,0 +1,82 @@
+"""Train and eval behaviour that disagree: dropout that stays on, and BatchNorm statistics that cannot be right."""
+
+from __future__ import annotations
+
+from trainkit.analysis.recorder import DROPOUTS, Op
+from trainkit.findings import Finding
+from trainkit.findings.wording import listed
+from trainkit.preflight.lab import Lab, Results
+
+
+def check_eval_mode(lab: Lab) -> Results:
+    seen = lab.observe(lab.probes[0], in_eval=True)
+    inside = [op for op in seen.ops if op.place.module is not None and op in seen.upstream]
+    if dropping := [op for op in inside if _drop_rate(op)]:
+        yield Finding(
+            "dropout-in-eval", "warning", lab.stage,
+            "Dropout stays active in eval mode, because it is not told self.training, so the same input gives "
+            "different predictions.",
+            _where(dropping), evidence={"line": dropping[0].place.source, "rate": _drop_rate(dropping[0])},
+            help="Use an nn.Dropout made in __init__, or pass training=self.training. "
+            "Attention needs dropout_p=0 in eval.",
+        )  # fmt: skip
+    if updating := [op for op in inside if _tracks_statistics(op)]:
+        yield Finding(
+            "batchnorm-in-eval", "warning", lab.stage,
+            "BatchNorm uses and records the batch's statistics in eval mode too, so validation data changes the model.",
+            _where(updating), help="Pass training=self.training, and keep the layer where model.eval() reaches it.",
+        )  # fmt: skip
+
+
+def check_train_mode(lab: Lab) -> Results:
+    ops = [op for op in lab.first.ops if op in lab.first.upstream]
+    if heavy := [op for op in ops if _drop_rate(op) >= 0.9]:
+        yield Finding(
+            "dropout-too-high", "warning", lab.stage,
+            f"Dropout with p={_drop_rate(heavy[0]):.3g} drops nearly every value: p is the share to drop, not to keep.",
+            _where(heavy), help=f"Use p={1 - _drop_rate(heavy[0]):.3g}.",
+        )  # fmt: skip
+    norms = [op for op in ops if _tracks_statistics(op)]
+    # With momentum=None PyTorch averages evenly, which starts at 1.
+    if hasty := [op for op in norms if 0.8 <= op.settings.get("momentum", 0.1) < 1]:
+        momentum = hasty[0].settings["momentum"]
+        yield Finding(
+            "batchnorm-momentum", "warning", lab.stage,
+            f"BatchNorm has momentum={momentum:.3g}, which in PyTorch is the weight of the newest batch, so eval "
+            "mode uses little more than the last batch's statistics.",
+            _where(hasty), help=f"Use momentum={1 - momentum:.3g}, which is what Keras means by {momentum:.3g}.",
+        )  # fmt: skip
+    calls: dict[Op, list[Op]] = {}
+    for op in norms:
+        calls.setdefault(op.inputs[1], []).append(op)
+    # Two views through one encoder are alike. The outputs of different layers are not.
+    if shared := [found[0] for found in calls.values() if len({_layer_before(op) for op in found}) > 1]:
+        yield Finding(
+            "batchnorm-shared", "warning", lab.stage,
+            f"{listed(op.place.module or 'A BatchNorm' for op in shared)} normalises the outputs of different "
+            "layers, so its running statistics blend them and are wrong for each in eval mode.",
+            _where(shared), help="Give each layer a BatchNorm of its own.",
+        )  # fmt: skip
+
+
+def _drop_rate(op: Op) -> float:
+    settings = op.settings
+    if op.name in DROPOUTS:
+        return settings.get("p", settings.get(1, 0.5)) * settings.get(
+            "training", settings.get("train", settings.get(2, 1))
+        )
+    return settings.get("dropout_p", settings.get(4, 0.0)) if op.name == "scaled_dot_product_attention" else 0.0
+
+
+def _tracks_statistics(op: Op) -> bool:
+    buffers = [source for source in op.inputs[1:] if source.name == "source" and source.leaf is None]
+    return op.name == "batch_norm" and bool(op.settings.get("training")) and len(buffers) >= 2
+
+
+def _layer_before(op: Op) -> str | None:
+    layer = op.nearest_layer()
+    return layer.place.module if layer else None
+
+
+def _where(ops: list[Op]) -> list[str]:
+    return list(dict.fromkeys(part for op in ops for part in op.place.where()))

@@ -1,0 +1,1 @@
+"""Rules about the update: the optimizer, its settings and schedule, and resuming."""

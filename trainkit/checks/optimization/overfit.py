@@ -1,0 +1,191 @@
+"""The overfit sweep: can the model memorise 1, 2, 4, 8 and 16 samples, and 1% of the data?"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainkit.analysis.observation import Observation
+from trainkit.checks.optimization.settings import diagnose
+from trainkit.data import Batch
+from trainkit.data.source import length
+from trainkit.engine.totals import to_floats
+from trainkit.engine.validation import accuracy, evaluating
+from trainkit.findings import Finding, SettingsError
+from trainkit.findings.wording import listed
+from trainkit.preflight.budget import OutOfTime
+from trainkit.preflight.fitting import Fit, Goal, fit
+from trainkit.preflight.lab import Lab, Note, Results
+from trainkit.preflight.sampling import Row
+
+_SIZES = (1, 2, 4, 8, 16)
+_EPOCHS = 100
+_OPERATIONS = 6000  # the work that one size may take: a budget that is the same on any machine
+
+
+@dataclass(frozen=True)
+class Run:
+    samples: int
+    batch_size: int
+    fit: Fit
+    curve: list[float]  # the chosen metric after each epoch
+
+
+def check_overfit(lab: Lab, batch_size: int | None = None, epochs: int = 1, metric: str = "loss") -> Results:
+    runs, out_of_time = [], False
+    try:
+        for run in sweep(lab, batch_size or lab.batch_size, epochs, metric):
+            runs.append(run)
+    except OutOfTime:
+        out_of_time = True
+    records = [
+        {
+            "samples": run.samples,
+            "batch_size": run.batch_size,
+            "verdict": run.fit.verdict,
+            "losses": run.curve,
+        }
+        for run in runs
+    ]
+    fitted = [run for run in runs if _succeeds(run.fit)]
+    broken = next((run for run in runs if not _succeeds(run.fit) and run.fit.verdict != "inconclusive"), None)
+    if any(run.samples > 2 for run in fitted):
+        lab.learns = True
+    yield Note(_summary(runs, out_of_time), {"runs": records}, inconclusive=out_of_time or not lab.learns)
+    if out_of_time:
+        return
+    if found := list(diagnose(lab, broken is not None)):
+        yield from found
+    elif broken and lab.learns is False:
+        yield _cannot_overfit(lab, broken, runs)
+
+
+def sweep(lab: Lab, batch_size: int, epochs: int, metric: str) -> Iterator[Run]:
+    affordable = _OPERATIONS // (len(lab.first.ops) + 10)
+    traced: dict[int, Observation] = {}
+    alone_breaks, count = False, 0
+    for batches in itertools.chain(_plans(lab, batch_size), [None]):
+        if batches is None and count:
+            return
+        batches = batches or [lab.first.batch]  # the step takes no batch but a real one
+        sizes = [lab.sampler.size(batch) for batch in batches]
+        if alone_breaks and max(sizes) == 1:  # more samples, one at a time, would only fail again
+            continue
+        passes = [traced.get(id(b)) or traced.setdefault(id(b), lab.observe(b, whole=True)) for b in batches[:16]]
+        if any(seen.error for seen in passes) or (goal := Goal.of(passes)).gap <= 1e-6 * abs(goal.initial):
+            continue
+        curve: list[float] = []
+        steps = lab.train_on([[batch] for batch in batches])
+        if metric != "loss":
+            steps = _measuring(lab, steps, batches, metric, curve)
+        most = _EPOCHS if len(batches) == 1 else min(_EPOCHS, max(affordable, _EPOCHS // 2) // len(batches))
+        result = fit(steps, goal, len(batches), epochs * most)
+        if isinstance(result.error, SettingsError):
+            raise result.error
+        yield Run(sum(sizes), max(sizes), result, result.losses if metric == "loss" else curve)
+        count += 1
+        if result.out_of_time:
+            raise OutOfTime
+        alone_breaks = not _succeeds(result) and (sum(sizes) > 1 or result.verdict == "diverges")
+
+
+def _plans(lab: Lab, batch_size: int) -> Iterator[list[Batch]]:
+    """The batches of each run."""
+    rows = _mixed_rows(lab)
+    sizes = sorted({min(size, len(rows)) for size in _SIZES})
+    alone = _works_alone(lab, rows[0])
+    if alone:
+        singles = lab.sampler.group([[row] for row in rows])
+        yield from (singles[:size] for size in sizes)
+    for size in sizes[1:] if not alone else sizes[-1:] * (batch_size >= sizes[-1] > 1):
+        try:
+            yield lab.sampler.group([rows[at : min(at + batch_size, size)] for at in range(0, size, batch_size)])
+        except RuntimeError:  # a stream's rows that were padded to different lengths
+            continue
+    one_percent = (length(lab.program.train.dataset) or 0) // 100
+    if one_percent > _SIZES[-1] and batch_size > _SIZES[-1]:
+        yield lab.sampler.leading(min(one_percent, _EPOCHS // 4 * batch_size), batch_size)
+
+
+def _mixed_rows(lab: Lab) -> list[Row]:
+    """Samples that take turns among the classes, or among the batches where there are no classes."""
+    classes: dict[Any, list[Row]] = {}
+    for number, seen in enumerate(lab.observations):
+        size, term = lab.sampler.size(seen.batch), seen.main
+        labelled = term is not None and term.target.numel() == size
+        labels = term.target.flatten().tolist() if term and labelled else [number] * size
+        for row, label in enumerate(labels):
+            classes.setdefault(label, []).append(Row(seen.batch, row))
+    turns = itertools.chain.from_iterable(itertools.zip_longest(*classes.values()))
+    return [row for row in turns if row is not None][: _SIZES[-1]]
+
+
+def _works_alone(lab: Lab, row: Row) -> bool:
+    """Not with BatchNorm, nor with a loss that compares the samples of a batch."""
+    if lab.batch_size == 1:
+        return True
+    if any(op.name == "batch_norm" and op.settings.get("training") for op in lab.first.ops):
+        return False
+    if lab.first.main is not None and not lab.first.main.labeller.fields:
+        return False
+    seen = lab.observe(lab.sampler.group([[row]])[0])
+    return seen.error is None and abs(seen.value) > 1e-4 * abs(lab.first.value)
+
+
+def _measuring(
+    lab: Lab, steps: Iterator[float], batches: Sequence[Batch], metric: str, curve: list[float]
+) -> Iterator[float]:
+    for number, loss in enumerate(steps, 1):
+        if number % len(batches) == 0:
+            with evaluating(lab.model):
+                curve.append(statistics.fmean(_metric(lab, batch, metric) for batch in map(Batch.copy, batches)))
+        yield loss
+
+
+def _metric(lab: Lab, batch: Batch, metric: str) -> float:
+    outcome = lab.step.forward(batch)
+    if metric in outcome.metrics:
+        return to_floats([outcome.metrics[metric]])[0]
+    answers = accuracy(lab.program.phases[0].objective, outcome)
+    if metric != "accuracy" or answers is None:
+        known = ["loss", *(["accuracy"] if answers else []), *outcome.metrics]
+        raise SettingsError(f"metric={metric!r}: this step gives only {listed(known, 10)}")
+    right, total = to_floats(answers)
+    return right / total if total else math.nan
+
+
+def _succeeds(result: Fit) -> bool:
+    return result.verdict == "fits" or (result.verdict == "levels off" and not result.goal.known)
+
+
+def _summary(runs: list[Run], out_of_time: bool) -> str:
+    sizes: dict[str, dict[str, None]] = {}
+    for run in runs:
+        verdict = "still learning" if run.fit.verdict == "inconclusive" else run.fit.verdict
+        size = (
+            f"{run.samples} in a batch"
+            if sum(r.samples == run.samples for r in runs) > 1 and run.batch_size > 1
+            else str(run.samples)
+        )
+        sizes.setdefault(verdict, {})[size] = None
+    parts = [f"{verdict}{'' if verdict == 'fits' else ' on'} {listed(found, 8)}" for verdict, found in sizes.items()]
+    return "; ".join([*parts, *["out of time"] * out_of_time]) or "the step accepts no small batch"
+
+
+def _cannot_overfit(lab: Lab, broken: Run, runs: list[Run]) -> Finding:
+    """A small model may rightly lack the room for 16 samples, but any model can tell two apart."""
+    fits = [run.fit for run in runs if run.samples > 1]
+    # A custom loss may be a game between two players, which need not fall. It must still move.
+    hopeless = all(each.progress < 0.1 if each.goal.known else abs(each.progress) < 0.01 for each in fits)
+    return Finding(
+        "cannot-overfit", "warning" if hopeless else "info", lab.stage,
+        f"The model cannot fit {broken.samples} sample{'s' * (broken.samples > 1)}, and no setting of the optimizer "
+        "that was tried makes it learn"
+        + (": its output does not follow its input." if broken.samples > 1 else "."),
+        evidence={"first loss": broken.fit.goal.initial, "last loss": broken.fit.final, "floor": broken.fit.goal.floor},
+        help="Check that the input reaches the output, and that the output can take the targets' values.",
+    )  # fmt: skip

@@ -1,0 +1,121 @@
+"""Proves exact resume for this program: a few steps, save, load into the starting state, and compare."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import CellType, FunctionType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from trainkit.analysis import objects
+from trainkit.analysis.sandbox import step_objects
+from trainkit.data import IndexedSource, batches
+from trainkit.data.tensors import fingerprint, has_values
+from trainkit.engine.errors import NonFiniteError
+from trainkit.findings import Finding
+from trainkit.findings.wording import listed
+from trainkit.preflight.budget import OutOfTime
+from trainkit.preflight.lab import Lab, Note, Results
+from trainkit.storage import resume, store
+from trainkit.storage.state import TrainingState
+
+_STEPS = 2  # before the save, and again after it
+_BYTES_A_SECOND = 2e8  # a cautious guess at writing and reading back
+_SMALL = 1 << 16
+
+
+def check_resume(lab: Lab) -> Results:
+    state = TrainingState(lab.step)
+    causes = resume.obstacles(lab.step)
+    if not causes and not _fetches_alike(lab):
+        causes["dataset"] = "the dataset gives different values when a batch is fetched again with the same seeds"
+    try:
+        causes = _replay(lab, state, bool(causes)) | causes
+    except NonFiniteError:
+        yield Note("the loss is not finite after a few steps", inconclusive=True)
+        return
+    except OutOfTime:
+        if not causes:
+            raise
+    yield Note("not exact" if causes else f"bit-identical after a save and load at step {_STEPS}")
+    if causes:
+        yield Finding(
+            "inexact-resume", "info", lab.stage,
+            f"A resumed run will not be bit-identical: {'; '.join(filter(None, causes.values()))}.", list(causes),
+            help="Keep state in buffers or in a state_dict method, and draw from the global generators, which are "
+            "seeded for every batch.",
+        )  # fmt: skip
+
+
+def _replay(lab: Lab, state: TrainingState, explained: bool) -> dict[str, str]:
+    """Why the steps after a load differ from those after the save, if they do."""
+    size = 3 * sum(p.nbytes for p in lab.program.optimized)  # with the optimizer's moments
+    if (
+        3 * _STEPS * lab.budget.estimate("step", lab.sampler.size(lab.probes[0])) + size / _BYTES_A_SECOND
+        > lab.budget.left
+    ):
+        raise OutOfTime
+    lab.reset()
+    _train(lab, 0)
+    with tempfile.TemporaryDirectory(prefix="trainkit-") as folder:
+        store.write(Path(folder) / "state", state.state_dict(), {})
+        saved, straight = dict(_values(lab)), _train(lab, _STEPS)
+        lab.reset()
+        state.load_state_dict(store.read(Path(folder) / "state"))
+    loaded = dict(_values(lab))
+    if _train(lab, _STEPS) == straight:
+        return {}
+    if lost := [path for path in saved if saved[path] != loaded.get(path)]:
+        return {lost[0]: f"no checkpoint holds {listed(lost)}"} | dict.fromkeys(lost[1:], "")
+    return (
+        {} if explained else {"step": "the same step gives different results twice; on a GPU, set deterministic=true"}
+    )
+
+
+def _train(lab: Lab, start: int) -> list[float]:
+    """The losses, and the weights' fingerprints."""
+    losses = [lab.take_step([lab.probes[n % len(lab.probes)]]) for n in range(start, start + _STEPS)]
+    return [*losses, *map(fingerprint, [*lab.program.parameters, *lab.model.buffers()])]
+
+
+def _values(lab: Lab) -> Iterator[tuple[str, Any]]:
+    """The numbers and small tensors that the program holds, by path."""
+    for path, value in objects.reachable(step_objects(lab.step, with_data=False)):
+        if isinstance(value, Tensor):
+            if has_values(value) and value.nbytes <= 64 * _SMALL:
+                yield path, fingerprint(value)
+        elif isinstance(value, np.ndarray):
+            yield path, value.tobytes() if value.nbytes <= _SMALL else None
+        else:
+            for name, item in _parts(path, value):
+                if isinstance(item, int | float | str):
+                    yield name, repr(item)
+
+
+def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, CellType):
+        with suppress(ValueError):  # not assigned yet
+            yield path, value.cell_contents
+    elif isinstance(value, FunctionType):
+        yield from ((name, value.__globals__[name]) for name in objects.global_names(value))
+    elif isinstance(value, dict | list | deque) and len(value) <= _SMALL:
+        yield from (
+            (f"{path}[{key!r}]", item) for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
+        )
+    if path not in ("optimizer", "scheduler"):  # they keep notes on the order of calls
+        yield from ((f"{path}.{name}", item) for name, item in objects.attributes(value).items())
+
+
+def _fetches_alike(lab: Lab) -> bool:
+    source, batch = lab.program.train, lab.first.batch
+    if not isinstance(source, IndexedSource) or batch.indices is None:
+        return True
+    twice = [source.fetch(batch.indices, batch.epoch, batch.number) for _ in range(2)]
+    first, second = ([fingerprint(t) for t in batches.tensors(fetched.data).values()] for fetched in twice)
+    return first == second

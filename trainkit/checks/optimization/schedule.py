@@ -1,0 +1,109 @@
+"""The learning-rate schedule, judged over the whole run before it starts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.optim.lr_scheduler import CosineAnnealingLR
+
+from trainkit.engine.schedules import follows_validation
+from trainkit.findings import Finding
+from trainkit.preflight.lab import Lab, Note, Results
+
+_PER_UPDATE = "The scheduler steps once per update, not per epoch"
+
+
+def check_schedule(lab: Lab) -> Results:
+    scheduler, rates = lab.program.scheduler, lab.rates
+    if scheduler is None or follows_validation(scheduler):
+        yield Note(
+            f"lr {rates.peak:.3g}, {'constant' if scheduler is None else 'until the validation loss levels off'}"
+        )
+        return
+    where = ["scheduler", type(scheduler).__name__]
+    done = max(0, getattr(scheduler, "last_epoch", 0))
+    total = lab.total_steps and lab.total_steps - done
+    curve = rates.curve[:total]
+    if not curve:
+        return
+    whole = total is not None and len(curve) >= total
+    yield Note(
+        f"lr {curve[0]:.3g}, at most {max(curve):.3g}, and {curve[-1]:.3g} at step {done + len(curve)}",
+        inconclusive=not whole and rates.error is None,
+    )
+    if (
+        getattr(getattr(scheduler, "optimizer", None), "param_groups", lab.program.optimizer.param_groups)
+        is not lab.program.optimizer.param_groups
+    ):
+        yield Finding(
+            "scheduler-detached", "warning", lab.stage,
+            "The scheduler belongs to another optimizer, so the learning rate of this one never changes.", where,
+            help="Build the scheduler from the optimizer that the trainer gets.",
+        )  # fmt: skip
+    elif total and rates.error is not None and len(rates.curve) <= total:
+        yield Finding(
+            "schedule-fails", "error", lab.stage,
+            f"The schedule is shorter than the run: at step {done + len(rates.curve)} of {lab.total_steps} the "
+            f"scheduler will raise {type(rates.error).__name__}: {rates.error}",
+            where, help=f"{_PER_UPDATE}, so give it {lab.total_steps} steps.",
+        )  # fmt: skip
+    elif min(curve) < 0:
+        yield Finding(
+            "schedule-fails", "error", lab.stage,
+            f"The learning rate turns negative at step {done + 1 + [r < 0 for r in curve].index(True)}, from where "
+            "training makes the loss worse.",
+            where, help=f"{_PER_UPDATE}. Make the schedule as long as the run, or clamp it at 0.",
+        )  # fmt: skip
+    elif total and rates.peak and not done:
+        yield from _judge_shape(lab, curve, total, where)
+
+
+def _judge_shape(lab: Lab, curve: list[float], total: int, where: list[str]) -> Iterator[Finding]:
+    peak, per_epoch = max(curve), lab.steps_per_epoch
+    hint = f"{_PER_UPDATE}, so multiply its periods by the {f'{per_epoch} ' if per_epoch else ''}steps in an epoch."
+    # Ordinary step decays spend up to half of the run at a hundredth of the peak.
+    for depth, share in ((1e-3, 1 / 2), (1e-2, 2 / 3)):
+        alive = next((n for n in range(len(curve), 0, -1) if curve[n - 1] > 1.001 * depth * peak), 0)
+        if peak and len(curve) - alive > share * len(curve) and len(curve) >= 10:
+            early = ", within the first epoch," if per_epoch and alive < per_epoch else ""
+            meant = _drops_between_epochs(curve, per_epoch)
+            why = "" if meant else f"{early} as if its periods were counted in epochs though it is stepped per batch"
+            yield Finding(
+                "schedule-decays-early", "info" if meant else "warning", lab.stage,
+                f"The schedule takes the learning rate to practically zero by step {alive + 1} of {total}{why}.",
+                where, evidence={"peak": peak, f"at step {alive + 1}": curve[alive], "last": curve[-1]},
+                help="Decay more slowly, or end the run sooner." if meant else hint,
+            )  # fmt: skip
+            return
+    for start, cosine in _cosines(lab.program.scheduler):
+        if total - start > 1.5 * cosine.T_max:
+            yield Finding(
+                "schedule-rebounds", "warning", lab.stage,
+                f"The cosine schedule ends after T_max={cosine.T_max} steps of {total}, and from there the "
+                "learning rate climbs again, over and over.",
+                where, help=hint,
+            )  # fmt: skip
+    if lab.rates.warm_up >= total:
+        severe = total >= 100 and peak < 0.1 * lab.rates.peak  # a short trial of a long run is no fault
+        yield Finding(
+            "warm-up-too-long", "warning" if severe else "info", lab.stage,
+            f"The warm-up is longer than the run of {total} steps, so the learning rate gets only to {peak:.3g} "
+            f"of {lab.rates.peak:.3g}.",
+            where, help="Shorten the warm-up to a few percent of the run.",
+        )  # fmt: skip
+
+
+def _drops_between_epochs(curve: list[float], per_epoch: int | None) -> bool:
+    """Then the periods were multiplied by the epoch's length. A few drops may fall there by chance."""
+    drops = [step for step in range(1, len(curve)) if curve[step] < curve[step - 1]]
+    return per_epoch is not None and per_epoch > 1 and len(drops) > 2 and not any(step % per_epoch for step in drops)
+
+
+def _cosines(scheduler: Any, start: int = 0) -> Iterator[tuple[int, CosineAnnealingLR]]:
+    """Those that are in force at the end of the run, with the step at which each starts."""
+    if isinstance(scheduler, CosineAnnealingLR):
+        yield start, scheduler
+    inner, milestones = getattr(scheduler, "_schedulers", []), getattr(scheduler, "_milestones", None)
+    for part in inner[-1:] if milestones else inner:
+        yield from _cosines(part, start + (milestones[-1] if milestones else 0))

@@ -1,0 +1,157 @@
+"""Reads one setting's value as people mean it: `1e5` steps, `precision=no`, `debug=True`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Iterable
+from decimal import Decimal, InvalidOperation
+from types import NoneType, UnionType
+from typing import Any, Literal, get_args, get_origin
+
+import yaml
+
+from trainkit.findings.wording import nearest
+
+_NULLS = {"null", "none", "~", ""}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_ALIASES = {"false": "no", "off": "no", "none": "no", "null": "no", "fp32": "no", "float32": "no", "32": "no"}
+_ALIASES |= {"bfloat16": "bf16", "float16": "fp16"}
+_WHOLE_NUMBER = re.compile(r"[-+]?\d[\d_]*")
+
+
+class Typed(str):
+    """Text as a person typed it, whose type the setting decides."""
+
+
+def convert(value: Any, kind: Any) -> Any:
+    """`value` as the annotation `kind`. Raises ValueError that says what was expected."""
+    origin, options = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        is_null = value is None or (isinstance(value, Typed) and value.strip().lower() in _NULLS)
+        return None if is_null else convert(value, next(o for o in options if o is not NoneType))
+    if origin is Literal:
+        return _choice(value, options)
+    if origin is list:
+        return [convert(item, options[0]) for item in _items(value)]
+    return {bool: _boolean, int: _integer, float: _real, str: _text, Any: infer}[kind](value)
+
+
+def infer(value: Any) -> Any:
+    """The value of a setting that has no declared type."""
+    if isinstance(value, list | tuple):
+        return [infer(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): infer(item) for key, item in value.items()}
+    if not isinstance(value, Typed):
+        return _plain_scalar(value)
+    word = value.strip().lower()
+    if word in _NULLS:
+        return None
+    if word in ("true", "false"):
+        return word == "true"
+    if word.startswith("["):
+        return infer(_items(value))
+    try:
+        return int(word) if _WHOLE_NUMBER.fullmatch(word) else _real(word)
+    except ValueError:
+        return str(value)
+
+
+def convert_like(value: Any, default: Any) -> Any:
+    """The value of a recipe's setting, which takes its type from its default."""
+    if default is None or infer(value) is None:
+        return infer(value)
+    if isinstance(default, list):
+        return infer(_items(value))
+    if type(default) is int and default == 0 and isinstance(infer(value), float):
+        return infer(value)  # `weight_decay: 0` does not declare a whole number
+    return convert(value, type(default))
+
+
+class _TypedLoader(yaml.SafeLoader):
+    """Leaves unquoted scalars as Typed text. YAML's own guesses read `no` as False and `010` as 8."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else Typed(node.value)
+        return super().construct_object(node, deep=True)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep=True)
+
+
+def parse_yaml(source: str | bytes) -> Any:
+    return yaml.load(source, _TypedLoader)
+
+
+def _plain_scalar(value: Any) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return _text(value)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("expected text")
+    return str(os.fspath(value))
+
+
+def _boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in _BOOLEANS and word not in ("0", "1"):
+        raise ValueError("expected true or false")
+    return _BOOLEANS.get(word, word == "1")
+
+
+def _integer(value: Any) -> int:
+    try:
+        number = Decimal(str(value).strip())
+        if number.is_finite() and number.adjusted() < 20 and number == number.to_integral_value():
+            return int(number)
+    except InvalidOperation:
+        pass
+    raise ValueError("expected a whole number")
+
+
+def _real(value: Any) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError("expected a number")
+    return number
+
+
+def _choice(value: Any, options: tuple[Any, ...]) -> Any:
+    by_word = {str(option).lower(): option for option in options}
+    word = str(value).strip().lower()
+    as_boolean = str(_BOOLEANS.get(word, {"0": False, "1": True}.get(word, word))).lower()
+    for spelling in (word, as_boolean, _ALIASES.get(word)):
+        if spelling in by_word:
+            return by_word[spelling]
+    raise ValueError(f"expected one of {', '.join(by_word)}; {nearest(word, by_word)}")
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        text = value.strip()
+        if text.lower() in _NULLS:
+            return []
+        try:
+            value = parse_yaml(text if text.startswith("[") else f"[{text}]")
+        except yaml.YAMLError:
+            raise ValueError("expected a list such as [1,2]") from None
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return [] if value is None else list(value) if isinstance(value, Iterable) else [value]

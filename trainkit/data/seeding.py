@@ -1,0 +1,36 @@
+"""Random state as a function of (seed, purpose, position), so that none of it needs saving."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+import struct
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+_CPU = torch.device("cpu")
+_FOUR_SEEDS = struct.Struct("<4I")
+_BLOCK = 64
+
+
+def derive(seed: int, purpose: str, epoch: int = 0, number: int = 0) -> tuple[int, int, int, int]:
+    """Seeds for Python, NumPy, torch and one private generator. Equal seeds would share a stream."""
+    key = f"{seed}/{purpose}/{epoch}/{number}".encode()
+    return _FOUR_SEEDS.unpack(hashlib.blake2s(key, digest_size=16).digest())
+
+
+@lru_cache(maxsize=16)
+def _block(seed: int, purpose: str, epoch: int, block: int) -> list[tuple[int, int, int, int]]:
+    """In bulk, hashing takes a tenth of the time that it takes between two steps, when caches are cold."""
+    return [derive(seed, purpose, epoch, block * _BLOCK + offset) for offset in range(_BLOCK)]
+
+
+def reseed(seed: int, purpose: str, epoch: int = 0, number: int = 0, device: torch.device = _CPU) -> None:
+    for_python, for_numpy, for_torch, _ = _block(seed, purpose, epoch, number // _BLOCK)[number % _BLOCK]
+    random.seed(for_python)
+    np.random.seed(for_numpy)
+    torch.default_generator.manual_seed(for_torch)  # torch.manual_seed costs a hundred times more
+    if device != _CPU:
+        torch.get_device_module(device).manual_seed(for_torch)

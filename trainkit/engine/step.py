@@ -1,0 +1,137 @@
+"""The one step: forward, backward, check, clip and update. Training, experiments and replay all run it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainkit.config import Config
+from trainkit.data import Batch
+from trainkit.data.seeding import reseed
+from trainkit.engine.errors import rejection
+from trainkit.engine.objective import Outcome
+from trainkit.engine.program import Phase, Program
+from trainkit.engine.schedules import follows_validation
+from trainkit.engine.totals import Totals, to_floats
+from trainkit.parallel.ranks import Ranks
+from trainkit.parallel.strategy import Strategy
+
+
+class Step:
+    def __init__(self, program: Program, config: Config, strategy: Strategy, scaler: Any = None) -> None:
+        assert config.seed is not None
+        self.program, self.config, self.strategy = program, config, strategy
+        self.seed, self.device = config.seed, strategy.ranks.device
+        self.scaler = scaler or torch.amp.GradScaler(self.device.type) if config.precision == "fp16" else None
+        self.activity = "forward"  # what it is doing, or was when it raised: load, forward, backward or update
+        self.batch: Batch | None = None  # the batch that it is, or was, working on
+        self._optimizers, self._groups = program.optimizers, 0
+        self._schedulers = [scheduler for scheduler in program.schedulers if not follows_validation(scheduler)]
+
+    def run(
+        self,
+        batches: Sequence[Batch],
+        size: int | None = None,
+        before_update: Callable[[], None] | None = None,
+        update: bool = True,
+    ) -> dict[str, float]:
+        """Trains on this rank's `batches`, of `size` on all ranks, and returns the metrics.
+
+        After an fp16 overflow there are none, and nothing was updated. Anything else that is unsound raises BadStep.
+        """
+        metrics: dict[str, float] = {}
+        size = size or len(batches)
+        for phase in self.program.phases:
+            own, grads, norm = self._backward(phase, batches, size)
+            shares = self.strategy.gather(own)
+            totals = Totals.merged(shares)
+            loss, count = totals["loss"]
+            if math.isfinite(loss + norm):
+                if (
+                    count != size and count and grads
+                ):  # `_backward` divided by the batches, since the counts were not known yet
+                    torch._foreach_mul_(grads, size / count)
+                    norm *= size / count
+                if before_update is not None:
+                    before_update()
+                rate = float(phase.optimizers[0].param_groups[0].get("lr") or 0)
+                metrics |= totals.means(phase.prefix) | {f"{phase.prefix}lr": rate, f"{phase.prefix}grad_norm": norm}
+                if update:
+                    self._update(phase, norm)
+            elif not (math.isfinite(loss) and self.scaler and self.scaler.get_scale() > 1):
+                raise rejection(self, batches, shares, norm)
+            if self.scaler:  # after an overflow, this lowers the scale
+                self.scaler.update()
+        for scheduler in self._schedulers if metrics and update else ():
+            scheduler.step()
+        return metrics
+
+    def forward(
+        self, batch: Batch, purpose: str = "train/model", phase: Phase | None = None, last: bool = True
+    ) -> Outcome:
+        """The loss of one batch. Seeding the generators from its position is what makes a step repeatable."""
+        self.batch, self.activity, program = batch, "load", self.program
+        if batch.error is not None:
+            raise batch.error
+        self.activity = "forward"
+        reseed(self.seed, purpose, batch.epoch, batch.number, self.device)
+        model = program.model if program.compiled is None else program.compiled
+        return self.strategy.forward((phase or program.phases[0]).objective, model, batch.data, last)
+
+    def zero_grad(self) -> None:
+        if (groups := sum(len(optimizer.param_groups) for optimizer in self._optimizers)) != self._groups:
+            self._parameters, self._groups = self.program.parameters, groups  # listing them anew is slow
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def alone(self, **changes: Any) -> Step:
+        """The same step for experiments: uncompiled, and in this process only. `changes` are to its program."""
+        program = replace(self.program, compiled=None, **changes)
+        return Step(program, self.config, Strategy(Ranks(self.device)), self.scaler)
+
+    def _backward(self, phase: Phase, batches: Sequence[Batch], size: int) -> tuple[Totals, list[Tensor], float]:
+        """Returns this rank's totals, the gradients and their norm."""
+        self.zero_grad()
+        totals, measured = Totals(), []
+        if any(batch.error is not None for batch in batches):
+            totals["loss"], batches = (math.nan, 1), ()  # which tells the other ranks
+        for batch in batches:
+            loss, metrics, count, *_ = self.forward(batch, phase=phase, last=batch is batches[-1])
+            self.activity = "backward"
+            weight = count * self.strategy.ranks.size / size  # the strategy then averages over the ranks
+            self._scaled(loss if weight == 1 else loss * weight).backward()
+            measured += [(name, value, count) for name, value in (("loss", loss), *metrics.items())]
+        if not batches:
+            self._scaled(self.strategy.empty_loss()).backward()
+        if self.scaler:
+            self.scaler._per_optimizer_states.clear()  # forget a step that was unscaled and then dropped
+            for optimizer in phase.optimizers:
+                self.scaler.unscale_(optimizer)
+        grads = _gradients(phase)
+        # The step's one wait for the accelerator.
+        *numbers, norm = to_floats([*(value for _, value, _ in measured), self.strategy.grad_norm(grads)])
+        if norm == math.inf:  # perhaps only the sum of squares overflowed
+            norm = float(self.strategy.grad_norm(grads, exact=True))
+        for (name, _, count), number in zip(measured, numbers, strict=True):
+            totals.add(name, number * count, count)
+        return totals, grads, norm
+
+    def _update(self, phase: Phase, norm: float) -> None:
+        self.activity, limit = "update", self.config.clip_norm
+        if limit is not None and norm > limit:
+            torch._foreach_mul_(_gradients(phase), limit / (norm + 1e-6))
+        for optimizer in phase.optimizers:
+            optimizer.step()
+
+    def _scaled(self, loss: Tensor) -> Tensor:
+        return self.scaler.scale(loss) if self.scaler else loss
+
+
+def _gradients(phase: Phase) -> list[Tensor]:
+    groups = (group for optimizer in phase.optimizers for group in optimizer.param_groups)
+    return [grad for group in groups for parameter in group["params"] if (grad := parameter.grad) is not None]

@@ -1,0 +1,1 @@
+"""The ranks, and the strategies that say what differs between one process and several."""

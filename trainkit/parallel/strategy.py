@@ -1,0 +1,59 @@
+"""All that depends on how a model is spread over the ranks. The base class is one process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from trainkit.parallel.norms import total_norm
+from trainkit.parallel.ranks import Ranks
+
+if TYPE_CHECKING:
+    from trainkit.engine.objective import Objective, Outcome
+    from trainkit.engine.program import Program
+
+T = TypeVar("T")
+
+
+class Strategy:
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+
+    def wrap(self, program: Program) -> None:
+        """From now on, gradients are averaged over the ranks."""
+
+    def unwrap(self) -> None:
+        """From now on, this rank can run a step by itself, even after one that stopped halfway."""
+
+    def forward(self, objective: Objective, model: Any, data: Any, last: bool) -> Outcome:
+        """`last` is whether this is the rank's last batch before the update."""
+        return objective(model, data)
+
+    def empty_loss(self) -> Tensor:
+        """What a rank with no batch runs backward from, so that the others do not wait for it."""
+        return torch.zeros((), device=self.ranks.device, requires_grad=True)
+
+    def grad_norm(self, grads: Sequence[Tensor], exact: bool = False) -> Tensor | float:
+        return total_norm(grads, exact)
+
+    def gather(self, totals: T) -> list[T]:
+        """Each rank's losses and metrics of a step."""
+        return [totals]
+
+    def agree(self, *flags: int) -> Sequence[int]:
+        """The greatest value of each flag on any rank. It is called wherever callbacks may have changed the program."""
+        return flags
+
+    def share_buffers(self, model: nn.Module) -> None:
+        """Gives every rank the same buffers, such as BatchNorm's statistics."""
+
+    def suspects(self, fails_alone: Callable[[], bool]) -> list[int]:
+        """The ranks whose own batches spoiled a gradient that all now share."""
+        return [0]
+
+    def with_whole_model(self, work: Callable[[], T]) -> T:
+        """Runs work that needs the whole model, such as saving it or preflight. All ranks get the result."""
+        return self.ranks.on_main(work)

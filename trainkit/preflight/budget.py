@@ -1,0 +1,55 @@
+"""Shares preflight's seconds among its stages, and shows progress when they are slow."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trainkit.findings.console import logger
+
+_QUIET_SECONDS = 5.0
+
+
+class OutOfTime(BaseException):
+    """The stage's share of `checks.budget` is spent. Not an Exception, which would pass for a failed step."""
+
+
+class Budget:
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self.stage = seconds, ""
+        self._started = self._shown = time.monotonic()
+        self._deadline = self._started + seconds
+        self._paces: dict[tuple[str, int], float] = {}
+
+    def begin(self, stage: str, share: float) -> None:
+        """Gives the stage a share of what is left."""
+        now = time.monotonic()
+        self.stage, self._deadline = stage, now + share * (self._started + self.seconds - now)
+        self._show_progress()
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self._deadline - time.monotonic())
+
+    def estimate(self, kind: str, rows: int) -> float:
+        """The fastest that such work has been, which leaves out start-up costs."""
+        similar = [pace * rows / size for (name, size), pace in self._paces.items() if name == kind]
+        return self._paces.get((kind, rows), min(similar, default=0.0))
+
+    @contextmanager
+    def spend(self, kind: str, rows: int, essential: bool = False) -> Iterator[None]:
+        """Times some work on `rows` samples. Raises OutOfTime in its place if it would not end in time."""
+        rows, started = max(rows, 1), time.monotonic()
+        if not essential and self.estimate(kind, rows) >= self.left:
+            raise OutOfTime
+        yield
+        took = time.monotonic() - started
+        self._paces[kind, rows] = min(took, self._paces.get((kind, rows), took))
+        self._show_progress()
+
+    def _show_progress(self) -> None:
+        now = time.monotonic()
+        if now - self._shown > _QUIET_SECONDS:
+            self._shown = now
+            logger.info("Preflight: %s, %.0f s of at most %.0f s", self.stage, now - self._started, self.seconds)

@@ -1,0 +1,197 @@
+"""What a check gets: the real step, real batches and scratch state."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainkit.analysis.observation import Observation
+from trainkit.data import Batch
+from trainkit.data.tensors import fingerprint
+from trainkit.engine.step import Step
+from trainkit.engine.validation import evaluating
+from trainkit.failure.explain import explain
+from trainkit.findings import Finding
+from trainkit.findings.wording import grouped
+from trainkit.preflight.budget import Budget, OutOfTime
+from trainkit.preflight.rates import Rates, dry_run
+from trainkit.preflight.sampling import Sampler
+
+LONGEST_WARM_UP = 30  # experiments hurry through a longer one
+_BATCHES, _SAMPLES = 8, 32  # the least that are sampled
+
+
+@dataclass(frozen=True)
+class Note:
+    """What a check adds to its stage's line in the table, and to the stage's details."""
+
+    summary: str = ""
+    details: dict[str, Any] = field(default_factory=dict)
+    inconclusive: bool = False
+
+
+Results = Iterator[Finding | Note]
+
+
+class Lab:
+    """Every check starts from the state that training will start from, and may spoil it."""
+
+    def __init__(
+        self, step: Step, planned: tuple[int | None, int | None], reset: Callable[[], None], budget: Budget
+    ) -> None:
+        self.step, self.program, self.model, self.config = step, step.program, step.program.model, step.config
+        self.steps_per_epoch, self.total_steps = planned
+        self.reset, self.budget, self.sampler = reset, budget, Sampler(step.program.train)
+        self.names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
+        self.initial = {parameter: fingerprint(parameter) for parameter in step.program.parameters}
+        self.scratch = step.alone(schedulers=())  # for experiments, which set the learning rate themselves
+        self.warnings: list[warnings.WarningMessage] = []  # those of real steps, not of experiments
+        self.has_callbacks = False  # the user's own, which no check runs
+        self.blocker: str | None = None  # why no check can run the step
+        self.learns: bool | None = None  # the overfit sweep's verdict, which confirms or clears suspects
+
+    @property
+    def stage(self) -> str:
+        return self.budget.stage
+
+    @cached_property
+    def sampled(self) -> tuple[list[Batch], Batch | None]:
+        """Batches from across the epoch, and its short last batch."""
+        return self.sampler.spread(max(_BATCHES, _SAMPLES // (self.program.train.batch_size or _SAMPLES)))
+
+    @cached_property
+    def tried(self) -> list[Observation]:
+        """A forward pass on each sampled batch; of a slow model, on as few as it takes to get one through."""
+        found: list[Observation] = []
+        with suppress(OutOfTime):
+            for batch in self.sampled[0]:
+                worked = any(seen.error is None for seen in found)
+                if (
+                    worked
+                    and self.budget.estimate("forward", self.sampler.size(batch)) > self.config.checks.budget / 100
+                ):
+                    break
+                with self.listening():
+                    found.append(self.observe(batch, essential=not found))
+        return found
+
+    @property
+    def observations(self) -> list[Observation]:
+        return [seen for seen in self.tried if seen.error is None]
+
+    @property
+    def first(self) -> Observation:
+        """The first forward pass that worked, or failing that the first."""
+        return (self.observations or self.tried)[0]
+
+    @property
+    def batches(self) -> list[Batch]:
+        """The sampled batches, less any that are known to fail."""
+        failed = [seen.batch for seen in self.tried if seen.error is not None]
+        return [b for b in self.sampled[0] if b.error is None and not any(b is bad for bad in failed)]
+
+    @property
+    def batch_size(self) -> int:
+        return self.sampler.size(self.first.batch)
+
+    @cached_property
+    def probes(self) -> list[Batch]:
+        """Those batches; for a slow model, their first rows, if it accepts so few."""
+        if self.budget.estimate("forward", self.batch_size) < self.config.checks.budget / 100:
+            return self.batches
+        small = [self.sampler.head(batch, 2) for batch in self.batches]
+        return small if self.observe(small[0], essential=True).error is None else self.batches
+
+    @cached_property
+    def rates(self) -> Rates:
+        self.reset()
+        done = max(0, getattr(self.program.scheduler, "last_epoch", 0))
+        rates = dry_run(self.program, self.total_steps and self.total_steps - done, self.config.checks.budget / 20)
+        self.reset()
+        return rates
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield
+        self.warnings += caught
+
+    def owners(self, parameters: Iterable[Tensor]) -> list[nn.Module]:
+        wanted = set(parameters)
+        return [m for m in self.model.modules() if not wanted.isdisjoint(m.parameters(recurse=False))]
+
+    def paths(self, parameters: Iterable[Tensor]) -> list[str]:
+        """The fewest module paths that cover these parameters."""
+        return grouped({self.names[p]: None for p in parameters if p in self.names}, self.names.values())
+
+    def observe(self, batch: Batch, in_eval: bool = False, essential: bool = False, **keep: bool) -> Observation:
+        """A traced forward pass from the starting state."""
+        with self.budget.spend("forward", self.sampler.size(batch), essential):
+            self.reset()
+            with evaluating(self.model) if in_eval else nullcontext():
+                return Observation(self.step, batch, **keep).run()
+
+    def take_step(self, window: Sequence[Batch], step: Step | None = None, essential: bool = False) -> float:
+        with self.budget.spend("step", sum(map(self.sampler.size, window)), essential):
+            while not (metrics := (step or self.step).run([batch.copy() for batch in window])):
+                pass  # fp16 overflowed, and the scale is now lower
+        return metrics[f"{self.program.phases[0].prefix}loss"]
+
+    def train_on(
+        self,
+        windows: Sequence[Sequence[Batch]],
+        factor: float = 1.0,
+        essential: bool = False,
+        **settings: float,
+    ) -> Iterator[float]:
+        """Trains from the starting state for ever, and yields each loss.
+
+        The learning rate is `factor` times the schedule's peak, so that neither warm-up nor decay hides
+        what the model can do. `settings` override the optimizer's.
+        """
+        peaks, ramp = self.rates.peaks, min(self.rates.warm_up, LONGEST_WARM_UP) + 1
+        self.reset()
+
+        def take(number: int, window: Sequence[Batch]) -> float:
+            for group, peak in zip(self.program.param_groups, peaks, strict=False):
+                if number <= ramp:
+                    group.update(settings | ({"lr": peak * factor * number / ramp} if peak else {}))
+            return self.take_step(window, self.scratch, essential)
+
+        return itertools.starmap(take, enumerate(itertools.cycle(windows), 1))
+
+    def attempt(self, window: Sequence[Batch]) -> Exception | None:
+        """A whole step from the starting state. Returns what it raised."""
+        self.reset()
+        try:
+            self.take_step(window)
+        except Exception as error:
+            return error.with_traceback(None)
+        return None
+
+    def failure(
+        self, window: Sequence[Batch], error: Exception, reset: Callable[[], Any] | None = None,
+        validating: bool = False,
+    ) -> Finding:  # fmt: skip
+        """Why a real step failed. `reset` goes back to the state in which it did."""
+        source = self.program.val if validating else self.program.train
+        found = explain(self.step, window, source, reset or self.reset, validating)
+        if found is None:
+            found = Finding(
+                "step-fails", "error", self.stage, f"A step raised {type(error).__name__}: {error}",
+                samples=[index for batch in window for index in batch.indices or ()],
+                help="It did not happen again on the same batch, so look for state outside the model.",
+            )  # fmt: skip
+        return replace(found, stage=self.stage, step=None)
+
+    def skippable(self, finding: Finding) -> Finding:
+        """A failure of some batches only, which does not stop a run that has on_failure=skip."""
+        return replace(finding, severity="warning") if self.config.on_failure == "skip" else finding

@@ -1,1 +1,0 @@
-"""The training state: kept aside in memory, written to disk, and put back."""

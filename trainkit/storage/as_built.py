@@ -1,0 +1,78 @@
+"""The settings that the program's objects were built with. Where they have changed, they override a checkpoint."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.loss import _Loss
+from torch.optim.lr_scheduler import LambdaLR
+
+from trainkit.engine.program import Program
+from trainkit.storage.codec import Encoder
+
+SCHEDULER = "scheduler"  # among the changes, for another schedule altogether
+
+
+def record(program: Program) -> dict[str, Any]:
+    schedule = program.scheduler.state_dict() if hasattr(program.scheduler, "state_dict") else {}
+    return {
+        "groups": [{k: _setting(v) for k, v in g.items() if k != "params"} for g in program.optimizer.param_groups],
+        "scheduler": {key: _setting(value) for key, value in schedule.items()},
+        "scheduler_type": type(program.scheduler).__name__,
+        "class_weights": _class_weights(program),
+    }
+
+
+def changes(saved: dict[str, Any], now: dict[str, Any], scheduler: Any) -> list[str]:
+    """The names of the optimizer's and the scheduler's settings that differ from the checkpoint's."""
+    before = saved["as_built"]
+    if before["scheduler"] and now["scheduler"].get("last_epoch", 0) not in (0, before["scheduler"].get("last_epoch")):
+        return []  # these objects have been trained with, so they no longer show how they were built
+    pairs = [*zip(before["groups"], now["groups"], strict=False), (before["scheduler"], now["scheduler"])]
+    # Only keys on both sides count, since torch's versions differ in theirs.
+    keys = [key for old, new in pairs for key in new if key in old and Encoder()(old[key]) != Encoder()(new[key])]
+    replaced = before.get("scheduler_type", now["scheduler_type"]) != now["scheduler_type"]
+    if replaced or bool(before["scheduler"]) != bool(now["scheduler"]):
+        keys.append(SCHEDULER)
+    elif not keys and _has_another_function(scheduler, saved["parts"].get("scheduler", {})):
+        keys.append("lr_lambda")
+    return list(dict.fromkeys(key for key in keys if not key.startswith("_")))
+
+
+def changed_class_weights(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    old, new = saved["as_built"].get("class_weights", now["class_weights"]), now["class_weights"]
+    return [name for name in old | new if old.get(name) != new.get(name)]
+
+
+def _class_weights(program: Program) -> dict[str, Any]:
+    """torch's losses hold them as buffers, which a checkpoint would otherwise overwrite."""
+    return {
+        f"{path}.{name}": buffer.tolist()
+        for part, root in program.forward_objects().items()
+        if part != "model" and isinstance(root, nn.Module)
+        for path, module in root.named_modules(prefix=part)
+        if isinstance(module, _Loss)
+        for name, buffer in module.named_buffers(recurse=False)
+        if name in ("weight", "pos_weight")
+    }
+
+
+def _has_another_function(scheduler: Any, saved: dict[str, Any]) -> bool:
+    """A function is not saved, but the rate that it last gave is."""
+    if not isinstance(scheduler, LambdaLR) or "_last_lr" not in saved or any(saved.get("lr_lambdas", ())):
+        return False
+    groups = zip(scheduler.base_lrs, scheduler.lr_lambdas, saved["_last_lr"], strict=False)
+    return not all(math.isclose(base * factor(saved["last_epoch"]), last) for base, factor, last in groups)
+
+
+def _setting(value: Any) -> Any:
+    """A copy of a hyperparameter in plain values, with None for what cannot be compared."""
+    if isinstance(value, dict):
+        return {str(key): _setting(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_setting, value)) if type(value) in (list, tuple) else None
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if isinstance(value, bool | int | float | str) else None

@@ -1,0 +1,66 @@
+"""A run's checkpoints: their names, their order and their pruning."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainkit.findings import SettingsError
+from trainkit.storage import store
+
+_HELD = "held"
+_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+
+
+class Checkpoint(NamedTuple):
+    """Going back to an earlier step starts a new branch, so that it overwrites and prunes nothing later."""
+
+    branch: int
+    step: int
+    path: Path
+
+
+class Checkpoints:
+    def __init__(self, run_dir: Path) -> None:
+        self.folder = run_dir / "checkpoints"
+
+    def all(self) -> list[Checkpoint]:
+        """Oldest first."""
+        matches = ((_NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
+        return sorted(Checkpoint(int(match[2] or 0), int(match[1]), path) for match, path in matches if match)
+
+    def newest_whole(
+        self, at_or_before: int | None = None, latest_branch: bool = False
+    ) -> tuple[Checkpoint | None, list[str]]:
+        """The checkpoint to resume from, and why each newer one was passed over."""
+        candidates = [c for c in reversed(self.all()) if at_or_before is None or c.step <= at_or_before]
+        if at_or_before is not None and not latest_branch:
+            candidates.sort(key=lambda checkpoint: -checkpoint.step)
+        damaged = []
+        for candidate in candidates:
+            try:
+                store.verify(candidate.path)
+            except store.DamagedError as error:
+                damaged.append(str(error))
+            else:
+                return candidate, damaged
+        if damaged:
+            raise SettingsError(f"there is no whole checkpoint to resume from: {'; '.join(damaged)}")
+        return None, []
+
+    def save(self, state: dict[str, Any], settings: str, branch: int, keep: int | None) -> Path:
+        path = self.folder / (f"step-{state['step']:08d}" + (f".{branch}" if branch else ""))
+        if not path.exists():
+            store.write(path, state, {"config.yaml": settings})
+        if keep is not None:
+            for old in [checkpoint for checkpoint in self.all() if checkpoint.branch == branch][:-keep]:
+                if not (old.path / _HELD).exists():
+                    store.remove(old.path)
+        return path
+
+    def hold(self, checkpoint: Checkpoint) -> None:
+        """Keeps it from being pruned, since a warning has named it as the place to go back to."""
+        with suppress(OSError):
+            (checkpoint.path / _HELD).touch()

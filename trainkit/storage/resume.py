@@ -1,0 +1,179 @@
+"""Picks the checkpoint to resume from, loads it, and says what keeps the resume from being exact."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from trainkit.analysis import objects
+from trainkit.analysis.sandbox import sandbox, step_objects
+from trainkit.config import Config, flatten
+from trainkit.data import IndexedSource, Position, Source
+from trainkit.data.source import length
+from trainkit.engine.step import Step
+from trainkit.findings import Finding, SettingsError, Severity
+from trainkit.storage import store
+from trainkit.storage.checkpoints import Checkpoints
+from trainkit.storage.run_folder import WEIGHTS, run_of
+from trainkit.storage.state import TrainingState
+
+
+class Choice(NamedTuple):
+    path: Path
+    damaged: tuple[str, ...] = ()
+
+
+def choose(folder: Path, config: Config) -> Choice | None:
+    """None if the run ended before its first checkpoint, and so starts again from step 0."""
+    if run_of(folder) != folder:
+        if config.resume_step is not None:
+            raise SettingsError(f"resume_step needs a run folder, but {folder} is a single checkpoint")
+        store.verify(folder)
+        return Choice(folder)
+    checkpoints = Checkpoints(folder)
+    found, damaged = checkpoints.newest_whole(config.resume_step)
+    if found is not None:
+        return Choice(found.path, tuple(damaged))
+    if steps := sorted({checkpoint.step for checkpoint in checkpoints.all()}):
+        raise SettingsError(f"resume_step={config.resume_step} is before every checkpoint; {folder} has steps {steps}")
+    if (folder / WEIGHTS).exists():
+        raise SettingsError(f"{folder} holds a finished run but no checkpoint to resume from")
+    return None
+
+
+def circumstances(config: Config, source: Source) -> dict[str, Any]:
+    """What must stay the same for a resume to be exact. Saved with each checkpoint."""
+    indexed = isinstance(source, IndexedSource)
+    return {
+        "dataset length": length(source.dataset),
+        "batch size": source.batch_size,
+        "rank count": source.ranks.size,
+        "accumulate": config.accumulate,
+        "seed": config.seed,
+        "precision": config.precision,
+        "compile setting": config.compile,
+        "deterministic setting": config.deterministic,
+        "device": source.ranks.device.type,
+        "torch version": str(torch.__version__),
+        "thread count": torch.get_num_threads() if source.ranks.device.type == "cpu" else None,
+        "worker count": None if indexed else getattr(source.loader, "num_workers", None),
+    }
+
+
+def load(choice: Choice, state: TrainingState, config: Config) -> tuple[int, list[Finding]]:
+    """Puts the checkpoint into `state`. Returns its branch, and what the user should know."""
+    saved, source = store.read(choice.path), state.step.program.train
+    if "model" not in saved:
+        raise SettingsError(f"{choice.path} holds no weights; resume from its run instead")
+    before, now = dict(flatten(saved["recipe_settings"])), dict(flatten(recipe_settings(config)))
+    overrides = [key for key in now if key in before and before[key] != now[key]]
+    if config.max_steps is not None and config.max_steps < saved["step"]:
+        raise SettingsError(
+            f"max_steps={config.max_steps} is before the checkpoint at step {saved['step']}; see resume_step"
+        )
+    if config.epochs is not None and (config.epochs, 0) < tuple(saved["position"][:2]):
+        raise SettingsError(
+            f"epochs={config.epochs} ends before the checkpoint at step {saved['step']}; see resume_step"
+        )
+    if config.recipe is None:
+        _refuse_unread({key: value for key, value in now.items() if before.get(key) != value}, state)
+    try:
+        hyperparameters = state.load_state_dict(saved)
+    except SettingsError as error:
+        cause = f" with another {', '.join(overrides)}" if overrides else ""
+        raise SettingsError(f"cannot resume from {choice.path}{cause}: {error}") from None
+    step = state.progress.step
+    findings = [
+        Finding(
+            "damaged-checkpoint",
+            "warning",
+            "resume",
+            f"{problem}; resuming from step {step} instead.",
+            step=step,
+        )
+        for problem in choice.damaged
+    ]
+    if overrides or hyperparameters:
+        findings.append(_overrides(overrides, hyperparameters, now, step))
+    with sandbox(source.objects()):  # asking a sampler for its order may change it
+        reasons = list(_differences(saved["circumstances"], state, source, config))
+    reasons += [("info", reason) for reason in obstacles(state.step, state.progress.position.epoch).values()]
+    if reasons:
+        severity: Severity = "warning" if any(level == "warning" for level, _ in reasons) else "info"
+        message = f"This resume is not exact: {'; '.join(reason for _, reason in reasons)}."
+        findings.append(Finding("inexact-resume", severity, "resume", message, step=step))
+    return saved["branch"], findings
+
+
+def recipe_settings(config: Config) -> dict[str, Any]:
+    return {name: value for name, value in config.to_dict().items() if name in ("data", "model", "optim")}
+
+
+def obstacles(step: Step, epoch: int = 1) -> dict[str, str]:
+    """Parts of the program whose state in that epoch no checkpoint holds, each with the reason."""
+    source = step.program.train
+    roots = step_objects(step, with_data=False) | source.objects()
+    roots.pop("sampler", None)  # its generators are reseeded
+    roots = {name: root for name, root in roots.items() if name == "model" or not hasattr(root, "state_dict")}
+    found = {
+        path: f"{path} is a generator of its own, which no checkpoint holds" for path in objects.own_generators(roots)
+    }
+    if isinstance(source, IndexedSource) and epoch and source.batches_per_epoch():
+        with sandbox(source.objects()):
+            if source.order.remembers():
+                found["sampler"] = "the sampler keeps state from epoch to epoch; give it a set_epoch method instead"
+    if not isinstance(source, IndexedSource) and getattr(source.loader, "persistent_workers", False):
+        found["train_loader"] = "a stream's persistent workers carry their random state from epoch to epoch"
+    return found
+
+
+def _differences(
+    before: dict[str, Any], state: TrainingState, source: Source, config: Config
+) -> Iterator[tuple[Severity, str]]:
+    now, position = circumstances(config, source), state.progress.position
+    changed = [name for name in now if before.get(name, now[name]) != now[name]]
+    for name in changed:
+        reorders = name in ("dataset length", "batch size", "seed", "worker count") and position.batch > 0
+        effect = ", so this epoch may repeat or miss samples" if reorders else ""
+        yield (
+            "warning" if reorders else "info",
+            f"the {name} changed from {before.get(name)} to {now[name]}{effect}",
+        )
+    if not isinstance(source, IndexedSource):
+        return
+    if "batch size" in changed and before["batch size"] and now["batch size"]:
+        state.progress.position = Position(position.epoch, position.batch * before["batch size"] // now["batch size"])
+    elif not {"dataset length", "seed"} & set(changed) and not source.order_matches(position):
+        yield (
+            "warning",
+            "the sampler's order depends on more than the seed and the epoch, so this epoch may repeat or miss samples",
+        )
+
+
+def _refuse_unread(settings: dict[str, Any], state: TrainingState) -> None:
+    for key, value in settings.items():
+        name = key.removeprefix("optim.")
+        used = [g[k] for g in state.step.program.param_groups for k in (name, f"initial_{name}") if k in g]
+        if isinstance(value, int | float) and used and value not in used:
+            raise SettingsError(f"{key}={value} is read only by a recipe; build the optimizer with that {name}")
+
+
+def _overrides(keys: list[str], hyperparameters: list[str], values: dict[str, Any], step: int) -> Finding:
+    parts = [f"{key}={values[key]}" for key in keys]
+    message = f"From step {step + 1} the run uses {', '.join(parts) or 'the new ' + ', '.join(hyperparameters)}."
+    if any(key.startswith("model.") for key in keys) or (keys and not hyperparameters):
+        message += (
+            " Weights and buffers come from the checkpoint, so a setting that only initialises them has no effect."
+        )
+    return Finding(
+        "settings-changed",
+        "info",
+        "resume",
+        message,
+        keys,
+        step=step,
+        evidence={"optimizer": hyperparameters} if hyperparameters else {},
+    )

@@ -1,0 +1,144 @@
+"""The run's folder: choosing it, holding it, and never writing over another run."""
+
+from __future__ import annotations
+
+import fcntl
+import itertools
+import os
+import shutil
+import time
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from trainkit.config import Config, settings
+from trainkit.findings import SettingsError
+from trainkit.storage import store
+from trainkit.storage.checkpoints import Checkpoints
+
+WEIGHTS, METRICS, FINDINGS = "model.safetensors", "metrics.jsonl", "findings.jsonl"
+BY_PRODUCTS = (FINDINGS, "preflight.json", "samples.json", "status.json")
+
+_held: set[Path] = set()  # a process may take its own POSIX lock twice, so it must remember
+
+
+def run_of(folder: Path) -> Path | None:
+    """The run that a run, checkpoint or failure folder belongs to. None if it was copied out of it."""
+    if not (folder / store.MANIFEST).exists() and not (folder / "state.json").exists():
+        return folder
+    parent = folder.resolve().parent
+    return (
+        parent.parent
+        if parent.name in ("checkpoints", "failures") and (parent.parent / "config.yaml").exists()
+        else None
+    )
+
+
+def choose(config: Config, resumed: Path | None) -> Path:
+    if config.run_dir is not None:
+        return Path(config.run_dir)
+    if resumed is not None and (run := run_of(resumed)) is not None:
+        return run
+    stem = f"{Path(config.recipe or 'run').stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for number in itertools.count(1):
+        path = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        try:
+            path.mkdir(parents=True)
+            return path
+        except FileExistsError:
+            if not path.exists():  # it is `runs` that is in the way
+                raise
+    raise AssertionError
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.shown = str(path)  # as the user wrote it
+        self.checkpoints = Checkpoints(self.path)
+        self._lock: int | None = None
+
+    def refuse_if_used(self) -> None:
+        """A folder that holds only a preflight's output is free."""
+        if (self.path / "config.yaml").exists() and not settings.holds_settings(self.path):
+            raise SettingsError(f"run_dir {self.shown} has a config.yaml of its own; choose another run_dir")
+        metrics = self.path / METRICS
+        trained = self.checkpoints.all() or (metrics.exists() and metrics.stat().st_size)
+        if trained or (self.path / WEIGHTS).exists() or any(self.path.glob("failures/step-*")):
+            raise SettingsError(
+                f"run_dir {self.shown} already holds a run; continue it with resume={self.shown}, "
+                "or choose another run_dir"
+            )
+
+    def lock(self, new: bool) -> None:
+        """The kernel drops this lock when the process dies, and forked workers do not inherit it."""
+        if new and not (self.path / ".lock").exists():
+            self.refuse_if_used()
+            theirs = [name for name in (*BY_PRODUCTS, "report.html") if (self.path / name).exists()]
+            if theirs and not (self.path / "config.yaml").exists():
+                raise SettingsError(f"run_dir {self.shown} has a {theirs[0]} of its own; choose another run_dir")
+        if self.is_live():
+            raise SettingsError(f"run_dir {self.shown} is in use by a run that is still going")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise SettingsError(f"cannot write to run_dir {self.shown}: {error.strerror}") from None
+        _held.add(self.path.resolve())
+        if not _try_lock(self._lock):
+            self.unlock()
+            raise SettingsError(f"run_dir {self.shown} is in use by a run that is still going")
+        for leftover in (*self.path.glob(f".*{store.PARTIAL}"), *self.path.glob(f"*/.*{store.PARTIAL}")):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            _held.discard(self.path.resolve())
+            self._lock = None
+
+    def is_live(self) -> bool:
+        if self.path.resolve() in _held:
+            return True
+        try:
+            with (self.path / ".lock").open("rb") as file:
+                return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+        except OSError:
+            return False
+
+    def write_settings(self, config: Config) -> None:
+        with store.replacing(self.path / "config.yaml") as staging:
+            staging.write_text(settings.to_yaml(config), encoding="utf-8")
+
+    def write_weights(self, model: nn.Module) -> None:
+        weights = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+        with store.replacing(self.path / WEIGHTS) as staging:
+            store.save_tensors(weights, staging)
+
+    def set_aside(self, branch: int) -> None:
+        """Keeps the log and final weights of a branch that the run is about to leave."""
+        kept = self.path / "earlier" / f"branch-{branch}"
+        kept.mkdir(parents=True, exist_ok=True)
+        if (self.path / METRICS).exists() and not (kept / METRICS).exists():
+            with store.replacing(kept / METRICS) as staging:
+                shutil.copyfile(self.path / METRICS, staging)
+        if (self.path / WEIGHTS).exists():
+            (self.path / WEIGHTS).replace(kept / WEIGHTS)
+
+    def take_log(self, run: Path, branch: int) -> None:
+        """Starts from the log that led to a checkpoint on that branch of that run."""
+        logs = (run / "earlier" / f"branch-{branch}" / METRICS, run / METRICS)
+        log = next((path for path in logs if path.exists()), None)
+        if log is not None and log.resolve() != (self.path / METRICS).resolve():
+            with store.replacing(self.path / METRICS) as staging:
+                shutil.copyfile(log, staging)
+
+
+def _try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
+    try:
+        fcntl.lockf(descriptor, kind | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:  # some cluster file systems have no locks, which is no reason not to train
+        pass
+    return True

@@ -1,0 +1,210 @@
+"""A trainer's hold on its run folder: claiming it, loading the state from it and saving the state to it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainkit.config import Config, settings
+from trainkit.data.generators import deterministic_kernels, generators_kept
+from trainkit.engine.arguments import materialise
+from trainkit.engine.errors import NonFiniteError
+from trainkit.engine.step import Step
+from trainkit.findings import Finding, SettingsError, console
+from trainkit.findings.console import logger
+from trainkit.findings.journal import Journal
+from trainkit.storage import resume, run_folder
+from trainkit.storage.metrics import MetricsLog
+from trainkit.storage.run_folder import FINDINGS, RunFolder
+from trainkit.storage.state import TrainingState
+
+
+class Session:
+    def __init__(self, config: Config, step: Step, callbacks: Sequence[Any]) -> None:
+        self.config, self.step, self.program = config, step, step.program
+        self.strategy, self.ranks = step.strategy, step.strategy.ranks
+        self.state = TrainingState(step, callbacks)
+        self.journal = Journal(None, config.checks, self.ranks.rank)
+        self.folder: RunFolder | None = None
+        self.metrics: MetricsLog | None = None  # on the first rank, while it trains
+        self.resumed = self.ranks.on_main(lambda: settings.resumed_folder(config.to_dict()))
+        self.origin: Path | None = None  # the checkpoint that the state came from
+        self.saved_at = time.monotonic()
+        self._branch, self._ready, self._locked, self._trained = 0, False, False, False
+        self._notes: list[Finding] = []
+
+    @property
+    def run_dir(self) -> Path:
+        """Only once the session has been opened for writing."""
+        assert self.folder is not None
+        return self.folder.path
+
+    @property
+    def report_dir(self) -> Path | None:
+        """The run's folder, if this rank is to write a report there."""
+        return self.folder.path if self.folder and self.config.report and self.ranks.is_main else None
+
+    @contextmanager
+    def opened(self, write: bool = True) -> Iterator[None]:
+        """Loads the state and, to `write`, holds the run folder. May be nested."""
+        with self.environment(), ExitStack() as stack:
+            if write and not self._locked:
+                self._claim_folder(stack)
+            if not self._ready:
+                self._load()
+            yield
+
+    @contextmanager
+    def environment(self) -> Iterator[None]:
+        config = self.config
+        with (
+            console.verbosity(config.verbose, self.ranks.is_main),
+            generators_kept(self.ranks.device),
+            deterministic_kernels(config.deterministic),
+            torch.enable_grad(),
+            torch.autograd.set_detect_anomaly(config.detect_anomaly or torch.is_anomaly_enabled()),
+        ):
+            yield
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Opens the logs at the state's step."""
+        for note in self._notes if self.ranks.is_main else ():
+            self.journal.report(note)
+        self._notes = []
+        self.strategy.with_whole_model(self._begin)
+        self._trained, self.saved_at = True, time.monotonic()
+        try:
+            yield
+        finally:
+            for source in self.program.sources:
+                source.close()
+            if self.metrics is not None:
+                with suppress(OSError):  # a full disk has been reported by now
+                    self.metrics.close()
+                self.metrics = None
+
+    def planned_steps(self) -> tuple[int | None, int | None]:
+        """The steps in an epoch and in the whole run, where they are known."""
+        max_steps, epochs = self.config.limits()
+        batches = self.program.train.batches_per_epoch()
+        per_epoch = -(-batches // (self.config.accumulate * self.ranks.size)) if batches else None
+        total = min(max_steps, epochs * (per_epoch or math.inf))
+        return per_epoch, None if total == math.inf else int(total)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state.state_dict() | {
+            "branch": self._branch,
+            "circumstances": resume.circumstances(self.config, self.program.train),
+            "recipe_settings": resume.recipe_settings(self.config),
+        }
+
+    def save(self) -> Path:
+        """Writes a checkpoint. Every rank must call it."""
+        path = self.strategy.with_whole_model(self._write_checkpoint)
+        self.saved_at = time.monotonic()
+        return path
+
+    def export(self) -> None:
+        """Writes the final weights. Every rank must call it."""
+        assert self.folder is not None
+        self.strategy.share_buffers(self.program.model)
+        self.strategy.with_whole_model(functools.partial(self.folder.write_weights, self.program.model))
+
+    def stays_stopped(self) -> bool:
+        """Whether a callback stopped this run for good. A requeued job must not train past an early stop."""
+        if stays := self.state.progress.stopped and self.config.resume == "auto":
+            logger.info("A callback stopped this run. To train on, pass resume=%s", self.config.run_dir)
+        return stays
+
+    def _claim_folder(self, stack: ExitStack) -> None:
+        new = self.folder is None
+        if self.folder is None:
+            self.folder = RunFolder(self.ranks.on_main(self._choose_folder))
+            self.config.run_dir = self.folder.shown
+        stack.callback(self._release)
+        try:
+            self.ranks.on_main(lambda: self._lock(new and not self._continues_in_place()))
+        except SettingsError:
+            self._release()
+            self.folder = None if new else self.folder
+            raise
+        self._locked = True
+        self.folder.path.mkdir(parents=True, exist_ok=True)  # on a node that does not share rank 0's disk
+        self.journal.path = self.folder.path / FINDINGS
+
+    def _choose_folder(self) -> Path:
+        try:
+            return run_folder.choose(self.config, self.resumed)
+        except OSError as error:
+            raise SettingsError(f"cannot make a folder in runs/: {error.strerror}; set run_dir") from None
+
+    def _lock(self, new: bool) -> None:
+        assert self.folder is not None
+        self.folder.lock(new)
+        if new:
+            self.folder.refuse_if_used()
+            for name in run_folder.BY_PRODUCTS:  # an earlier preflight's
+                (self.folder.path / name).unlink(missing_ok=True)
+            self.folder.write_settings(self.config)
+
+    def _release(self) -> None:
+        self._locked = False
+        if self.folder is not None:
+            self.folder.unlock()
+
+    def _continues_in_place(self) -> bool:
+        run = self.resumed and run_folder.run_of(self.resumed)
+        return run is not None and self.folder is not None and run.resolve() == self.folder.path.resolve()
+
+    def _load(self) -> None:
+        if (folder := self.resumed) is not None:
+            choice = self.ranks.on_main(lambda: resume.choose(folder, self.config))
+            if choice is None:
+                logger.warning("%s has no checkpoint yet, so the run starts from step 0.", folder)
+            elif not all(self.ranks.gather(choice.path.exists())):
+                raise SettingsError(f"not every rank can read {choice.path}; resuming needs a shared file system")
+            else:
+                self._branch, self._notes = resume.load(choice, self.state, self.config)
+                self.origin = choice.path
+                logger.info("Resuming after step %d, from %s", self.state.progress.step, choice.path)
+        materialise(self.step)
+        self._ready = True
+
+    def _begin(self) -> None:
+        assert self.folder is not None
+        folder, existing = self.folder, self.folder.checkpoints.all()
+        branching = False
+        if self.origin is not None and not self._trained:
+            newest = existing[-1] if existing else None
+            # A failure's state that lies ahead of the newest checkpoint continues its branch.
+            ahead = newest is not None and (self._branch, self.state.progress.step) > newest[:2]
+            branching = newest is None or not (ahead or newest.path.resolve() == self.origin.resolve())
+            if branching and newest is not None:
+                folder.set_aside(newest.branch)
+            if branching and (run := run_folder.run_of(self.origin)) is not None:
+                folder.take_log(run, self._branch)
+            if branching:
+                self._branch = newest.branch + 1 if newest else 0
+        folder.write_settings(self.config)
+        if branching:  # from now on, the newest checkpoint is on this branch
+            self._write_checkpoint()
+        self.metrics = MetricsLog(folder.path, self.state.progress.step, self.config.log_every)
+
+    def _write_checkpoint(self) -> Path:
+        assert self.folder is not None
+        if spoiled := self.state.spoiled_weights():
+            raise NonFiniteError(f"{', '.join(spoiled[:3])} turned non-finite, so no checkpoint was written")
+        if self.metrics is not None:
+            self.metrics.flush(sync=True)
+        checkpoints, text = self.folder.checkpoints, settings.to_yaml(self.config)
+        path = checkpoints.save(self.state_dict(), text, self._branch, self.config.checkpoint.keep)
+        logger.debug("Saved %s", path)
+        return path
