@@ -77,7 +77,7 @@ class Trainer:
 
     def fit(self) -> None:
         """Trains to `max_steps` or `epochs`. Raises TrainingFailure, or Interrupted after a signal."""
-        from trainkit.failure.guard import Guard  # here, so that importing the trainer stays light
+        from trainkit.failure.guard import Guard
         from trainkit.report import refreshed
 
         if self.config.debug == "only":

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkit.analysis.recorder import MOVES, Op, Trace
-from trainkit.analysis.terms import LOSSES, Term
+from trainkit.analysis.graph import Op
+from trainkit.analysis.operations import LOSSES, MOVES
+from trainkit.analysis.recorder import Recorder
+from trainkit.analysis.terms import Term
 from trainkit.data import Batch, batches
 from trainkit.data.tensors import has_values
 from trainkit.engine.errors import NonFiniteError
@@ -28,7 +30,7 @@ class LabelError(IndexError):
         self.term, self.outside = term, outside
 
 
-class Observation(Trace):
+class Observation(Recorder):
     """`whole` keeps predictions uncut, and `outputs` also keeps what every operation gave."""
 
     def __init__(self, step: Step, batch: Batch, whole: bool = False, outputs: bool = False) -> None:
@@ -40,7 +42,7 @@ class Observation(Trace):
         self.value = math.nan
         self.error: Exception | None = None
         self.output: tuple[Op, Tensor] | None = None  # the model's first, if `whole` is set
-        self.calls: list[Term] = []  # metrics as well as terms of the loss
+        self.loss_calls: list[Term] = []  # metrics as well as terms of the loss
         self.spreads: dict[Op, float] = {}  # how much each layer's output differs from row to row
         self.outputs: dict[Op, Tensor] = {}
         self._results: dict[Term, Tensor] = {}
@@ -67,7 +69,7 @@ class Observation(Trace):
 
     @property
     def terms(self) -> list[Term]:
-        return [term for term in self.calls if self.error or term.op in self.upstream]
+        return [term for term in self.loss_calls if self.error or term.op in self.upstream]
 
     @property
     def main(self) -> Term | None:
@@ -88,7 +90,7 @@ class Observation(Trace):
     def layers(self) -> list[Op]:
         return [op for op in self.ops if op in self.upstream and op.is_layer]
 
-    def before(self, op: Op, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def before(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if op.name not in LOSSES or len(args) < 2 or not (has_values(args[0]) and has_values(args[1])):
             return
         prediction, target = args[:2]
@@ -98,18 +100,19 @@ class Observation(Trace):
             rows = max(1, _MOST_KEPT // prediction[0].numel())
             prediction, target = prediction[:rows], target[:rows] if target.is_floating_point() else target
         term = Term(op, _copy(prediction), _copy(target))
-        self.calls.append(term)
+        self.loss_calls.append(term)
         if term.has_labels and prediction.ndim:
             outside = term.counted & ((term.target < 0) | (term.target >= term.classes))
             if outside.any() and args[1].shape == args[0].shape[:1] + args[0].shape[2:]:
                 raise LabelError(term, outside)
 
-    def after(self, op: Op, output: Tensor) -> None:
+    def after(self, op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        output = outputs[0]
         if not has_values(output) or not output.is_floating_point():
             return
-        if self.calls and self.calls[-1].op is op:
-            self.calls[-1].value = output.detach().float().mean().item()
-            self._results[self.calls[-1]] = output
+        if self.loss_calls and self.loss_calls[-1].op is op:
+            self.loss_calls[-1].value = output.detach().float().mean().item()
+            self._results[self.loss_calls[-1]] = output
         if op.is_layer and output.ndim > 1 and len(output) > 1:
             rows = output.detach()[: max(2, _MOST_KEPT // output[0].numel())].float()
             self.spreads[op] = (rows - rows[0]).abs().mean().item()

@@ -43,7 +43,7 @@ class Locator:
     """Reads places off the call stack, so it needs no hooks and sees through any wrapper."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._paths = {id(module): path for path, module in model.named_modules()}
+        self.paths = {id(module): path for path, module in model.named_modules()}
 
     def here(self) -> Place:
         return self.place(_outwards(sys._getframe(1)))
@@ -54,7 +54,7 @@ class Locator:
         for frame, line in frames:
             inside.append((frame, line))
             if module is None and frame.f_code.co_varnames[:1] == ("self",):
-                module = self._paths.get(id(frame.f_locals.get("self")))
+                module = self.paths.get(id(frame.f_locals.get("self")))
             if _is_entry(frame):
                 break
         found = users_frame(inside)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,19 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.analysis.arrays import Array, Fields, Rows
-from trainkit.analysis.recorder import CASTS, CONVOLUTIONS, DROPOUTS, MOVES, Op, Trace
+from trainkit.analysis.graph import Op
+from trainkit.analysis.operations import BINARY, CASTS, CLASSIFYING, CONVOLUTIONS, DROPOUTS, MOVES, REGRESSING
+from trainkit.analysis.recorder import Recorder
 from trainkit.data import Batch, batches
+from trainkit.engine.errors import NonFiniteError
 from trainkit.engine.step import Step
 from trainkit.engine.validation import evaluating
 from trainkit.findings.wording import first_line
 
 Kind = Literal["class", "binary", "value", "token"]
 
-_LOSSES: dict[str, Kind] = {
-    **dict.fromkeys(("cross_entropy", "nll_loss"), "class"),
-    **dict.fromkeys(("binary_cross_entropy", "binary_cross_entropy_with_logits"), "binary"),
-    **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"), "value"),
-}
 _SAME_SHAPE = CASTS | {"long", "int", "cpu", "cuda", "detach", "pad"}
 _DENSE = CONVOLUTIONS | {"linear", "addmm", "matmul", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 _JOINS = {"cat", "concat", "concatenate", "hstack"}
@@ -97,27 +96,23 @@ def failure_of(step: Step, batch: Batch, training: bool) -> str | None:
 
 
 def _run(step: Step, batch: Batch, training: bool, backward: bool) -> tuple[_Uses, str | None]:
-    data = batches.to_device(batches.clone(batch.data), step.device)
-    trace = _Uses(step.program.model, batches.tensors(data))
+    batch = batch._replace(data=batches.to_device(batches.clone(batch.data), step.device))
+    trace = _Uses(step.program.model, batches.tensors(batch.data))
     try:
         with nullcontext() if training else evaluating(step.program.model), trace:
-            loss = step.forward(batch._replace(data=data)).loss
-        if not loss.isfinite():
-            return trace, f"the loss is {loss.item()}"
-        if backward and loss.requires_grad:
-            loss.backward()
-            gradients = (p.grad for p in step.program.parameters if p.grad is not None)
-            if not all((g.coalesce().values() if g.is_sparse else g).isfinite().all() for g in gradients):
-                return trace, "the gradient is not finite"
+            if not backward:
+                loss = step.forward(batch).loss.item()
+                return trace, None if math.isfinite(loss) else f"the loss is {loss}"
+            while not step.run([batch], update=False):
+                pass  # fp16 overflowed, and the scale is now lower
+    except NonFiniteError as error:
+        return trace, str(error) if step.activity == "forward" else "the gradient is not finite"
     except Exception as error:
         return trace, first_line(error)
-    finally:
-        if backward:
-            step.zero_grad()
     return trace, None
 
 
-class _Uses(Trace):
+class _Uses(Recorder):
     def __init__(self, model: nn.Module, fields: Mapping[str, Tensor]) -> None:
         super().__init__(model, fields)
         self.uses: list[Use] = []
@@ -125,17 +120,17 @@ class _Uses(Trace):
         self._keys: dict[Op, Any] = {}
         self._sizes: dict[Op, list[float]] = {}
 
-    def before(self, op: Op, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def before(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         given = dict(enumerate(args)) | dict(kwargs)
         first, second = given.get(0, given.get("input")), given.get(1, given.get("target"))
         if op.name == "getitem":
             self._keys[op] = second
-        elif op.name in _LOSSES and isinstance(first, Tensor) and isinstance(second, Tensor):
-            if _LOSSES[op.name] == "binary":
+        elif op.name in CLASSIFYING | BINARY | REGRESSING and isinstance(first, Tensor) and isinstance(second, Tensor):
+            if op.name in BINARY:
                 # Weights, here or afterwards, can mask a code for "unknown" such as -1.
                 weighted = kwargs.get("weight") is not None or kwargs.get("reduction") == "none"
                 self._note(second, "value" if weighted else "binary")
-            elif _LOSSES[op.name] == "value" or second.is_floating_point():
+            elif op.name in REGRESSING or second.is_floating_point():
                 self._note(second, "value")
             elif first.ndim:
                 self._note(second, "class", first.shape[first.ndim > 1], kwargs.get("ignore_index", -100))
@@ -147,9 +142,9 @@ class _Uses(Trace):
             data = next(t for t in given.values() if isinstance(t, Tensor) and self.maker(t).fields)
             self._sizes[op] = [_typical(data)] if data.layout == torch.strided else []
 
-    def after(self, op: Op, output: Tensor) -> None:
+    def after(self, op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if self._sizes.get(op):
-            self._sizes[op].append(_typical(output))
+            self._sizes[op].append(_typical(outputs[0]))
 
     def entries(self) -> dict[str, Entry]:
         found: dict[str, Entry] = {}

@@ -10,12 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainkit.analysis.recorder import Op
-
-CLASSIFYING = {"cross_entropy", "nll_loss"}
-BINARY = {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
-REGRESSING = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
-LOSSES = CLASSIFYING | BINARY | REGRESSING | {"kl_div", "ctc_loss"}
+from trainkit.analysis.graph import Op
+from trainkit.analysis.operations import BINARY, CLASSIFYING, REGRESSING
 
 
 @dataclass(eq=False)

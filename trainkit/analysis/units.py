@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
-from trainkit.analysis.places import Locator, Place
-from trainkit.analysis.recorder import CONVOLUTIONS, DROPOUTS, MOVES, TRANSPOSES, name_of, tensors_in
+from trainkit.analysis.graph import Op
+from trainkit.analysis.operations import CONVOLUTIONS, DROPOUTS, MOVES, TRANSPOSES
+from trainkit.analysis.places import Place
+from trainkit.analysis.recorder import Recorder
 
 # At or below this input, a rectifier's output and slope are zero, or as good as zero.
 _OFF_BELOW = {"relu": 0.0, "relu6": 0.0, "hardswish": -3.0, "gelu": -5.0, "silu": -12.0, "mish": -12.0}
@@ -50,13 +50,6 @@ class LayerUnits:
         return [part for part in dict.fromkeys([self.name, *self.place.where()]) if part]
 
 
-def measure_units(model: nn.Module, run: Callable[[], object]) -> list[LayerUnits]:
-    """The activations of the forward passes that `run` makes, in the order in which they first ran."""
-    with UnitCounter(model) as counter:
-        run()
-    return counter.layers()
-
-
 class _Units(NamedTuple):
     """Where a tensor keeps the units of the layer that it came from."""
 
@@ -72,16 +65,16 @@ class _Tally:
     observations: int
 
 
-class UnitCounter(TorchFunctionMode):
-    """Counts while it is entered, which it may be many times. It changes no result."""
+class UnitCounter(Recorder):
+    """Counts over all the forward passes that it records."""
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self._locator = Locator(model)
-        self._units = WeakIdKeyDictionary()
+        super().__init__(model)
+        self._units: dict[Op, _Units] = {}
         self._tallies: dict[tuple[str, str, int, Place], _Tally] = {}
 
     def layers(self) -> list[LayerUnits]:
+        """In the order in which they first ran."""
         found = []
         for (layer, kind, units, place), tally in self._tallies.items():
             usual = int((tally.hits >= _NEARLY_ALWAYS * tally.observations).sum())
@@ -93,34 +86,34 @@ class UnitCounter(TorchFunctionMode):
             found.append(LayerUnits(layer, kind, units, *counts, tally.observations, place))
         return found
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs, name = kwargs or {}, name_of(func)
-        if name == "hardtanh" and kwargs.get("min_val") == 0:  # how nn.ReLU6 is written
-            name = "relu6"
-        if (name in _OFF_BELOW or name in _FLAT_BEYOND) and args and args[0] in self._units:
-            self._count(name, args[0])  # first, since the activation may work in place
-        result = func(*args, **kwargs)
-        for output in tensors_in((result,)):
-            if not output.is_nested and (units := self._follow(name, list(tensors_in(args)), output)):
-                self._units[output] = units
-        return result
+    def before(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Ahead of the activation, since that may work in place."""
+        if (kind := _kind(op)) in _OFF_BELOW | _FLAT_BEYOND and args and op.inputs[0] in self._units:
+            self._count(kind, op, args[0])
 
-    def _follow(self, name: str, inputs: list[Tensor], output: Tensor) -> _Units | None:
-        weighted = name in _PRODUCTS and inputs and isinstance(_base(inputs[-1]), nn.Parameter)
+    def after(self, op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if not outputs[0].is_nested and (units := self._follow(op, inputs, outputs[0])):
+            self._units[op] = units
+
+    def _follow(self, op: Op, inputs: list[Tensor], output: Tensor) -> _Units | None:
+        name = _kind(op)
+        weighted = name in _PRODUCTS and isinstance(op.inputs[-1].origin().leaf, nn.Parameter)
         if name == "linear" or weighted or name in CONVOLUTIONS:
-            layer = self._locator.here().module
+            layer = op.place.module
             axis = 1 - inputs[1].ndim if name in CONVOLUTIONS and len(inputs) > 1 else -1
             return None if layer is None or output.ndim < -axis else _Units(layer, axis)
-        tracked = [tensor for tensor in inputs if tensor in self._units]
+        tracked = [
+            (tensor, self._units[maker])
+            for tensor, maker in zip(inputs, op.inputs, strict=False)
+            if maker in self._units
+        ]
         if name in _PRODUCTS:  # a graph convolution mixes rows, and keeps the units
-            tracked = tracked[:1] if len(tracked) == 1 and tracked[0] is inputs[-1] else []
+            tracked = tracked[:1] if len(tracked) == 1 and tracked[0][0] is inputs[-1] else []
         elif name not in _KEEP_UNITS and not name.endswith("_norm") and "pool" not in name:
             return None
         if not tracked or output.layout != torch.strided:
             return None
-        source, units = tracked[0], self._units[tracked[0]]
+        source, units = tracked[0]
         size = source.shape[units.axis]
         if name in TRANSPOSES:
             steps = list(zip(output.shape, output.stride(), strict=True))
@@ -129,10 +122,10 @@ class UnitCounter(TorchFunctionMode):
             axis = -1 if units.axis == -1 else 1 - output.ndim
             return units._replace(axis=axis) if output.ndim > 1 and output.shape[axis] == size else None
         curved = name == "pow" or (name == "mul" and len(tracked) > 1)
-        return units._replace(curved=curved or any(self._units[tensor].curved for tensor in tracked))
+        return units._replace(curved=curved or any(other.curved for _, other in tracked))
 
-    def _count(self, kind: str, tensor: Tensor) -> None:
-        units, place = self._units[tensor], self._locator.here()
+    def _count(self, kind: str, op: Op, tensor: Tensor) -> None:
+        units, place = self._units[op.inputs[0]], op.place
         if place.module is None or not tensor.numel() or (units.curved and kind in _FLAT_BEYOND):
             return
         values = tensor.detach().movedim(units.axis, -1)
@@ -145,5 +138,5 @@ class UnitCounter(TorchFunctionMode):
         tally.observations += len(values)
 
 
-def _base(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
+def _kind(op: Op) -> str:
+    return "relu6" if op.name == "hardtanh" and op.settings.get("min_val") == 0 else op.name  # as nn.ReLU6 is written

@@ -41,3 +41,12 @@ def non_finite(named: Iterable[tuple[str, Any]]) -> list[str]:
 
 def same_bits(tensor: Tensor, copy: Tensor) -> bool:
     return tensor.layout == torch.strided and tensor.device == copy.device and torch.equal(tensor, copy)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Those in an operation's arguments or result."""
+    if isinstance(value, list | tuple | dict):
+        return [
+            tensor for part in (value.values() if isinstance(value, dict) else value) for tensor in tensors_in(part)
+        ]
+    return [value] if isinstance(value, Tensor) else []

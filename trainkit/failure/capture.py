@@ -25,7 +25,7 @@ from trainkit.storage.session import Session
 
 
 def capture(session: Session, incident: Incident) -> tuple[Finding, BaseException]:
-    """Returns the cause, and an exception that leads to its frame. Call it with the state before the step."""
+    """Returns the cause, and an exception that leads to its frame. Op it with the state before the step."""
     source = session.program.val if incident.validating else session.program.train
     assert source is not None
     folder, notes = None, dict[str, Any]()

@@ -8,24 +8,24 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from trainkit.analysis.graph import Op
 from trainkit.analysis.memory import read_memory
 from trainkit.data.batches import take_rows, tensors
 from trainkit.data.indexed import IndexedSource
 from trainkit.failure import blame, numerics
 from trainkit.failure.differences import climb
 from trainkit.failure.inquiry import MEND_SAMPLE, Inquiry
-from trainkit.failure.tracer import Call
 from trainkit.findings import Finding
 
 _SUBJECTS = {"load": "loading", "update": "the update", "callback": "a callback", "between": "the run"}
 
 
 def cause(inquiry: Inquiry) -> Finding:
-    tracer, _ = inquiry.trace()
-    inquiry.call = tracer.current
-    if tracer.in_backward and tracer.current is not None and not inquiry.place.file:
-        inquiry.place = tracer.current.place
-    if found := _out_of_range(inquiry) or _short_batch(inquiry, tracer.calls):
+    finder, _ = inquiry.trace()
+    inquiry.op = finder.current
+    if finder.in_backward and finder.current is not None and not inquiry.place.file:
+        inquiry.place = finder.current.place
+    if found := _out_of_range(inquiry) or _short_batch(inquiry, finder.ops):
         return found
     # With weights that have run away, some sample is the first to trip a check on values, through no fault of its own.
     effect = f"the {inquiry.failure.activity} pass raises {inquiry.failure.headline}"
@@ -73,7 +73,7 @@ def _passes_with_small_weights(inquiry: Inquiry) -> bool:
     return passes
 
 
-def _short_batch(inquiry: Inquiry, calls: list[Call]) -> Finding | None:
+def _short_batch(inquiry: Inquiry, ops: list[Op]) -> Finding | None:
     batch = inquiry.batch
     size, full = blame.size_of(batch), inquiry.source.batch_size if inquiry.source else None
     if not full or size >= full:
@@ -81,8 +81,8 @@ def _short_batch(inquiry: Inquiry, calls: list[Call]) -> Finding | None:
     if inquiry.attempt([batch._replace(data=take_rows(batch.data, blame.filled(range(size), full), size))]):
         return None
     # Such a reshape often succeeds, and a later operation raises.
-    if reshape := next((call for call in calls if _reshapes_to_full(call, size, full)), None):
-        inquiry.call, inquiry.place = reshape, reshape.place
+    if reshape := next((op for op in ops if _reshapes_to_full(op, size, full)), None):
+        inquiry.op, inquiry.place = reshape, reshape.place
     inquiry.evidence["error"] = inquiry.failure.headline
     inquiry.evidence["blame"] = f"no sample is to blame: repeated up to {full}, the same samples pass"
     thinned = isinstance(inquiry.source, IndexedSource) and inquiry.source.lost_samples(batch)
@@ -95,21 +95,21 @@ def _short_batch(inquiry: Inquiry, calls: list[Call]) -> Finding | None:
     )
 
 
-def _reshapes_to_full(call: Call, size: int, full: int) -> bool:
+def _reshapes_to_full(op: Op, size: int, full: int) -> bool:
     """Whether it asks for the full batch size on the axis that holds the short batch."""
-    if call.name not in ("view", "reshape"):
+    if op.name not in ("view", "reshape"):
         return False
-    asked = [length for length in tree_leaves((call.args, call.kwargs)) if isinstance(length, int)]
-    shape = list(call.inputs[0].shape)
+    asked = [length for length in tree_leaves((op.args, op.kwargs)) if isinstance(length, int)]
+    shape = list(op.tensors[0].shape)
     return size in shape and size not in asked and asked[shape.index(size) :][:1] == [full]
 
 
 def _out_of_range(inquiry: Inquiry) -> Finding | None:
-    call = inquiry.call
-    if call is None or (found := _indices_and_limit(call)) is None:
+    op = inquiry.op
+    if op is None or (found := _indices_and_limit(op)) is None:
         return None
     indices, limit = found[0].cpu().long(), found[1]
-    ignored = indices == call.kwargs.get("ignore_index", 0)
+    ignored = indices == op.kwargs.get("ignore_index", 0)
     outside = indices[((indices < 0) | (indices >= limit)) & ~ignored]
     if not outside.numel():
         return None
@@ -123,7 +123,7 @@ def _out_of_range(inquiry: Inquiry) -> Finding | None:
         inquiry.experiment()
     inquiry.evidence["error"] = inquiry.failure.headline
     values = ", ".join(map(str, outside.unique()[:5].tolist()))
-    if call.name == "embedding":
+    if op.name == "embedding":
         return inquiry.finding(
             code="index-out-of-range",
             message=f"{inquiry.guilty_have} index {values}, but the embedding has rows 0 to {limit - 1}.",
@@ -136,14 +136,14 @@ def _out_of_range(inquiry: Inquiry) -> Finding | None:
     )
 
 
-def _indices_and_limit(call: Call) -> tuple[Tensor, int] | None:
-    """What this call uses as indices, and how many rows or classes they may pick from."""
-    match call.name, call.inputs:
+def _indices_and_limit(op: Op) -> tuple[Tensor, int] | None:
+    """What this operation uses as indices, and how many rows or classes they may pick from."""
+    match op.name, op.tensors:
         case "cross_entropy" | "nll_loss", [scores, target, *_] if scores.ndim and not target.is_floating_point():
             fits = target.shape == scores.shape[:1] + scores.shape[2:]
             return (target, scores.shape[1]) if fits and scores.ndim > 1 else None
         case "embedding", [indices, weight] if not indices.is_floating_point():
             return indices, len(weight)
-        case "one_hot", [indices] if (classes := [*call.args[1:], *call.kwargs.values(), -1][0]) > 0:
+        case "one_hot", [indices] if (classes := [*op.args[1:], *op.kwargs.values(), -1][0]) > 0:
             return indices, classes
     return None

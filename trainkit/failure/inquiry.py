@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from trainkit.analysis.graph import Op
 from trainkit.analysis.places import Locator, Place
 from trainkit.data import Batch, Source
 from trainkit.data.batches import describe, tensors
@@ -16,7 +17,7 @@ from trainkit.engine.validation import evaluating
 from trainkit.failure import blame
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.differences import Past, differences
-from trainkit.failure.tracer import Call, Origin, Tracer
+from trainkit.failure.origins import Origin, OriginFinder
 from trainkit.findings import Finding
 
 MEND_SAMPLE = "Mend the sample where it is made or read, or leave it out."
@@ -31,7 +32,7 @@ class Inquiry:
         self.batch = failure.batch or (batches[0] if batches else Batch(0, 0, []))  # the one that fails
         self.rows: list[int] = []  # the guilty ones, in that batch
         self.fields: list[str] = []
-        self.call: Call | None = None
+        self.op: Op | None = None
         self.evidence: dict[str, Any] = {}
         self.take(failure)
 
@@ -40,19 +41,19 @@ class Inquiry:
         self.failure = failure
         self.place = Place() if failure.is_non_finite else Locator(self.step.program.model).place(frames)
 
-    def trace(self) -> tuple[Tracer, Origin | None]:
-        """The batch once more. If it raises, the tracer knows where; else the bad value's origin is found."""
-        tracer, batch = self._tracer()
+    def trace(self) -> tuple[OriginFinder, Origin | None]:
+        """The batch once more. If it raises, the finder knows where; else the bad value's origin is found."""
+        finder, batch = self._finder()
         with suppress(Exception):
-            return tracer, self._run(tracer, batch)
-        return tracer, None
+            return finder, self._run(finder, batch)
+        return finder, None
 
     def error_at_origin(self) -> BaseException:
         """An exception whose traceback ends where the failure began, for a debugger."""
         began_earlier = self.failure.is_non_finite or self.failure.activity == "backward"
-        if began_earlier and self.call is not None and self.call.number >= 0:
+        if began_earlier and self.op is not None and self.op.number >= 0:
             try:
-                self._run(*self._tracer(stop_after=self.call.number))
+                self._run(*self._finder(stop_after=self.op.number))
             except Exception as error:
                 return error
         return self.failure.error
@@ -85,9 +86,9 @@ class Inquiry:
         source, batch = self.source, self.batch
         files = [file_of(source.dataset, index) for index in self.samples[:8]] if source else []
         evidence: dict[str, Any] = {"file": "\n".join(filter(None, files)), "line": self.place.source}
-        if self.call is not None:
-            evidence["operation"] = self.call.name
-            evidence["inputs"] = "\n".join(map(describe, self.call.inputs[:3]))
+        if self.op is not None:
+            evidence["operation"] = self.op.name
+            evidence["inputs"] = "\n".join(map(describe, self.op.tensors[:3]))
         full = source.batch_size if source and batch.data is not None else None
         different = "\n".join(differences(batch.data, blame.size_of(batch), full, self.past))
         evidence |= self.evidence | {"different": different}
@@ -97,21 +98,21 @@ class Inquiry:
             message = message[:1].upper() + message[1:]
         return Finding(code, "error", "failure", message, where, self.samples, evidence=evidence, help=hint)
 
-    def _tracer(self, stop_after: int | None = None) -> tuple[Tracer, Batch]:
+    def _finder(self, stop_after: int | None = None) -> tuple[OriginFinder, Batch]:
         self.attempt.reset()
         batch = self.batch.copy()
-        return Tracer(self.step.program.model, tensors(batch.data), stop_after), batch
+        return OriginFinder(self.step.program.model, tensors(batch.data), stop_after), batch
 
-    def _run(self, tracer: Tracer, batch: Batch) -> Origin | None:
+    def _run(self, finder: OriginFinder, batch: Batch) -> Origin | None:
         step = self.step
         if self.attempt.validating:
-            with evaluating(step.program.model), tracer.active():
+            with evaluating(step.program.model), finder:
                 ends: list[Any] = [step.forward(batch, "val/model").loss]
         elif self.failure.activity == "forward":
-            with tracer.active():
+            with finder:
                 ends = [step.forward(batch).loss]
         else:
-            with tracer.active(), suppress(NonFiniteError):
+            with finder, suppress(NonFiniteError):
                 step.run([batch], update=False)
             ends = [parameter.grad for parameter in step.program.optimized]
-        return next(filter(None, map(tracer.origin_of, ends)), None)
+        return next(filter(None, map(finder.origin_of, ends)), None)

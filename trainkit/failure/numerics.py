@@ -9,7 +9,7 @@ from trainkit.data.tensors import non_finite
 from trainkit.failure import blame
 from trainkit.failure.differences import climb
 from trainkit.failure.inquiry import MEND_SAMPLE, Inquiry
-from trainkit.failure.tracer import Origin
+from trainkit.failure.origins import Origin
 from trainkit.findings import Finding
 
 _BOTTOMLESS = 100.0  # times the first loss, below 0
@@ -18,8 +18,8 @@ _RUNAWAY_WEIGHT = 1e6
 
 def cause(inquiry: Inquiry) -> Finding:
     _, origin = inquiry.trace()
-    if origin is not None and origin.call is not None:
-        inquiry.call, inquiry.place = origin.call, origin.call.place
+    if origin is not None and origin.op is not None:
+        inquiry.op, inquiry.place = origin.op, origin.op.place
     source = None if origin is None or origin.harmless else origin.source
     if source is not None and source in (fields := tensors(inquiry.batch.data)):
         return _sample(inquiry, source, fields[source])
@@ -28,7 +28,7 @@ def cause(inquiry: Inquiry) -> Finding:
     if diverged := divergence(inquiry, _effect(inquiry)):
         return diverged
     inquiry.experiment()
-    return symptom(inquiry) if origin is None or origin.call is None else _operation(inquiry, origin)
+    return symptom(inquiry) if origin is None or origin.op is None else _operation(inquiry, origin)
 
 
 def symptom(inquiry: Inquiry) -> Finding:
@@ -47,8 +47,8 @@ def _sample(inquiry: Inquiry, name: str, field: Tensor) -> Finding:
 
 
 def _operation(inquiry: Inquiry, origin: Origin) -> Finding:
-    assert origin.call is not None
-    name = origin.call.name
+    assert origin.op is not None
+    name = origin.op.name
     subject = f"the gradient of {name}, in backward," if origin.in_backward else f"the result of {name}"
     hint = f"Keep the input of {name} from where it is undefined or overflows, with a clamp or an eps."
     if origin.mask is not None:

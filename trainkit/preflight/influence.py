@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from trainkit.analysis.graph import Op
 from trainkit.analysis.observation import Observation
-from trainkit.analysis.recorder import Op
 from trainkit.data import Batch
 from trainkit.preflight.lab import Lab
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from trainkit.analysis import weights
 from trainkit.analysis.gradients import measure_gradients
 from trainkit.analysis.sandbox import sandbox
-from trainkit.analysis.units import measure_units
+from trainkit.analysis.units import UnitCounter
 from trainkit.checks.gradients.flow import judge_gradients
 from trainkit.checks.model.units import judge_units
 from trainkit.checks.model.weights import check_devices
@@ -48,7 +48,9 @@ def check_dead_neurons(model: nn.Module, sample_input: Any) -> verdicts.DeadNeur
     probe.require_values(model)
     with sandbox({"model": model}), torch.no_grad():
         args, kwargs = probe.arguments(model, sample_input)
-        layers = measure_units(model, lambda: model(*args, **kwargs))
+        with UnitCounter(model) as counter:
+            model(*args, **kwargs)
+        layers = counter.layers()
         return verdicts.DeadNeurons(layers, findings=judge_units(layers, model, _STAGE))
 
 

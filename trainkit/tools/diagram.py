@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainkit.analysis.graph import ModuleCall, Op
 from trainkit.analysis.sandbox import sandbox
 from trainkit.findings import SettingsError
 from trainkit.findings.wording import counted
@@ -97,7 +98,7 @@ def visualize_model(
     return Diagram(type(model).__name__, *graph.build(items, depth))
 
 
-def _record_on_zeros(model: nn.Module, shapes: Any) -> list[dataflow.Call | dataflow.Operation]:
+def _record_on_zeros(model: nn.Module, shapes: Any) -> list[ModuleCall | Op]:
     """A shape does not say whether the input is numbers or token ids, so both are tried."""
     floats = next((t.dtype for t in probe.state_of(model) if t.is_floating_point()), torch.get_default_dtype())
     embeds = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from trainkit.analysis.graph import Shape
 from trainkit.analysis.memory import format_bytes
+from trainkit.analysis.recorder import ModuleRecorder
 from trainkit.analysis.sandbox import sandbox
 from trainkit.checks.model.weights import check_devices, check_trainable
 from trainkit.findings.wording import counted
 from trainkit.tools import probe
-from trainkit.tools.probe import Shape
 from trainkit.tools.repeats import runs
 from trainkit.tools.result import MOST_ROWS, Part, Table, Verdict, shapes_text
 
@@ -94,18 +95,16 @@ class Summary(Verdict):
 def summary(model: nn.Module, sample_input: Any = None) -> Summary:
     """Parameters per layer and in all. With `sample_input`, a pass in eval mode adds the output shapes."""
     model = probe.unwrapped(model)
-    outputs: dict[nn.Module, list[list[Shape]]] = {}
     if sample_input is None:
-        return _summarise(model, outputs)
-
-    def record(module: nn.Module, args: Any, output: Any) -> None:
-        outputs.setdefault(module, []).append(probe.shapes_of(output))
-
+        return _summarise(model, {})
     with sandbox({"model": model}), torch.no_grad():
         args, kwargs = probe.arguments(model, sample_input)
         explained = [RuntimeError] if any(check_devices(model)) else []  # the finding says more than the error
-        with probe.module_calls(lambda module: None, record), suppress(*explained):
+        with ModuleRecorder(model) as recorder, suppress(*explained):
             model.eval()(*args, **kwargs)
+        outputs: dict[nn.Module, list[list[Shape]]] = {}
+        for call in recorder.calls:
+            outputs.setdefault(call.module, []).append(call.shapes)
         return _summarise(model, outputs)  # while lazy layers have their weights
 
 

@@ -14,13 +14,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainkit.analysis.graph import Shape, shape_of
 from trainkit.analysis.sandbox import eager
 from trainkit.data import batches
 from trainkit.findings import SettingsError
 from trainkit.findings.terminal import printable
-from trainkit.tools import probe
 from trainkit.tools.line_tracer import SharedTracer
-from trainkit.tools.probe import Shape
 from trainkit.tools.result import as_html
 
 _MOST_LEAVES = 8  # of one variable that is a list or a dict
@@ -188,7 +187,7 @@ def _tensors_in(variables: dict[str, Any]) -> dict[str, tuple[int, Shape]]:
         with suppress(Exception):  # a lazy weight, or a container that holds itself: never the user's problem
             for name, leaf in itertools.islice(batches.leaves(value, variable), _MOST_LEAVES):
                 if isinstance(leaf, Tensor):
-                    found[name] = id(leaf), probe.shape_of(leaf)
+                    found[name] = id(leaf), shape_of(leaf)
     return found
 
 

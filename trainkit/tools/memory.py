@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from trainkit.analysis.graph import ModuleCall
 from trainkit.analysis.memory import Memory, format_bytes, read_memory
+from trainkit.analysis.recorder import Recorder
 from trainkit.analysis.sandbox import sandbox
 from trainkit.data import batches
+from trainkit.data.tensors import tensors_in
 from trainkit.engine.objective import split_target
 from trainkit.findings import Finding, SettingsError
 from trainkit.tools import probe
@@ -128,10 +130,8 @@ def profile_memory(model: nn.Module, loader: Iterable[Any]) -> MemoryProfile:
         if not model.training:
             model.train()
         model.zero_grad()
-        ledger = _Ledger(model)
-        with ledger:
-            with probe.module_calls(ledger.enter, ledger.leave):
-                output = model(*args, **kwargs)
+        with _Ledger(model) as ledger:
+            output = model(*args, **kwargs)
             held, forward_peak = ledger.held(), ledger.peak
             _backward(output)
 
@@ -151,23 +151,20 @@ def profile_memory(model: nn.Module, loader: Iterable[Any]) -> MemoryProfile:
         )
 
 
-class _Ledger(TorchDispatchMode):
+class _Ledger(Recorder):
     """Follows each new storage from the operation that made it until it is freed, on any device."""
 
+    follows_modules = follows_kernels = True
+
     def __init__(self, model: nn.Module) -> None:
-        super().__init__()
+        super().__init__(model)
         self.outputs: Counter[nn.Module] = Counter()
-        self.peak = self._now = 0
-        self._known, self._running = set(model.modules()), [model]
+        self._model, self.peak, self._now = model, 0, 0
         self._live: dict[int, tuple[nn.Module, int]] = {}
 
-    def enter(self, module: nn.Module) -> None:
-        caller = self._running[-1]
-        self._running.append(module if module in self._known and not probe.is_layer(caller) else caller)
-
-    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._running.pop() is module and probe.is_layer(module):
-            self.outputs[module] += sum(map(probe.bytes_of, batches.tensors(output).values()))
+    def after_module(self, call: ModuleCall, outputs: list[Tensor]) -> None:
+        if probe.is_layer(call.module) and not self.in_backward:  # where a checkpointed block runs again
+            self.outputs[call.module] += sum(map(probe.bytes_of, outputs))
 
     def held(self) -> Counter[nn.Module]:
         totals: Counter[nn.Module] = Counter()
@@ -175,23 +172,28 @@ class _Ledger(TorchDispatchMode):
             totals[module] += count
         return totals
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
+    def kernel(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
         old = _storages((args, kwargs))  # a view, or a result written in place, takes no memory
         for key, storage in _storages(result).items():
             if key not in old and key not in self._live:
-                self._live[key] = self._running[-1], storage.nbytes()
+                self._live[key] = self._owner(), storage.nbytes()
                 self._now += storage.nbytes()
                 weakref.finalize(storage, self._free, key)
         self.peak = max(self.peak, self._now)
         return result
+
+    def _owner(self) -> nn.Module:
+        """The layer that is running or, between layers, the innermost module."""
+        modules = [call.module for call in self.running if call.path is not None] or [self._model]
+        return next(filter(probe.is_layer, modules), modules[-1])
 
     def _free(self, key: int) -> None:
         self._now -= self._live.pop(key)[1]
 
 
 def _storages(value: Any) -> dict[int, torch.UntypedStorage]:
-    found = (t.untyped_storage() for t in batches.tensors(value).values() if t.layout == torch.strided)
+    found = (t.untyped_storage() for t in tensors_in(value) if t.layout == torch.strided)
     return {storage._cdata: storage for storage in found}
 
 

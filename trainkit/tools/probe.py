@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import threading
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 from torch.utils.data import Dataset, IterableDataset
 
@@ -22,8 +18,6 @@ from trainkit.findings import SettingsError
 from trainkit.parallel.ranks import Ranks
 from trainkit.storage.session import Session
 from trainkit.trainer import Trainer
-
-Shape = tuple[int, ...]
 
 
 def unwrapped(model: Any) -> nn.Module:
@@ -96,39 +90,6 @@ def layers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, list[nn.Parame
         if whole or held or list(module.buffers(recurse=False)):
             yield path, module, [parameter for parameter in held if parameter not in seen]
             seen.update(held)
-
-
-@contextmanager
-def module_calls(enter: Callable[[nn.Module], Any], leave: Callable[[nn.Module, Any, Any], Any]) -> Iterator[None]:
-    """Reports each module that this thread calls. Global hooks reach unregistered and scripted ones too."""
-    thread = threading.get_ident()
-
-    def before(module: nn.Module, args: Any) -> None:
-        if threading.get_ident() == thread:
-            enter(module)
-
-    def after(module: nn.Module, args: Any, output: Any) -> None:
-        if threading.get_ident() == thread:
-            leave(module, args, output)
-
-    with (
-        warnings.catch_warnings(),
-        register_module_forward_pre_hook(before),
-        register_module_forward_hook(after, always_call=True),
-    ):
-        warnings.filterwarnings("ignore", "Using `torch.compile\\(module\\)` when there are global hooks")
-        yield
-
-
-def shape_of(tensor: Tensor) -> Shape:
-    """A nested tensor's ragged sizes are -1."""
-    if tensor.is_nested:
-        return (tensor.size(0), *[-1] * (tensor.dim() - 1))
-    return tuple(tensor.shape)
-
-
-def shapes_of(value: Any) -> list[Shape]:
-    return [shape_of(tensor) for tensor in batches.tensors(value).values()]
 
 
 def bytes_of(tensor: Tensor) -> int:

@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 from torch import Tensor
 
+from trainkit.analysis.graph import Op
 from trainkit.analysis.observation import Observation
-from trainkit.analysis.recorder import Op
 from trainkit.data.tensors import fingerprint
 from trainkit.findings import Finding, Severity
 from trainkit.findings.wording import listed

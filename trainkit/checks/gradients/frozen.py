@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from trainkit.analysis.recorder import CASTS, DROPOUTS, Op
+from trainkit.analysis.graph import Op
+from trainkit.analysis.operations import CASTS, DROPOUTS
 from trainkit.analysis.weights import looks_trained
 from trainkit.checks.gradients.cuts import is_teacher
 from trainkit.findings import Finding

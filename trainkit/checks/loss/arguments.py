@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkit.analysis.recorder import CASTS, CONVOLUTIONS, DROPOUTS, MOVES, RESHAPES, Op
-from trainkit.analysis.terms import BINARY, CLASSIFYING, REGRESSING, Term
+from trainkit.analysis.graph import Op
+from trainkit.analysis.operations import BINARY, CASTS, CLASSIFYING, CONVOLUTIONS, DROPOUTS, MOVES, REGRESSING, RESHAPES
+from trainkit.analysis.terms import Term
 from trainkit.data.batches import describe
 from trainkit.findings import Finding
 from trainkit.preflight.lab import Lab, Note, Results
@@ -32,13 +33,13 @@ def check_losses(lab: Lab) -> Results:
     """At most one finding for each term, and one of each code."""
     seen = lab.first
     found: dict[str, Finding] = {}
-    for term in seen.terms or seen.calls:
+    for term in seen.terms or seen.loss_calls:
         if finding := next(filter(None, (check(term, lab.stage) for check in _CHECKS)), None):
             found.setdefault(finding.code, finding)
     yield from found.values()
     if not found:
         yield from _check_sum(lab)
-    if not seen.calls and seen.error is None:
+    if not seen.loss_calls and seen.error is None:
         yield Note("a custom loss")
 
 

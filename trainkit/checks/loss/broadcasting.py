@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from trainkit.analysis.recorder import CASTS, Op
-from trainkit.analysis.terms import REGRESSING
+from trainkit.analysis.graph import Op
+from trainkit.analysis.operations import CASTS, REGRESSING
 from trainkit.findings import Finding
 from trainkit.preflight.lab import Lab, Results
 

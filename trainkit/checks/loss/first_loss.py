@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from trainkit.analysis.terms import BINARY, CLASSIFYING
+from trainkit.analysis.operations import BINARY, CLASSIFYING
 from trainkit.findings import Finding
 from trainkit.preflight.lab import Lab, Results
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trainkit.analysis.recorder import CASTS, MOVES, Op
+from trainkit.analysis.graph import Op
+from trainkit.analysis.operations import CASTS, MOVES
 from trainkit.findings import Finding
 from trainkit.preflight.lab import Lab, Results
 

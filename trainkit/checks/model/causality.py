@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from trainkit.analysis.graph import Op
 from trainkit.analysis.observation import Observation
-from trainkit.analysis.recorder import Op
-from trainkit.analysis.terms import REGRESSING, Term
+from trainkit.analysis.operations import REGRESSING
+from trainkit.analysis.terms import Term
 from trainkit.data import Batch, batches
 from trainkit.findings import Finding
 from trainkit.preflight.influence import changed, few_rows, side_by_side

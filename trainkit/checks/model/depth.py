@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import os
 
-from trainkit.analysis.recorder import CONVOLUTIONS, DROPOUTS, MOVES, Op
+from trainkit.analysis.graph import Op
+from trainkit.analysis.operations import CONVOLUTIONS, DROPOUTS, MOVES
 from trainkit.findings import Finding, Severity
 from trainkit.preflight.lab import Lab, Results
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from trainkit.analysis.graph import Op
 from trainkit.analysis.observation import Observation
-from trainkit.analysis.recorder import RESHAPES, Op
+from trainkit.analysis.operations import RESHAPES
 from trainkit.data import Batch
 from trainkit.data.batches import take_rows, tensors
 from trainkit.findings import Finding

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from trainkit.analysis.recorder import DROPOUTS, Op
+from trainkit.analysis.graph import Op
+from trainkit.analysis.operations import DROPOUTS
 from trainkit.findings import Finding
 from trainkit.findings.wording import listed
 from trainkit.preflight.lab import Lab, Results

@@ -36,7 +36,7 @@ def verify_step(lab: Lab) -> Results:
     yield Note(details={"phases": phases})
     first = lab.first
     if first.error is not None:
-        in_loss = bool(first.calls) or isinstance(first.error, NonFiniteError)
+        in_loss = bool(first.loss_calls) or isinstance(first.error, NonFiniteError)
         if in_loss:
             record("forward", "passed", "it runs")
         record("loss" if in_loss else "forward", "failed", f"{type(first.error).__name__}: {first.error}")

@@ -1,0 +1,106 @@
+"""Follows NaN and infinity through a step's operations, back to the one that made them.
+
+Each non-finite tensor is tagged with its origin, which its results inherit. Only the tag that reaches
+the loss or a gradient is blamed, so an infinity that a softmax absorbs is not.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from trainkit.analysis.graph import Op
+from trainkit.analysis.places import Place
+from trainkit.analysis.recorder import Recorder
+from trainkit.data.tensors import is_finite, tensors_in
+
+
+class Origin(NamedTuple):
+    op: Op | None  # that made the value, or was the first to use one that came from outside
+    in_backward: bool = False
+    source: str | None = None  # the batch field, weight or buffer that it came from
+    mask: Place | None = None  # where an infinity was put in on purpose
+    harmless: bool = False  # so far it is only that infinity
+
+
+class OriginFinder(Recorder):
+    keeps_values = follows_kernels = True
+
+    def __init__(self, model: nn.Module, fields: Mapping[str, Tensor], stop_after: int | None = None) -> None:
+        """With `stop_after`, the operation of that number raises, to give a debugger its frame."""
+        super().__init__(model, fields)
+        named = {**dict(model.named_parameters()), **dict(model.named_buffers()), **fields}
+        self._names = {_key(tensor): name for name, tensor in named.items()}
+        self._fields, self._stop_after = set(fields), stop_after
+        self._origins: dict[int, Origin] = {}
+
+    def after(self, op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if op.number == self._stop_after:
+            raise FloatingPointError(f"{op.name} is where the non-finite value began")
+
+    def origin_of(self, tensor: Tensor | None) -> Origin | None:
+        return self._origin(tensor) if tensor is not None and not is_finite(tensor) else None
+
+    def kernel(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = tree_leaves((args, kwargs))
+        # An in-place operation overwrites the evidence.
+        bad = self._bad_inputs(given) if function._schema.is_mutable else None
+        result = function(*args, **kwargs)
+        if outputs := [tensor for tensor in tensors_in(result) if not is_finite(tensor)]:
+            bad = self._bad_inputs(given) if bad is None else bad
+            origin = self._trace(function.__name__, given, bad, any(map(_has_nan, outputs)))
+            self._origins |= {_key(output): origin for output in outputs}
+        return result
+
+    def _bad_inputs(self, given: list[Any]) -> list[tuple[Origin, bool, int]]:
+        return [(self._origin(leaf), _has_nan(leaf), leaf.numel()) for leaf in given if not is_finite(leaf)]
+
+    def _trace(self, name: str, given: list[Any], bad: list[tuple[Origin, bool, int]], nan: bool) -> Origin:
+        here = Origin(self._here(name.partition(".")[0]), self.in_backward)
+        assert here.op is not None
+        if "empty" in name:  # whatever was in that memory, which is about to be overwritten
+            return here._replace(harmless=True)
+        if not bad:
+            on_purpose = not nan and any(isinstance(leaf, float) and math.isinf(leaf) for leaf in given)
+            return here._replace(mask=here.op.place, harmless=True) if on_purpose else here
+        origin, had_nan, size = min(bad, key=lambda entry: (entry[0].harmless, not entry[1]))
+        if origin.harmless and nan and not had_nan:
+            return here._replace(mask=origin.mask)
+        unused = origin.source is not None and (origin.op is None or not origin.op.place.where())
+        # If a mask's infinity reaches the loss, the last operation to pick it out is the one to show.
+        return origin._replace(op=here.op) if unused or (origin.harmless and size > 1) else origin
+
+    def _here(self, name: str) -> Op:
+        # A backward that the user wrote has a line of its own.
+        place = self.locator.here() if self.in_backward or self.current is None else Place()
+        if self.current is None:
+            return Op(name, place)
+        return replace(self.current, name=name, place=place) if place.file else self.current
+
+    def _origin(self, tensor: Tensor) -> Origin:
+        if _key(tensor) in self._origins:
+            return self._origins[_key(tensor)]
+        source, values = self._names.get(_key(tensor), "a constant"), _values(tensor)
+        is_mask = not _has_nan(values) and len(values[values.isfinite()].unique()) <= 1
+        is_mask = is_mask and not (source in self._fields and values.isposinf().any())
+        return Origin(None, source=source, mask=Place(source) if is_mask else None, harmless=is_mask)
+
+
+def _values(tensor: Tensor) -> Tensor:
+    return tensor._values() if tensor.is_sparse else tensor.detach()
+
+
+def _has_nan(tensor: Tensor) -> bool:
+    return bool(_values(tensor).isnan().any())
+
+
+def _key(tensor: Tensor) -> int:
+    """By storage, which views and autograd's saved copies share."""
+    values = tensor._values() if tensor.is_sparse else tensor
+    return values.untyped_storage()._cdata if values.layout == torch.strided else id(tensor)
