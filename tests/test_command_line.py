@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 from helpers import RECIPE, lines, toy
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from trainkit import Config
 from trainkit.config import flatten, settings

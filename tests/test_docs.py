@@ -7,8 +7,8 @@ A page's commands run in order in an empty folder, and then its Python does:
   One must exit with 0, unless it ends in `# exits with N` or is shown with an error. Findings shown must appear.
 """
 
-import ast
 import re
+import runpy
 import shlex
 from collections import Counter
 from pathlib import Path
@@ -17,13 +17,12 @@ import pytest
 from processes import Process, run
 
 from trainkit.config import Config, flatten, recipe, settings
+from trainkit.findings.registry import load
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 RUN = {"checkpoints.md", "checks.md", "failures.md", "own-model.md", "settings.md"}  # whose commands are short
-NOT_CODES = {"in-flight", "non-finite", "re-run", "sans-serif", "trainkit-watchdog"}
-NOT_CODES |= {"validation-class", "validation-scale"}
 
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"(?:-m trainkit\.run|scripts/run|slurm\.sbatch) (.*)")
@@ -125,18 +124,12 @@ def test_every_setting_is_listed_with_its_default():
     assert as_read == Config()
 
 
-def codes_in_source():
-    """Codes reach Finding through helpers and tables, so any hyphenated word counts, as does a plain `code`."""
-    for path in (ROOT / "trainkit").rglob("*.py"):
-        for node in ast.walk(ast.parse(read(path))):
-            match node:
-                case ast.Constant(str(text)) if re.fullmatch(r"[a-z]+(-[a-z]+)+", text) and text not in NOT_CODES:
-                    yield text
-                case ast.keyword("code", ast.Constant(text)) | ast.Call(ast.Name("Finding"), [ast.Constant(text), *_]):
-                    yield text
-
-
 def test_every_code_has_one_entry():
     pages = "\n".join(map(prose, (DOCS / "codes").glob("*.md")))
-    entries = re.findall(r"^#{2,3} `(.+)`$", pages, re.MULTILINE)
-    assert Counter(entries) == Counter(set(codes_in_source()))
+    assert Counter(re.findall(r"^#{2,3} `(.+)`$", pages, re.MULTILINE)) == Counter(list(load()))
+
+
+def test_the_pages_of_codes_are_what_the_registry_says():
+    script = runpy.run_path(ROOT / "scripts/codes.py")
+    stale = [page.name for page in script["PAGES"] if script["rewritten"](page) != read(page)]
+    assert script["PAGES"] and not stale, "run scripts/codes.py"

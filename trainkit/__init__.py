@@ -10,28 +10,30 @@ if TYPE_CHECKING:
     from trainkit.callbacks import Run as Run
     from trainkit.config import Config as Config
     from trainkit.debug_trainer import DebugTrainer as DebugTrainer
-    from trainkit.findings import Finding as Finding
-    from trainkit.findings import Interrupted as Interrupted
-    from trainkit.findings import PreflightError as PreflightError
-    from trainkit.findings import Report as Report
-    from trainkit.findings import SettingsError as SettingsError
-    from trainkit.findings import TrainingFailure as TrainingFailure
+    from trainkit.findings import (
+        Finding as Finding,
+        Interrupted as Interrupted,
+        PreflightError as PreflightError,
+        Report as Report,
+        SettingsError as SettingsError,
+        TrainingFailure as TrainingFailure,
+    )
     from trainkit.report.html import write_report as write_report
     from trainkit.report.plots import plot_history as plot_history
-    from trainkit.tools.checks import check_dead_neurons as check_dead_neurons
-    from trainkit.tools.checks import check_flow as check_flow
-    from trainkit.tools.checks import check_gradients as check_gradients
-    from trainkit.tools.checks import overfit as overfit
-    from trainkit.tools.checks import validate_data as validate_data
-    from trainkit.tools.checks import validate_model as validate_model
-    from trainkit.tools.checks import verify_step as verify_step
+    from trainkit.tools.checks import (
+        check_dead_neurons as check_dead_neurons,
+        check_flow as check_flow,
+        check_gradients as check_gradients,
+        overfit as overfit,
+        validate_data as validate_data,
+        validate_model as validate_model,
+        verify_step as verify_step,
+    )
     from trainkit.tools.diagram import visualize_model as visualize_model
-    from trainkit.tools.inspection import inspect_batch as inspect_batch
-    from trainkit.tools.inspection import inspect_tensor as inspect_tensor
+    from trainkit.tools.inspection import inspect_batch as inspect_batch, inspect_tensor as inspect_tensor
     from trainkit.tools.layers import summary as summary
     from trainkit.tools.line_shapes import shape as shape
-    from trainkit.tools.memory import memory_report as memory_report
-    from trainkit.tools.memory import profile_memory as profile_memory
+    from trainkit.tools.memory import memory_report as memory_report, profile_memory as profile_memory
     from trainkit.tools.timing import profile_training as profile_training
     from trainkit.trainer import Trainer as Trainer
 

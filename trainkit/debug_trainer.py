@@ -1,7 +1,5 @@
 """The stages of preflight, then the ordinary fit with the Babysitter on."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -10,8 +8,7 @@ from typing import Any
 from trainkit.analysis.sandbox import sandbox
 from trainkit.babysitter.callback import Babysitter
 from trainkit.callbacks.hooks import as_tuple
-from trainkit.findings import PreflightError, Report, console, terminal
-from trainkit.findings.journal import to_json
+from trainkit.findings import PreflightError, Report, console, terminal, to_json
 from trainkit.preflight.stages import run_preflight
 from trainkit.report import keep_preview, refresh
 from trainkit.trainer import Trainer

@@ -10,10 +10,7 @@ from typing import TYPE_CHECKING
 
 from trainkit.callbacks.hooks import collect_hooks, make_run
 from trainkit.data import Position, Window
-from trainkit.engine.errors import BadStep
-from trainkit.engine.schedules import step_on_validation
-from trainkit.engine.signals import StopSignals
-from trainkit.engine.validation import validate
+from trainkit.engine import BadStep, StopSignals, step_on_validation, validate
 from trainkit.storage.history import Row
 from trainkit.storage.session import Session
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from trainkit.config import Config, recipe, settings
 from trainkit.config.usage import usage
 from trainkit.failure import folders
-from trainkit.findings import Interrupted, PreflightError, SettingsError, TrainingFailure
+from trainkit.findings import Interrupted, PreflightError, SettingsError, TrainingFailure, registry
 from trainkit.findings.terminal import printable
 
 if TYPE_CHECKING:  # torch is imported only once the settings have proved sound
@@ -53,7 +53,13 @@ def _run(arguments: Sequence[str]) -> int:
 
         print(printable(str(write_report(arguments[1]))))
         return DONE
-    found, config = _configure(arguments)
+    given = settings.from_arguments(arguments)
+    if "config" in given:
+        given = settings.overlay(settings.from_file(Path(given.pop("config"))), given)
+    if (code := settings.lookup(given, "explain")) is not None:
+        print(registry.explain(code))
+        return DONE
+    found, config = _configure(given)
     if config.replay is None:
         _trainer(found, config).fit()
         return DONE
@@ -63,10 +69,7 @@ def _run(arguments: Sequence[str]) -> int:
     return FAILED if _trainer(found, config).replay(failure).reproduced else DONE
 
 
-def _configure(arguments: Sequence[str]) -> tuple[recipe.Recipe, Config]:
-    given = settings.from_arguments(arguments)
-    if "config" in given:
-        given = settings.overlay(settings.from_file(Path(given.pop("config"))), given)
+def _configure(given: settings.Layer) -> tuple[recipe.Recipe, Config]:
     earlier = settings.resumed_folder(given)
     if (replayed := settings.lookup(given, "replay")) is not None:
         if earlier is not None:
@@ -87,7 +90,7 @@ def _configure(arguments: Sequence[str]) -> tuple[recipe.Recipe, Config]:
 
 
 def _trainer(found: recipe.Recipe, config: Config) -> Trainer:
-    from trainkit.data.generators import seed_everything
+    from trainkit.data import seed_everything
     from trainkit.debug_trainer import DebugTrainer
     from trainkit.parallel.ranks import join
     from trainkit.trainer import Trainer

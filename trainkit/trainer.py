@@ -11,11 +11,8 @@ from torch import nn
 
 from trainkit.callbacks.hooks import as_tuple, collect_hooks
 from trainkit.config import Config, settings
-from trainkit.engine.arguments import make_program
-from trainkit.engine.signals import StopSignals
-from trainkit.engine.step import Step
-from trainkit.findings import Finding, SettingsError
-from trainkit.findings.console import logger
+from trainkit.engine import Step, StopSignals, make_program
+from trainkit.findings import Finding, SettingsError, logger
 from trainkit.loop import Loop
 from trainkit.parallel.ddp import strategy_for
 from trainkit.parallel.ranks import join
@@ -84,6 +81,10 @@ class Trainer:
             raise SettingsError("debug=only asks for preflight alone, which needs DebugTrainer")
         if self.config.replay is not None:
             raise SettingsError("replay is set: call trainer.replay(path) instead of fit")
+        if self.config.explain is not None:
+            raise SettingsError(
+                f"explain is for the command line: python -m trainkit.run explain={self.config.explain}"
+            )
         session = self._session
         with session.opened():
             if self.config.debug and not hasattr(self, "preflight"):

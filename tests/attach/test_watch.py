@@ -310,9 +310,15 @@ def test_in_the_transformers_trainer():
         if spoil:
             model.transformer.wpe.weight.register_hook(lambda grad: grad / 0)
         arguments = transformers.TrainingArguments(
-            "out", max_steps=12, gradient_accumulation_steps=2, logging_steps=1, save_strategy="no",
-            use_cpu=True, disable_tqdm=True, report_to=[],
-        )  # fmt: skip
+            "out",
+            max_steps=12,
+            gradient_accumulation_steps=2,
+            logging_steps=1,
+            save_strategy="no",
+            use_cpu=True,
+            disable_tqdm=True,
+            report_to=[],
+        )
         trainer = transformers.Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None))
         with watch(model, optimizer, run_dir) if watching else nullcontext() as watcher:
             trainer.train()

@@ -157,10 +157,15 @@ def vision_transformer_with_layer_scale_and_warm_up():
         return m.head(m.norm(h + m.scale * m.block(h)).mean(1))
 
     model = Net(
-        forward, patch=nn.Conv2d(1, 16, 4, 4), token=nn.Parameter(torch.zeros(1, 1, 16)),
-        position=nn.Parameter(torch.zeros(5, 16)), scale=nn.Parameter(torch.full((16,), 1e-6)),
-        block=nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), norm=nn.LayerNorm(16), head=nn.Linear(16, 4),
-    )  # fmt: skip
+        forward,
+        patch=nn.Conv2d(1, 16, 4, 4),
+        token=nn.Parameter(torch.zeros(1, 1, 16)),
+        position=nn.Parameter(torch.zeros(5, 16)),
+        scale=nn.Parameter(torch.full((16,), 1e-6)),
+        block=nn.TransformerEncoderLayer(16, 2, 32, batch_first=True),
+        norm=nn.LayerNorm(16),
+        head=nn.Linear(16, 4),
+    )
     nn.init.zeros_(model.head.weight)
     optimizer = AdamW(model.parameters(), 1e-2, weight_decay=0.1)
     scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 100, 1))

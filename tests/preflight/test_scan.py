@@ -3,8 +3,6 @@
 import itertools
 import math
 import queue
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +19,6 @@ from torch.utils.data import (
     default_collate,
 )
 
-import trainkit.checks.data
 from trainkit.checks.data import signal
 from trainkit.preflight.scan import reading
 
@@ -145,9 +142,3 @@ def test_a_check_that_breaks_does_not_count_as_passed(monkeypatch):
     monkeypatch.setattr(signal, "_score", None)
     with pytest.raises(AssertionError, match="no_signal could not run"):
         staged(loader(*blobs()))
-
-
-def test_every_code_is_documented():
-    source = "".join(path.read_text() for path in Path(trainkit.checks.data.__file__).parent.glob("*.py"))
-    page = (Path(__file__).parents[2] / "docs/codes/data.md").read_text()
-    assert set(re.findall(r'Finding\(\s*"([a-z-]+)"', source)) == set(re.findall(r"## `(.+)`", page))

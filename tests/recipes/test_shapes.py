@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 
 from trainkit import SettingsError
-from trainkit.data.files import file_of
+from trainkit.data.datasets import file_of
 from trainkit.recipes.drawn_shapes import DrawnShapes
 from trainkit.recipes.image_folder import read_image, read_splits
 from trainkit.run import main

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from release import surface
 
 from trainkit import Config
 from trainkit.config import flatten
+from trainkit.findings.registry import load
 
 RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
 
@@ -43,9 +43,7 @@ def test_settings_and_their_defaults():
 
 
 def test_finding_codes():
-    pages = Path(__file__).parents[2].glob("docs/codes/*.md")
-    today = {code for page in pages for code in re.findall(r"^#{2,3} `(.+)`$", page.read_text(), re.MULTILINE)}
-    assert set(RELEASED["codes"]) <= today
+    assert set(RELEASED["codes"]) <= set(load())
 
 
 @pytest.mark.parametrize(

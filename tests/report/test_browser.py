@@ -12,7 +12,7 @@ import torch
 from report.folders import add_failure, error, falling, large_stages, make_run
 
 from trainkit import write_report
-from trainkit.data import Batch
+from trainkit.data.source import Batch
 from trainkit.report.samples import save_samples
 
 pytestmark = pytest.mark.skipif(shutil.which("chromium") is None, reason="needs chromium on PATH")

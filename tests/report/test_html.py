@@ -8,7 +8,7 @@ import torch
 from report.folders import add_failure, error, falling, large_stages, make_run, stage
 
 from trainkit import SettingsError, write_report
-from trainkit.data import Batch
+from trainkit.data.source import Batch
 from trainkit.report.bars import gradient_bars
 from trainkit.report.samples import save_samples
 

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from trainkit.data import Batch
+from trainkit.data.source import Batch
 from trainkit.report.samples import save_samples
 from trainkit.report.thumbnails import NON_FINITE_COLOUR
 

@@ -3,12 +3,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from report.folders import falling, make_run
 
 from trainkit.report.charts import Axis, short
-from trainkit.report.series import Series, collect, read_log
+from trainkit.report.series import Series, collect
+from trainkit.storage.history import read_lines
 
 
 def test_a_short_series_is_exact():
@@ -48,7 +48,7 @@ def test_memory_does_not_grow_with_the_log():
         log = make_run(f"run{steps}", falling(steps)) / "metrics.jsonl"
         tracemalloc.start()
         try:
-            assert collect(read_log(log), 100)["loss"].count == steps
+            assert collect(read_lines(log), 100)["loss"].count == steps
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -59,7 +59,7 @@ def test_memory_does_not_grow_with_the_log():
 def test_damaged_lines_cost_only_themselves(tmp_path):
     log = tmp_path / "metrics.jsonl"
     log.write_bytes(b'{"step": 1, "loss": 2}\n\0\0\xff\n\n7\n{"step": 2, "loss": 1}\n{"step": 3, "lo')
-    assert collect(read_log(log), 10)["loss"].points.tolist() == [[1, 2], [2, 1]]
+    assert collect(read_lines(log), 10)["loss"].points.tolist() == [[1, 2], [2, 1]]
 
 
 @given(st.lists(st.floats(), max_size=6), st.booleans())

@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import RECIPE, assert_identical, assert_same_run, findings, linear, steps_saved, toy
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from processes import Process, command_line, launch, run, start_ranks
 
 from trainkit import TrainingFailure

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_identical, assert_same_run, findings, linear, lines, steps_saved, toy, weights
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader, Dataset
 

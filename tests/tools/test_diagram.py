@@ -3,8 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from PIL import Image
 from tools.models import Residual, deep, gpt2, mlp
 from torch import nn

@@ -1,15 +1,12 @@
 """A batch's numeric fields as NumPy arrays, for measurements of the data."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.data import Batch, batches
-from trainkit.data.tensors import has_values
+from trainkit.data import Batch, batches, has_values
 
 Array = np.ndarray[Any, Any]
 Fields = dict[str, Array]

@@ -1,7 +1,5 @@
 """Shape, dtype, device, range and non-finite counts of a tensor, and of each field of a batch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,9 +38,16 @@ def measure_field(value: Any, name: str = "tensor") -> Field:
     finite = numbers[numbers.isfinite()]
     low, high = (end.item() for end in finite.aminmax()) if finite.numel() else (None, None)
     return Field(
-        name, [value.size(0)] if value.is_nested else list(value.shape), str(value.dtype).removeprefix("torch."),
-        str(value.device), low, high, int(numbers.isnan().sum()), int(numbers.isinf().sum()), value.requires_grad,
-    )  # fmt: skip
+        name,
+        [value.size(0)] if value.is_nested else list(value.shape),
+        str(value.dtype).removeprefix("torch."),
+        str(value.device),
+        low,
+        high,
+        int(numbers.isnan().sum()),
+        int(numbers.isinf().sum()),
+        value.requires_grad,
+    )
 
 
 def _numbers(tensor: Tensor) -> Tensor:
@@ -61,3 +66,15 @@ def _numbers(tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         return tensor.long()
     return tensor if tensor.element_size() > 1 else tensor.float()
+
+
+def describe(value: Any) -> str:
+    """Such as `float32[16, 3] from -1.2 to 0.9, 2 NaN`."""
+    if not isinstance(value, Tensor):
+        return type(value).__name__
+    field = measure_field(value)
+    text = f"{field.dtype}{field.shape}" + ("" if value.is_cpu else f" on {field.device}")
+    if field.min is not None and value.layout == torch.strided and not value.is_complex():
+        low, high = (f"{end:.3g}" if isinstance(end, float) else end for end in (field.min, field.max))
+        text += f" from {low} to {high}"
+    return text + "".join(f", {count} {name}" for name, count in (("NaN", field.nan), ("inf", field.inf)) if count)

@@ -1,7 +1,5 @@
 """The gradient of each parameter after a backward pass, in a few numbers and a word."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from trainkit.engine.totals import to_floats
+from trainkit.engine import to_floats
 from trainkit.parallel.norms import stored_values, total_norm
 
 VANISHING, EXPLODING = 1e-7, 100.0  # for a gradient's largest magnitude

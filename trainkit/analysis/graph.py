@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from trainkit.analysis.operations import MOVES
 from trainkit.analysis.places import Place
-from trainkit.data.tensors import tensors_in
+from trainkit.data import tensors_in
 
 Shape = tuple[int, ...]
 

@@ -1,8 +1,7 @@
 """How much memory this process uses right now, and how much there is."""
 
-from __future__ import annotations
-
 import os
+import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -144,10 +143,6 @@ def _process(pid: int) -> psutil.Process:
 
 
 def _peak_rss() -> int:
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
     with suppress(OSError, IndexError):  # on Linux, getrusage would count the parent's peak too
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-    import resource
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,7 +1,5 @@
 """Finds the state that a user's program keeps in ordinary Python objects."""
 
-from __future__ import annotations
-
 import functools
 import random
 import sys
@@ -16,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainkit.data.generators import GENERATORS, is_seedable
+from trainkit.data import GENERATORS, is_seedable
 
 _MAX_DEPTH = 8  # below the nearest nn.Module
 _MAX_ITEMS = 256  # a longer container is data, not state

@@ -14,10 +14,8 @@ from trainkit.analysis.graph import Op
 from trainkit.analysis.operations import LOSSES, MOVES
 from trainkit.analysis.recorder import Recorder
 from trainkit.analysis.terms import Term
-from trainkit.data import Batch, batches
-from trainkit.data.tensors import has_values
-from trainkit.engine.errors import NonFiniteError
-from trainkit.engine.step import Step
+from trainkit.data import Batch, batches, has_values
+from trainkit.engine import NonFiniteError, Step
 
 _MOST_KEPT = 1 << 21  # values of a prediction; a language model's logits can outweigh the model
 

@@ -1,7 +1,5 @@
 """Torch's operations: one name for each, and the families that the checks reason about."""
 
-from __future__ import annotations
-
 from typing import Any
 
 CONVOLUTIONS = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}

@@ -1,12 +1,11 @@
 """Says where an operation runs: in which module of the model, and from which line of the user's."""
 
-from __future__ import annotations
-
 import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -46,7 +45,7 @@ class Locator:
         self.paths = {id(module): path for path, module in model.named_modules()}
 
     def here(self) -> Place:
-        return self.place(_outwards(sys._getframe(1)))
+        return self.place(traceback.walk_stack(sys._getframe(1)))
 
     def place(self, frames: Iterable[tuple[FrameType, int]]) -> Place:
         """`frames` has each frame and its line, innermost first."""
@@ -87,7 +86,6 @@ def _is_entry(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(f"{_OURS}engine{os.sep}")
 
 
-def _outwards(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
-    while frame is not None:
-        yield frame, frame.f_lineno
-        frame = frame.f_back
+def lies_in(path: str, others: Iterable[str]) -> bool:
+    """Whether a module or a parameter is one of the others, or part of one."""
+    return any(path == other or path.startswith((f"{other}.", f"{other}[")) for other in others)

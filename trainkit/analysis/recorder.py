@@ -4,8 +4,6 @@ It sees functions, not only modules, so `F.relu` and the loss inside a step_fn a
 result, and keeps no activation alive unless it is asked for values. A subclass measures in the four hooks.
 """
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import threading
@@ -25,8 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trainkit.analysis.graph import ModuleCall, Op, shape_of
 from trainkit.analysis.operations import DROPOUTS, name_of
 from trainkit.analysis.places import Locator
-from trainkit.data import batches
-from trainkit.data.tensors import tensors_in
+from trainkit.data import batches, tensors_in
 
 _PROPERTIES = ("data", "T", "mT", "real", "imag")  # the others give no tensor that is computed from this one
 _TO_PYTHON = {

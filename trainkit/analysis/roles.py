@@ -18,10 +18,8 @@ from trainkit.analysis.graph import Op
 from trainkit.analysis.operations import BINARY, CASTS, CLASSIFYING, CONVOLUTIONS, DROPOUTS, MOVES, REGRESSING
 from trainkit.analysis.recorder import Recorder
 from trainkit.data import Batch, batches
-from trainkit.engine.errors import NonFiniteError
-from trainkit.engine.step import Step
-from trainkit.engine.validation import evaluating
-from trainkit.findings.wording import first_line
+from trainkit.engine import NonFiniteError, Step, evaluating
+from trainkit.findings import first_line
 
 Kind = Literal["class", "binary", "value", "token"]
 

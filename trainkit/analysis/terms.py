@@ -1,7 +1,5 @@
 """A call to one of PyTorch's loss functions: what entered it, and how low it could go."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Counts the dead and the saturated units of each layer, whether its activation is a module or a function."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

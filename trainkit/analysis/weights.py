@@ -1,57 +1,11 @@
-"""What a model's weights say by themselves, with no data."""
-
-from __future__ import annotations
+"""Guesses from its weights whether a layer has been trained."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable
 
-from torch import Tensor, nn
+from torch import nn
 
-from trainkit.analysis import objects
-from trainkit.data.tensors import has_values, non_finite
-from trainkit.findings import Finding
-from trainkit.findings.wording import listed
-
-
-def check_weights(model: nn.Module, stage: str) -> Iterator[Finding]:
-    """Non-finite parameters. A buffer is left alone, since a mask may be -inf on purpose."""
-    spoiled = non_finite(model.named_parameters())
-    if spoiled:
-        yield Finding(
-            "non-finite-weights", "error", stage,
-            f"The weights of {listed(spoiled)} hold NaN or infinity before any step.", spoiled,
-            help="Check how they are initialised or loaded. torch.empty leaves its memory uninitialised.",
-        )  # fmt: skip
-
-
-def devices(model: nn.Module) -> dict[str, list[str]]:
-    """The names of the parameters and buffers on each device."""
-    found: dict[str, list[str]] = {}
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        found.setdefault(str(tensor.device), []).append(name)
-    return found
-
-
-def unregistered(model: nn.Module) -> dict[str, Tensor]:
-    """Trainable tensors that the model holds but `model.parameters()` misses, by path: `layers[0].weight`."""
-    registered = set(model.parameters())
-    return {
-        path.removeprefix("model."): value
-        for path, value in objects.reachable({"model": model})
-        if isinstance(value, Tensor) and value.requires_grad and value.is_leaf and value not in registered
-        if path.startswith("model.")
-    }
-
-
-def unregistered_finding(paths: Collection[str], stage: str) -> Finding:
-    holders = list(dict.fromkeys(path.partition("[")[0] for path in paths))
-    return Finding(
-        "unregistered-layer", "warning", stage,
-        f"The weights in {listed(holders)} are not registered with the model, so model.parameters() misses "
-        "them: they are never optimised, saved or moved with it.",
-        holders, evidence={"tensors": list(paths)},
-        help="Keep layers in nn.ModuleList or nn.ModuleDict, not a plain list or dict, and tensors in nn.Parameter.",
-    )  # fmt: skip
+from trainkit.data import has_values
 
 
 def looks_trained(modules: Iterable[nn.Module]) -> bool | None:

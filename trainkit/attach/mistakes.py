@@ -1,7 +1,5 @@
 """What only a hand-written loop gets wrong: zero_grad, step and the model's mode."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -11,14 +9,84 @@ from torch import nn
 
 from trainkit.analysis.objects import reachable
 from trainkit.attach.passes import Pass
-from trainkit.babysitter.alert import found
 from trainkit.babysitter.records import trainable
 from trainkit.callbacks import Run
-from trainkit.findings import Finding
-from trainkit.findings.wording import listed
+from trainkit.findings import Code, Finding, listed
 
 _IN_A_ROW = 3  # steps
 _DISCARDED = 100  # passes: more than an adversarial attack or a GradScaler throws away before a first update
+
+
+MISSING_ZERO_GRAD = Code(
+    "missing-zero-grad",
+    severity="warning",
+    stage="watch",
+    means="each update also applies the gradients of all earlier steps.",
+    measured="in three updates in a row, no backward pass began on cleared gradients. Accumulation and any way of "
+    "clearing pass.",
+    fix="call `optimizer.zero_grad()` after `optimizer.step()`, or before the first `backward`.",
+    limits="a method may carry gradients over on purpose.",
+    about_learning=False,
+)
+
+TRAINING_IN_EVAL_MODE = Code(
+    "training-in-eval-mode",
+    severity="warning",
+    stage="watch",
+    means="the model trains with dropout and batch statistics switched off.",
+    measured="in three updates in a row every module is in eval mode, and a part that is not frozen has dropout or "
+    "running statistics.",
+    fix="call `model.train()` before training, and again after each validation.",
+    limits="some fine-tuning runs in eval mode on purpose.",
+    about_learning=False,
+)
+
+MISSING_STEP = Code(
+    "missing-step",
+    severity="warning",
+    stage="watch",
+    means="the loop never calls `optimizer.step()`.",
+    measured="there has been no update when the `with` block ends, or after 100 backward passes on cleared gradients, "
+    "and a sample of the weights is unchanged.",
+    fix="call `optimizer.step()` after `backward`.",
+    limits="the block may end before its first window of accumulation does.",
+    about_learning=False,
+)
+
+OTHER_OPTIMIZER = Code(
+    "other-optimizer",
+    severity="info",
+    stage="watch",
+    means="the weights change, but not through the watched optimizer, so no update is checked. It is always `info`.",
+    measured="as for `missing-step`, but the sample of the weights has changed.",
+    fix="give `watch` the optimizer whose `step()` the loop calls.",
+    limits="the watched optimizer may be for a later phase.",
+    about_learning=False,
+)
+
+STEP_WITHOUT_GRADIENT = Code(
+    "step-without-gradient",
+    severity="warning",
+    stage="watch",
+    means="`optimizer.step()` has never had a gradient to apply.",
+    measured="every update so far had none, or only zeros: after three that followed a `backward`, or when the `with` "
+    "block ends.",
+    fix="keep the order `zero_grad`, `backward`, `step`, and build the optimizer from this model's parameters.",
+    limits="some optimizers need no gradient. A loss of exactly 0, as with a margin, is left alone.",
+    about_learning=False,
+)
+
+UPDATES_SKIPPED = Code(
+    "updates-skipped",
+    severity="warning",
+    stage="watch",
+    means="every update is skipped, as by a `GradScaler`, because the loss or the gradient is not finite.",
+    measured="when the `with` block ends, or after 100 backward passes on cleared gradients with no update, the last "
+    "three losses were not finite or the scaler's scale is under 1.",
+    fix="look for the first NaN. A lower scale would not cure it.",
+    limits="the loop may end on a few bad batches that it skips on purpose.",
+    about_learning=False,
+)
 
 
 class Mistakes:
@@ -41,25 +109,21 @@ class Mistakes:
         self._empty = 0 if self._had_gradient else self._empty + 1
         began = step - _IN_A_ROW + 1
         if self._uncleared == _IN_A_ROW:
-            yield found(
-                code="missing-zero-grad",
-                severity="warning",
-                began=began,
-                message=f"Since step {began} the gradients are not cleared with zero_grad after an update, "
+            yield MISSING_ZERO_GRAD.finding(
+                f"Since step {began} the gradients are not cleared with zero_grad after an update, "
                 "so each update also applies the gradients of all earlier steps.",
+                step=began,
+                evidence={"steps_in_a_row": _IN_A_ROW},
                 help="Call optimizer.zero_grad() after optimizer.step(), or before the first backward.",
-                steps_in_a_row=_IN_A_ROW,
             )
         if self._in_eval == _IN_A_ROW and (affected := _affected_by_mode(self._run.model)):
-            yield found(
-                code="training-in-eval-mode",
-                severity="warning",
-                began=began,
-                message=f"Since step {began} the whole model trains in eval mode, which switches off dropout "
+            yield TRAINING_IN_EVAL_MODE.finding(
+                f"Since step {began} the whole model trains in eval mode, which switches off dropout "
                 f"and batch statistics in {listed(affected)}.",
+                affected,
+                step=began,
+                evidence={"steps_in_a_row": _IN_A_ROW},
                 help="Call model.train() before training, and again after each validation.",
-                where=affected,
-                steps_in_a_row=_IN_A_ROW,
             )
         if self._empty == _IN_A_ROW:
             yield self._without_gradient("backward has run")
@@ -80,45 +144,35 @@ class Mistakes:
         held = (value for _, value in islice(reachable(self._run.objects()), 100_000))
         scaler = next((v for v in held if isinstance(v, torch.amp.GradScaler) and v.is_enabled()), None)
         if self._non_finite >= _IN_A_ROW or (scaler and scaler.get_scale() < 1):
-            yield found(
-                code="updates-skipped",
-                severity="warning",
-                began=began,
-                message=f"Step {began} has not come after {self._passes} backward passes: the "
+            yield UPDATES_SKIPPED.finding(
+                f"Step {began} has not come after {self._passes} backward passes: the "
                 f"{'loss' if self._non_finite else 'gradient'} is not finite, so every update is skipped.",
+                step=began,
+                evidence={"backward_passes": self._passes},
                 help="This is no overflow, which a lower scale would cure. Look for the first NaN.",
-                backward_passes=self._passes,
             )
         elif not never or (scaler and scaler.get_scale() < scaler._init_scale):
             return
         elif all(map(torch.equal, self._first_values, self._values())):
-            yield found(
-                code="missing-step",
-                severity="warning",
-                began=began,
-                message=f"optimizer.step() was not called in {self._passes} backward passes, so the weights "
-                "have not changed.",
+            yield MISSING_STEP.finding(
+                f"optimizer.step() was not called in {self._passes} backward passes, so the weights have not changed.",
+                step=began,
+                evidence={"backward_passes": self._passes},
                 help="Call optimizer.step() after backward.",
-                backward_passes=self._passes,
             )
         else:
-            yield found(
-                code="other-optimizer",
-                severity="info",
-                began=began,
-                message="The weights change, but not through the optimizer that was given to watch, so no "
-                "update is checked.",
+            yield OTHER_OPTIMIZER.finding(
+                "The weights change, but not through the optimizer that was given to watch, so no update is checked.",
+                step=began,
                 help="Give watch the optimizer whose step() the loop calls.",
             )
 
     def _without_gradient(self, circumstance: str) -> Finding:
-        return found(
-            code="step-without-gradient",
-            severity="warning",
-            began=1,
-            message=f"optimizer.step() has never had a gradient to apply, and {circumstance}.",
+        return STEP_WITHOUT_GRADIENT.finding(
+            f"optimizer.step() has never had a gradient to apply, and {circumstance}.",
+            step=1,
+            evidence={"steps": self._run.step},
             help="The order is zero_grad, backward, step. The optimizer must hold this model's parameters.",
-            steps=self._run.step,
         )
 
     def _values(self) -> list[torch.Tensor]:

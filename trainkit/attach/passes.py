@@ -1,11 +1,10 @@
 """Sees the backward passes of a loop that is not ours, through hooks on a few parameters."""
 
-from __future__ import annotations
-
 import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FrameType
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainkit.engine.totals import to_floats
+from trainkit.engine import to_floats
 
 
 class Pass(NamedTuple):
@@ -59,11 +58,12 @@ class Passes:
     def forget(self) -> None:
         self._waiting, self.loss = [], None
 
-    def stack(self) -> Iterator[FrameType]:
+    def stack(self) -> list[FrameType]:
         """The loop's frames, innermost first. On a GPU, hooks run in a thread of autograd's own."""
-        yield from _outwards(sys._getframe(1))
-        if threading.get_ident() != self._thread:
-            yield from _outwards(sys._current_frames().get(self._thread))
+        tops = [sys._getframe(1)]
+        if threading.get_ident() != self._thread and (loop := sys._current_frames().get(self._thread)):
+            tops.append(loop)
+        return [frame for top in tops for frame, _ in traceback.walk_stack(top)]
 
     def _reached(self, parameter: Tensor, _: Tensor) -> None:
         """Runs before this pass's gradient is added to the parameter's."""
@@ -85,9 +85,3 @@ class Passes:
 
 
 _AUTOGRAD = vars(torch.autograd)
-
-
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back

@@ -19,16 +19,15 @@ from torch import Tensor, nn
 from trainkit.analysis.places import Place, is_users
 from trainkit.attach.mistakes import Mistakes
 from trainkit.attach.passes import Passes
-from trainkit.babysitter.alert import found
+from trainkit.babysitter.alert import STAGE
 from trainkit.babysitter.callback import Babysitter, stood_down
 from trainkit.babysitter.records import trainable
 from trainkit.callbacks import Run
 from trainkit.config import Config
-from trainkit.data.tensors import non_finite
-from trainkit.engine.schedules import learning_rates
-from trainkit.findings import Finding, SettingsError, TrainingFailure, console, terminal
-from trainkit.findings.journal import Journal
-from trainkit.findings.wording import listed
+from trainkit.data import non_finite
+from trainkit.engine import learning_rates
+from trainkit.failure.numerics import NON_FINITE_GRADIENT, NON_FINITE_LOSS
+from trainkit.findings import Finding, Journal, SettingsError, TrainingFailure, console, listed, terminal
 from trainkit.parallel.norms import total_norm
 from trainkit.parallel.ranks import Ranks
 from trainkit.report import refresh
@@ -192,19 +191,17 @@ class Watch:
         spoiled = non_finite((name, p.grad) for name, p in reversed(trainable(run.model, run.optimizer).items()))
         if math.isfinite(loss) and not spoiled:
             return
-        code, what = "non-finite-loss", f"the loss is {loss}"
+        code, what = NON_FINITE_LOSS, f"the loss is {loss}"
         if math.isfinite(loss):
-            code, what = "non-finite-gradient", f"the gradient of {listed(spoiled)} is NaN or infinite"
-        finding = found(
-            code=code,
-            severity="error",
-            began=step,
-            message=f"In step {step} {what}, so the update was not made and the weights are as they were.",
+            code, what = NON_FINITE_GRADIENT, f"the gradient of {listed(spoiled)} is NaN or infinite"
+        finding = code.finding(
+            f"In step {step} {what}, so the update was not made and the weights are as they were.",
+            [*spoiled, *self._line()],
+            step=step,
             help="Look at the batch with trainkit.inspect_batch, and rerun it under detect_anomaly.",
-            where=[*spoiled, *self._line()],
         )
         self._passes.forget()
-        self._report(finding)
+        self._report(replace(finding, stage=STAGE))
         raise TrainingFailure(self.findings)
 
     def _loss_scale(self) -> Tensor | float:

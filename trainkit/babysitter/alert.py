@@ -1,15 +1,12 @@
 """What the alerts have in common."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from trainkit.babysitter.curve import Curve
 from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
-from trainkit.findings import Finding, Severity
+from trainkit.findings import Finding
 
 STAGE = "babysitter"
 
@@ -24,19 +21,3 @@ class Alert:
 
     def on_validation(self, run: Run, curve: Curve, metrics: Mapping[str, float]) -> Finding | None:
         return None
-
-
-def found(
-    *,
-    code: str,
-    severity: Severity,
-    began: float,
-    message: str,
-    help: str,
-    where: Iterable[str] = (),
-    samples: Iterable[Any] = (),
-    **evidence: Any,
-) -> Finding:
-    """A finding whose `step` is the one at which the trouble began."""
-    places = list(dict.fromkeys(where))
-    return Finding(code, severity, STAGE, message, places, list(samples), int(began), 0, evidence, help)

@@ -1,14 +1,12 @@
 """The Babysitter: when it measures, and which alerts see the result."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import asdict, replace
 from typing import Any
 
 from trainkit.babysitter import ranks
-from trainkit.babysitter.alert import Alert, found
+from trainkit.babysitter.alert import Alert
 from trainkit.babysitter.curve import Curve
 from trainkit.babysitter.gradients import Explosion, StillLayers
 from trainkit.babysitter.leaks import GraphGrowth, MemoryGrowth
@@ -20,12 +18,24 @@ from trainkit.babysitter.stalls import BadSettings, Plateau, VanishedRate
 from trainkit.babysitter.units import DyingUnits
 from trainkit.babysitter.validation import ValidationGap
 from trainkit.callbacks import Run
-from trainkit.findings import Finding, SettingsError
+from trainkit.findings import Code, Finding, SettingsError
 from trainkit.storage.history import read_lines
 from trainkit.storage.run_folder import METRICS
 
 # The alerts look at the weights when they are recorded, but within these bounds, in steps.
 _CLOSEST_LOOKS, _FARTHEST_LOOKS = 10, 100
+
+
+BABYSITTER_STOOD_DOWN = Code(
+    "babysitter-stood-down",
+    severity="info",
+    stage="babysitter",
+    means="the Babysitter met an error of its own, and training goes on unwatched. It is always `info`.",
+    measured="any exception in its code. The message quotes it.",
+    fix="none in your program. Please report it to trainkit.",
+    limits="no, but later trouble then goes unreported.",
+    about_learning=False,
+)
 
 
 class Babysitter:
@@ -99,9 +109,15 @@ class Babysitter:
         self._jumps, self._divergence = Jumps(), Divergence()
         # Causes come before their symptoms, since the first to speak gives the warning.
         self._alerts = [
-            VanishedRate(), BadSettings(), DyingUnits(), StillLayers(), self._divergence, Explosion(),
-            Plateau(), ValidationGap(),
-        ]  # fmt: skip
+            VanishedRate(),
+            BadSettings(),
+            DyingUnits(),
+            StillLayers(),
+            self._divergence,
+            Explosion(),
+            Plateau(),
+            ValidationGap(),
+        ]
 
     def _parts(self) -> dict[str, Any]:
         return {type(part).__name__: part for part in (self._curve, self.notices, self._jumps, *self._alerts)}
@@ -168,11 +184,9 @@ class Babysitter:
 
 
 def stood_down(step: int, error: Exception) -> Finding:
-    return found(
-        code="babysitter-stood-down",
-        severity="info",
-        began=step,
-        message=f"The Babysitter met an error of its own at step {step}, so training goes on unwatched: "
+    return BABYSITTER_STOOD_DOWN.finding(
+        f"The Babysitter met an error of its own at step {step}, so training goes on unwatched: "
         f"{type(error).__name__}: {error}",
+        step=step,
         help="The run is not affected. Please report this to trainkit.",
     )

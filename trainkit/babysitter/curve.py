@@ -1,7 +1,5 @@
 """What the alerts remember of the loss, the gradient's norm and the learning rate. Its size is bounded."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from itertools import pairwise

@@ -1,20 +1,16 @@
 """Gradients that explode or vanish, and layers that stop updating."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
 
 from torch import nn
 
-from trainkit.babysitter.alert import Alert, found
+from trainkit.babysitter.alert import Alert
 from trainkit.babysitter.curve import BLOCK, Curve
 from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
-from trainkit.findings import Finding
-from trainkit.findings.wording import listed
+from trainkit.findings import Code, Finding, listed
 
 _GROWTH, _LARGE = 100.0, 100.0
 _VANISHED = 1e-6  # of the strongest layer's gradient
@@ -27,6 +23,57 @@ _REASONS = {
     "rounded": ("its updates are lost in rounding", "Keep the weights in float32, and use mixed precision."),
     "rate": ("its group's learning rate is 0", "If that is not meant, check the scheduler."),
 }
+
+
+GRADIENT_EXPLODED = Code(
+    "gradient-exploded",
+    severity="warning",
+    stage="babysitter",
+    means="the gradient has grown by orders of magnitude, and stays large. `where` names the parameter with the "
+    "largest.",
+    measured="the median norm of the last 20 steps is over 100, and over 100 times the usual. The usual is the "
+    "largest of the norms at the first look and at the last three sound ones. Steady growth while the loss keeps "
+    "falling counts as sound.",
+    fix="clip the gradient or lower the learning rate. Look for a division by a shrinking value.",
+    limits="the trainer measures the norm before clipping, so a clipped run may go on unharmed.",
+)
+
+GRADIENT_VANISHED = Code(
+    "gradient-vanished",
+    severity="warning",
+    stage="babysitter",
+    means="the gradient fades before it reaches these layers. The first in `where` is the last in the model.",
+    measured="a matrix's gradient has under 1e-6 of the strongest one's root mean square, and the matrix has stood "
+    "still for four looks and 40 steps. The loss must be stuck or set back, unless the ratio is under 1e-9.",
+    fix="look for saturated activations after that layer, or add skip connections and normalisation.",
+    limits="a branch may be scaled down on purpose, and Adam rescales a small gradient.",
+)
+
+LAYER_STOPPED = Code(
+    "layer-stopped",
+    severity="warning",
+    stage="babysitter",
+    means="a layer that should learn no longer updates.",
+    measured="a matrix stands still for four looks and 40 steps, because it was replaced and the optimizer holds the "
+    "old tensor, or because its updates are lost in 16-bit rounding. A missing or zero gradient counts if it hits the "
+    "model's first matrix or more than half of them, unless one has paused before or all lie in a `ModuleList` or "
+    "`ModuleDict`. Rounding aside, a layer that never moved is left to preflight.",
+    fix="as the message says: give the optimizer the new tensor, keep the weights in float32, or look for a `detach`, "
+    "a `no_grad` or a factor that has become zero.",
+    limits="when you freeze layers midway with `detach` or `no_grad`. Set `requires_grad=False` instead.",
+)
+
+LAYER_IDLE = Code(
+    "layer-idle",
+    severity="info",
+    stage="babysitter",
+    means="a layer has stopped updating, perhaps rightly. It is always `info`.",
+    measured="as for `layer-stopped`, where the gradient is missing or zero in other layers than those, or the "
+    "group's learning rate is 0. Without a gradient, the pause must also last an epoch, or as long as the run before "
+    "it.",
+    fix="if it is not meant, look for a branch that is no longer taken, or check the scheduler.",
+    limits="an expert, or the head of one task among several, may get its turn again.",
+)
 
 
 @dataclass
@@ -47,16 +94,13 @@ class Explosion(Alert):
         ago = next((i for i, norm in enumerate(reversed(curve.norms)) if norm <= 10 * usual), None)
         began = self.sound_at + 1 if ago is None else min(run.step - ago + 1, run.step)
         worst = max(weights, key=lambda weight: weight.grad_norm or 0)
-        return found(
-            code="gradient-exploded",
-            severity="warning",
-            began=began,
-            message=f"The gradient has exploded since step {began}: its norm has grown from {usual:.3g} to "
+        return GRADIENT_EXPLODED.finding(
+            f"The gradient has exploded since step {began}: its norm has grown from {usual:.3g} to "
             f"{now:.3g}, most of all in {worst.name}.{curve.jump_before(began)}",
+            [worst.name],
+            step=began,
+            evidence={"grad_norm": now, "threshold": line},
             help="Clip the gradient or lower the learning rate. Look for a division by a shrinking value.",
-            where=[worst.name],
-            grad_norm=now,
-            threshold=line,
         )
 
 
@@ -97,17 +141,14 @@ class StillLayers(Alert):
         # A layer whose work is done has a tiny gradient too, though not a billion times smaller.
         if not (curve.stuck or curve.set_back or ratio < _VANISHED / 1000):
             return None
-        return found(
-            code="gradient-vanished",
-            severity="warning",
-            began=began,
-            message=f"Since step {began} the gradient vanishes before it reaches "
+        return GRADIENT_VANISHED.finding(
+            f"Since step {began} the gradient vanishes before it reaches "
             f"{listed(_layers(group))}: it is {ratio:.1e} of the strongest layer's."
             f"{curve.jump_before(began)}",
+            _layers(group),
+            step=began,
+            evidence={"relative_gradient": ratio, "threshold": _VANISHED},
             help="Look for saturated activations after that layer, or add skip connections and norms.",
-            where=_layers(group),
-            relative_gradient=ratio,
-            threshold=_VANISHED,
         )
 
     def _stopped(self, run: Run, reason: str, group: Sequence[Weight], matrices: Sequence[Weight]) -> Finding | None:
@@ -121,16 +162,13 @@ class StillLayers(Alert):
             wrong = trunk and names.isdisjoint(self.sometimes) and not _routed(run.model, names)
         else:
             wrong = reason != "rate"
-        stopped: dict[str, Any] = {
-            "began": began,
-            "message": f"{listed(_layers(group))} stopped updating at about step {began}, because {cause}.",
-            "help": advice,
-            "where": _layers(group),
-            "steps_without_update": run.step - began + 1,
-        }
-        if wrong:
-            return found(code="layer-stopped", severity="warning", **stopped)
-        return found(code="layer-idle", severity="info", **stopped)
+        return (LAYER_STOPPED if wrong else LAYER_IDLE).finding(
+            f"{listed(_layers(group))} stopped updating at about step {began}, because {cause}.",
+            _layers(group),
+            step=began,
+            evidence={"steps_without_update": run.step - began + 1},
+            help=advice,
+        )
 
     def _began(self, group: Sequence[Weight]) -> int:
         return min(self.moved.get(weight.name, 0) for weight in group) + 1

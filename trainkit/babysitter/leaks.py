@@ -1,7 +1,5 @@
 """Autograd graphs and memory that grow from step to step."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter, deque
@@ -15,18 +13,44 @@ from torch.nn.parameter import is_lazy
 
 from trainkit.analysis.memory import device_memory, format_bytes, read_memory, resident_bytes
 from trainkit.analysis.objects import reachable
-from trainkit.babysitter.alert import Alert, found
+from trainkit.babysitter.alert import Alert
 from trainkit.babysitter.curve import Curve, Trend, extend
 from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
-from trainkit.findings import Finding
-from trainkit.findings.wording import listed
+from trainkit.findings import Code, Finding, listed
 
 _MOST_OBJECTS, _MOST_NODES = 100_000, 1_000_000
 _LONG = 32  # a container of this many items is judged by its first and last
 _GROWING_STEPS = 50
 _LEAST_GROWTH = 128 << 20
 _FROM_FIRST_INDEX = re.compile(r"\[\d+\].*")
+
+
+GRAPH_GROWING = Code(
+    "graph-growing",
+    severity="warning",
+    stage="babysitter",
+    means="tensors that still carry their autograd graph pile up, as in `total += loss`. `where` names the holder.",
+    measured="the objects reachable from the model, `loss_fn` and `step_fn` are searched, and in `watch` the loop's "
+    "variables. For 50 steps, one holder has gained a graph node or more a step and has kept its oldest.",
+    fix="keep `value.item()` or `value.detach()`, not the tensor itself.",
+    limits="the holder may be emptied later, such as at the end of each epoch.",
+    about_learning=False,
+)
+
+MEMORY_GROWING = Code(
+    "memory-growing",
+    severity="warning",
+    stage="babysitter",
+    means="the process's or a device's memory grows steadily. The message says when it would run out.",
+    measured="over the latter half of the readings it grew by 128 MiB and 10% or more, with over a tenth of that in "
+    "each quarter. Growth in the first epoch counts only if memory would run out before the run ends. It is a warning "
+    "from the second epoch on, or if memory would run out and a container holds half of the growth in tensors. "
+    "Otherwise it is `info`.",
+    fix="look for a list or a cache that gains an entry at every step.",
+    limits="a replay buffer or a cache may still be filling up to its limit.",
+    about_learning=False,
+)
 
 
 class Graphs(NamedTuple):
@@ -64,16 +88,13 @@ class GraphGrowth(Alert):
         (first_step, first_nodes), nodes = self.growing[leaking[0]], self.held[leaking[0]].nodes
         rate = (nodes - first_nodes) / (run.step - first_step)
         began = max(1, round(run.step - nodes / rate) + 1)
-        return found(
-            code="graph-growing",
-            severity="warning",
-            began=began,
-            message=f"Tensors that still carry their autograd graph pile up in {listed(leaking)}, so every "
+        return GRAPH_GROWING.finding(
+            f"Tensors that still carry their autograd graph pile up in {listed(leaking)}, so every "
             f"step's graph since step {began} stays alive and memory grows.",
+            leaking,
+            step=began,
+            evidence={"graph_nodes": nodes, "nodes_per_step": rate},
             help="Keep `value.item()` or `value.detach()` there, not the tensor itself.",
-            where=leaking,
-            graph_nodes=nodes,
-            nodes_per_step=rate,
         )
 
 
@@ -103,17 +124,18 @@ class MemoryGrowth(Alert):
             self.done = True
             began = _growing_since(trend, began, rate)
             holders = [h for h, size in tensor_holders(run.objects()).items() if size >= (now - before) / 2]
-            return found(
-                code="memory-growing",
-                severity="warning" if run.epoch > 1 or (holders and runs_out) else "info",
-                began=began,
-                message=f"The memory in use ({name}) has grown by {format_bytes(rate)} a step since step "
+            return MEMORY_GROWING.finding(
+                f"The memory in use ({name}) has grown by {format_bytes(rate)} a step since step "
                 f"{began:.0f}, to {format_bytes(now)}, and at that rate runs out in {left / rate:,.0f} steps."
                 + (f" Tensors pile up in {listed(holders)}." if holders else ""),
+                holders,
+                severity="warning" if run.epoch > 1 or (holders and runs_out) else "info",
+                step=began,
+                evidence={
+                    "grown": format_bytes(now - before),
+                    "threshold": format_bytes(max(_LEAST_GROWTH, before / 10)),
+                },
                 help="Look for a list or a cache that gains an entry at every step.",
-                where=holders,
-                grown=format_bytes(now - before),
-                threshold=format_bytes(max(_LEAST_GROWTH, before / 10)),
             )
         return None
 

@@ -1,20 +1,31 @@
 """A loader that keeps the step waiting."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from trainkit.babysitter.alert import Alert, found
+from trainkit.babysitter.alert import Alert
 from trainkit.babysitter.curve import Curve
 from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
-from trainkit.findings import Finding
+from trainkit.findings import Code, Finding
 
 _SPANS = 4
 # The share of the time, and the seconds a step. A tiny model waits for any loader, but never for long.
 _NOTICEABLE, _SEVERE = (0.5, 0.005), (0.9, 0.1)
+
+
+LOADER_STARVES_STEP = Code(
+    "loader-starves-step",
+    severity="warning",
+    stage="babysitter",
+    means="the data loader is the bottleneck.",
+    measured="in each of four spans between looks, waiting for batches takes half of the time and 5 ms a step. That "
+    "is `info`. From 90% and 100 ms it is a warning.",
+    fix="raise the loader's `num_workers`, or decode and resize the data once, ahead of training.",
+    limits="the disk or the cores may be busy with other work for a while.",
+    about_learning=False,
+)
 
 
 @dataclass
@@ -32,14 +43,12 @@ class Starvation(Alert):
         if share < _NOTICEABLE[0] or wait < _NOTICEABLE[1]:
             return None
         severe, began = share >= _SEVERE[0] and wait >= _SEVERE[1], self.marks[0][0]
-        return found(
-            code="loader-starves-step",
-            severity="warning" if severe else "info",
-            began=began,
-            message=f"The data loader is the bottleneck: since step {began}, each step has waited "
+        return LOADER_STARVES_STEP.finding(
+            f"The data loader is the bottleneck: since step {began}, each step has waited "
             f"{wait * 1000:.0f} ms or more for its batch, which is {share:.0%} of the time.",
+            ["train_loader"],
+            severity="warning" if severe else "info",
+            step=began,
+            evidence={"share_of_time": share, "threshold": (_SEVERE if severe else _NOTICEABLE)[0]},
             help="Raise the DataLoader's num_workers, or decode and resize the data once, ahead of training.",
-            where=["train_loader"],
-            share_of_time=share,
-            threshold=(_SEVERE if severe else _NOTICEABLE)[0],
         )

@@ -1,7 +1,5 @@
 """Gives each alert once, with the way back to before the trouble, and one warning for one cause."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 
 from trainkit.analysis.places import short_path
@@ -9,27 +7,13 @@ from trainkit.babysitter.alert import STAGE
 from trainkit.babysitter.curve import Curve
 from trainkit.callbacks import Run
 from trainkit.failure.commands import resume_command
-from trainkit.findings import Finding
+from trainkit.findings import CODES, Finding, can_explain, load
 from trainkit.storage.checkpoints import Checkpoints
 from trainkit.storage.history import read_lines
 from trainkit.storage.run_folder import FINDINGS
 
-# Whatever keeps a model from learning sets off several of these. Only the first is a warning.
-_ABOUT_LEARNING = {
-    "gradient-exploded", "gradient-vanished", "layer-stopped", "learning-rate-vanished", "loss-diverged",
-    "loss-spike", "units-died", "updates-too-large", "updates-too-small", "weights-decayed",
-}  # fmt: skip
-_MILDER = {"layer-idle", "loss-jumped", "loss-plateau", "units-dying"}
-# Preflight's codes, or their beginnings, that explain an alert whenever it comes.
-_FORESEEN = {
-    "graph-growing": ("state-not-detached",),
-    "learning-rate-vanished": ("schedule-", "zero-learning-rate"),
-    "validation-mismatch": ("validation-scale", "validation-class", "batchnorm-", "dropout-in-eval"),
-    **dict.fromkeys(("loss-diverged", "gradient-exploded", "units-died"), ("learning-rate-too-high",)),
-}
-_HARMLESS_TO_LEARNING = ("validation-", "duplicate-", "augmentation-", "workers-", "inexact-")
-_FROM_THE_START = 30  # steps
-_SAME_TROUBLE = 50
+_FROM_THE_START = 30  # steps within which trouble must begin for a warning of preflight's to explain it
+_SAME_TROUBLE = 50  # steps after an alert within which other trouble counts as the same
 
 
 @dataclass
@@ -48,7 +32,7 @@ class Notices:
                     self.given.append(finding.code)
             elif finding.severity != "info" and finding.step is None and finding.code not in self.preflight:
                 self.preflight.append(finding.code)
-                if not (self.cause or finding.code.startswith(_HARMLESS_TO_LEARNING)):
+                if not self.cause and getattr(load("checks").get(finding.code), "about_learning", True):
                     self.cause, self.explains_until = finding.code, _FROM_THE_START
 
     def follow(self, run: Run, curve: Curve) -> None:
@@ -59,23 +43,20 @@ class Notices:
     def give(self, run: Run, finding: Finding | None) -> None:
         if finding is None or finding.code in self.given:
             return
-        began = finding.step or run.step
-        cause = next((code for code in self.preflight if code.startswith(_FORESEEN.get(finding.code, ()))), "")
-        if began <= self.explains_until and finding.code in _ABOUT_LEARNING | _MILDER:
+        began, code = int(finding.step or run.step), CODES[finding.code]
+        cause = next((earlier for earlier in self.preflight if can_explain(earlier, code.name)), "")
+        # Whatever keeps a model from learning sets off several alerts. The evidence here is that they come together.
+        if began <= self.explains_until and code.about_learning:
             cause = cause or self.cause
-        if cause and finding.code in _MILDER:
+        if cause and code.severity == "info":
             return
         self.given.append(finding.code)
         if cause:
             message = f"{finding.message} This probably goes with the earlier finding {cause}."
             finding = replace(finding, severity="info", message=message)
-        elif (
-            finding.code in _ABOUT_LEARNING
-            and finding.severity != "info"
-            and finding.code not in run.config.checks.ignore
-        ):
+        elif code.about_learning and finding.severity != "info" and finding.code not in run.config.checks.ignore:
             self.cause, self.explains_until = finding.code, began + _SAME_TROUBLE
-        finding = replace(finding, evidence={**finding.evidence, "noticed_at": run.step})
+        finding = replace(finding, stage=STAGE, step=began, evidence={**finding.evidence, "noticed_at": run.step})
         run.report(_with_way_back(run, finding, began) if run.resumable else finding)
 
 

@@ -1,18 +1,28 @@
 """Ranks whose weights have drifted apart."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
-from trainkit.babysitter.alert import found
 from trainkit.babysitter.records import Weight
-from trainkit.findings import Finding
-from trainkit.findings.wording import listed
+from trainkit.findings import Code, Finding, listed
 
 Fingerprint = dict[str, tuple[float, float]]
 
 _TOLERANCE = 1e-4  # DDP keeps the weights equal bit for bit, but unlike machines may round differently
+
+
+RANKS_DRIFTED = Code(
+    "ranks-drifted",
+    severity="warning",
+    stage="babysitter",
+    means="the ranks no longer hold the same weights.",
+    measured="at each look, every parameter's norm and sum of sampled magnitudes are compared with rank 0's. They "
+    "differ by over 1e-4 of the norm.",
+    fix="change weights, gradients and learning rates alike on every rank. Look for `if run.is_main`, or an edit that "
+    "depends on the rank's own batch.",
+    limits="each rank may keep a parameter of its own on purpose.",
+    about_learning=False,
+)
 
 
 def fingerprint(weights: Sequence[Weight]) -> Fingerprint:
@@ -31,18 +41,15 @@ def drift(fingerprints: Sequence[Fingerprint], agreed_at: int) -> Finding | None
     if not apart:
         return None
     ranks, names, gaps = zip(*apart, strict=True)
-    return found(
-        code="ranks-drifted",
-        severity="warning",
-        began=agreed_at + 1,
-        message=f"The ranks' weights have drifted apart since step {agreed_at + 1} at the earliest: "
+    return RANKS_DRIFTED.finding(
+        f"The ranks' weights have drifted apart since step {agreed_at + 1} at the earliest: "
         f"{listed(dict.fromkeys(names))} on rank {listed(map(str, sorted(set(ranks))))} "
         "no longer match rank 0's.",
+        names,
+        step=agreed_at + 1,
+        evidence={"relative_difference": max(gaps), "threshold": _TOLERANCE},
         help="Every rank must change weights, gradients and learning rates alike: look for `if run.is_main`, "
         "or an edit that depends on the rank's own batch.",
-        where=names,
-        relative_difference=max(gaps),
-        threshold=_TOLERANCE,
     )
 
 

@@ -1,7 +1,5 @@
 """Measures every trainable parameter around one update, with one transfer from the accelerator."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

@@ -1,22 +1,76 @@
 """A run that makes no progress. That alone is only worth knowing; a measured cause makes it a warning."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from trainkit.babysitter.alert import Alert, found
+from trainkit.babysitter.alert import Alert
 from trainkit.babysitter.curve import Curve, last_below, since
 from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
-from trainkit.findings import Finding
+from trainkit.findings import Code, Finding
 
 _FLAT_STEPS = 500
 _TOO_LARGE, _TOO_SMALL = 0.5, 1e-6  # of an update, relative to the weights
 _DECAYED = 0.25  # of a layer's first norm
 _NEGLIGIBLE = 1e-3  # of the peak learning rate
+
+
+LOSS_PLATEAU = Code(
+    "loss-plateau",
+    severity="info",
+    stage="babysitter",
+    means="the loss has stopped falling. It is always `info`.",
+    measured="the loss is stuck. Or, after 500 steps, its level has stayed within 1% (or a quarter of the noise) for "
+    "the latter half of the run. A level between 0 and a twentieth of the start counts as converged.",
+    fix="if it never fell, see whether `trainkit.overfit` can fit a few samples. Otherwise try a lower learning rate.",
+    limits="the model may have converged, and some tasks stay flat for long before they are learned.",
+)
+
+UPDATES_TOO_LARGE = Code(
+    "updates-too-large",
+    severity="warning",
+    stage="babysitter",
+    means="the loss is stuck because the learning rate is too high.",
+    measured="the loss is stuck, and at some look one update changed the median matrix by over half of its norm.",
+    fix="lower the learning rate tenfold or more, and start again.",
+    limits="weights that start very near zero make a sound update look large.",
+)
+
+UPDATES_TOO_SMALL = Code(
+    "updates-too-small",
+    severity="warning",
+    stage="babysitter",
+    means="the loss is stuck because the learning rate is too low to move a weight.",
+    measured="the loss is stuck, the peak learning rate is under 1e-6, and no look saw an update of 1e-6 of a "
+    "matrix's norm. The rate is not rising.",
+    fix="raise the learning rate, until an update is about a thousandth of the weights.",
+    limits="a very gentle fine-tuning may be meant.",
+)
+
+WEIGHTS_DECAYED = Code(
+    "weights-decayed",
+    severity="warning",
+    stage="babysitter",
+    means="weight decay outweighs the gradient, and shrinks the weights towards zero.",
+    measured="the median matrix with weight decay has under 25% of the norm that it had at the first look, and the "
+    "loss is stuck. Under 2.5%, it is enough that the model is set back or has not learned.",
+    fix="lower `weight_decay`.",
+    limits="where the gradient is missing for another reason, any decay shrinks the weights in time.",
+)
+
+LEARNING_RATE_VANISHED = Code(
+    "learning-rate-vanished",
+    severity="warning",
+    stage="babysitter",
+    means="the learning rate has gone to practically zero while the run goes on.",
+    measured="every group's rate is under a thousandth of the first group's peak, and has been for 30 steps. It is a "
+    "warning if it got there in one step from a tenth of the peak or more, or within both the first fifth of the run "
+    "and two epochs. Otherwise it is `info`, and is not reported in the last fifth of the run.",
+    fix="give the scheduler its periods in steps, not in epochs: it is stepped after every update.",
+    limits="a schedule may pause learning on purpose.",
+)
 
 
 @dataclass
@@ -43,42 +97,33 @@ class BadSettings(Alert):
         gone = kept < _DECAYED / 10 and curve.levels and (curve.set_back or not curve.has_learned)
         if gone or (kept < _DECAYED and curve.stuck):
             decay = max(w.setting("weight_decay") for w in decaying)
-            return found(
-                code="weights-decayed",
-                severity="warning",
-                began=_stuck_since(curve),
-                message=f"{_stuck_state(curve)}: a weight decay of {decay:.3g} outweighs the gradient, and "
+            return WEIGHTS_DECAYED.finding(
+                f"{_stuck_state(curve)}: a weight decay of {decay:.3g} outweighs the gradient, and "
                 f"has shrunk the weights to {kept:.1%} of their size.",
+                [w.layer for w in decaying],
+                step=_stuck_since(curve),
+                evidence={"weight_norm_kept": kept, "threshold": _DECAYED},
                 help="Lower weight_decay.",
-                where=[w.layer for w in decaying],
-                weight_norm_kept=kept,
-                threshold=_DECAYED,
             )
         return None
 
     def _wrong_rate(self, curve: Curve, matrices: Sequence[Weight]) -> Finding | None:
         began, state = _stuck_since(curve), _stuck_state(curve)
         if self.typical_update > _TOO_LARGE:
-            return found(
-                code="updates-too-large",
-                severity="warning",
-                began=began,
-                message=f"{state}: the learning rate ({curve.peak_rate:.3g}) is too high. One update "
+            return UPDATES_TOO_LARGE.finding(
+                f"{state}: the learning rate ({curve.peak_rate:.3g}) is too high. One update "
                 f"changed a typical layer by {self.typical_update:.0%} of its size.",
+                step=began,
+                evidence={"update_to_weight": self.typical_update, "threshold": _TOO_LARGE},
                 help="Lower the learning rate tenfold or more, and start again.",
-                update_to_weight=self.typical_update,
-                threshold=_TOO_LARGE,
             )
         warming_up = curve.rates[-1] > curve.rates[-2]
         if matrices and max(self.largest_update, curve.peak_rate) < _TOO_SMALL and not warming_up:
-            return found(
-                code="updates-too-small",
-                severity="warning",
-                began=began,
-                message=f"{state}: the learning rate ({curve.peak_rate:.3g}) is too low to move a weight.",
+            return UPDATES_TOO_SMALL.finding(
+                f"{state}: the learning rate ({curve.peak_rate:.3g}) is too low to move a weight.",
+                step=began,
+                evidence={"update_to_weight": self.largest_update, "threshold": _TOO_SMALL},
                 help="Raise the learning rate, until an update is about a thousandth of the weights.",
-                update_to_weight=self.largest_update,
-                threshold=_TOO_SMALL,
             )
         return None
 
@@ -88,14 +133,11 @@ class Plateau(Alert):
     def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
         if curve.stuck:
             start = f"step {_stuck_since(curve)}" if curve.set_back else "its first steps"
-            return found(
-                code="loss-plateau",
-                severity="info",
-                began=_stuck_since(curve),
-                message=f"{_stuck_state(curve)}: it has been on this plateau since {start}.",
+            return LOSS_PLATEAU.finding(
+                f"{_stuck_state(curve)}: it has been on this plateau since {start}.",
+                step=_stuck_since(curve),
+                evidence={"loss": curve.level, "noise": curve.noise},
                 help="If it should fall, see whether the model can overfit a few samples: trainkit.overfit.",
-                loss=curve.level,
-                noise=curve.noise,
             )
         if curve.steps < _FLAT_STEPS or not curve.levels or curve.set_back:
             return None
@@ -107,14 +149,11 @@ class Plateau(Alert):
         began = next((step for step, level in curve.levels if level <= curve.level + margin), run.step)
         if began > run.step / 2 or abs(median(latter_half[:third]) - median(latter_half[-third:])) > margin:
             return None
-        return found(
-            code="loss-plateau",
-            severity="info",
-            began=began,
-            message=f"The loss has been on a plateau at {curve.level:.3g} since step {began:.0f}.",
+        return LOSS_PLATEAU.finding(
+            f"The loss has been on a plateau at {curve.level:.3g} since step {began:.0f}.",
+            step=began,
+            evidence={"loss": curve.level, "noise": curve.noise},
             help="If it has not converged, try a lower learning rate from here on.",
-            loss=curve.level,
-            noise=curve.noise,
         )
 
 
@@ -141,15 +180,13 @@ class VanishedRate(Alert):
         if not (abrupt or early) and (run.total_steps or math.inf) - self.began < self.began / 4:
             return None
         of_total = f" of {run.total_steps}" if run.total_steps else ""
-        return found(
-            code="learning-rate-vanished",
-            severity="warning" if abrupt or early else "info",
-            began=self.began,
-            message=f"The learning rate has been practically zero since step {self.began}{of_total}, so the "
+        return LEARNING_RATE_VANISHED.finding(
+            f"The learning rate has been practically zero since step {self.began}{of_total}, so the "
             f"weights have stopped updating: it is {curve.rates[-1]:.3g}, down from {curve.peak_rate:.3g}.",
+            severity="warning" if abrupt or early else "info",
+            step=self.began,
+            evidence={"learning_rate": curve.rates[-1], "threshold": line},
             help="A scheduler that is stepped after every update needs its periods in steps, not in epochs.",
-            learning_rate=curve.rates[-1],
-            threshold=line,
         )
 
 

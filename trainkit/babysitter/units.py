@@ -4,8 +4,6 @@ A dead unit's weights get a gradient of exactly zero, which costs nothing to see
 an extra forward pass confirms it and finds the activation.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,16 +14,41 @@ import torch
 from torch import Tensor
 
 from trainkit.analysis.units import LayerUnits, UnitCounter
-from trainkit.babysitter.alert import Alert, found
+from trainkit.babysitter.alert import Alert
 from trainkit.babysitter.curve import Curve
 from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
-from trainkit.findings import Finding
+from trainkit.findings import Code, Finding
 
 _LOOKS = 3  # without any gradient, for a unit to count as dead
 _MANY, _MOST, _NEARLY_ALL = 0.5, 0.75, 0.9
 _FEWEST_UNITS = 4
 _LARGEST_PROBED = 1 << 30  # bytes of weights, since the extra pass needs a copy to leave no trace
+
+
+UNITS_DIED = Code(
+    "units-died",
+    severity="warning",
+    stage="babysitter",
+    means="many of a layer's units have died or saturated during training, and will not recover.",
+    measured="as for `units-dying`, with 75% dead and the loss set back, or 90% dead and the loss stuck. It is also "
+    "enough that half died between two looks after step 20, if the extra forward pass confirms it.",
+    fix="lower the learning rate or warm it up, or use an activation that leaks, such as GELU.",
+    limits="without the extra pass, units that a mask switches off look dead.",
+)
+
+UNITS_DYING = Code(
+    "units-dying",
+    severity="info",
+    stage="babysitter",
+    means="half of a layer's units have died, with no harm seen in the loss. It is always `info`.",
+    measured="of four or more units that once had a gradient, half have had exactly none at three looks in a row. It "
+    "covers `Linear`, `Conv1d` to `Conv3d`, `LayerNorm`, `GroupNorm` and `RMSNorm`. An extra forward pass confirms "
+    "it, except in `watch`, on several ranks and with over 1 GiB of weights.",
+    fix="none if the model learns well enough. Otherwise lower the learning rate or warm it up, or use an activation "
+    "that leaks, such as GELU.",
+    limits="a sparse layer has units that fire too rarely for three batches to show it.",
+)
 
 
 @dataclass
@@ -64,18 +87,14 @@ class DyingUnits(Alert):
         if seen is None and (measured is not None or (share == 1 and not (harmful and curve.norms[-1]))):
             return None  # an idle expert, a mask, or a loss that has reached its floor
         state = "are saturated" if seen and seen.saturates else "are dead"
-        dying: dict[str, Any] = {
-            "began": began,
-            "message": f"{len(deaths)} of the {len(alive_at)} units of {layer} {state}: they died at about "
+        return (UNITS_DIED if harmful or (at_once and seen) else UNITS_DYING).finding(
+            f"{len(deaths)} of the {len(alive_at)} units of {layer} {state}: they died at about "
             f"step {began} and get no gradient, so they will not recover.{curve.jump_before(began)}",
-            "help": "Lower the learning rate or warm it up, or use an activation that leaks, such as GELU.",
-            "where": [layer, *(seen.where() if seen else ())],
-            "dead_share": share,
-            "threshold": _MANY,
-        }
-        if harmful or (at_once and seen):
-            return found(code="units-died", severity="warning", **dying)
-        return found(code="units-dying", severity="info", **dying)
+            [layer, *(seen.where() if seen else ())],
+            step=began,
+            evidence={"dead_share": share, "threshold": _MANY},
+            help="Lower the learning rate or warm it up, or use an activation that leaks, such as GELU.",
+        )
 
 
 def _active_units(weights: Sequence[Weight]) -> dict[str, np.ndarray]:

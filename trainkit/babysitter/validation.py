@@ -1,18 +1,43 @@
 """A validation loss that is far from the training loss."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from trainkit.babysitter.alert import Alert, found
+from trainkit.babysitter.alert import Alert
 from trainkit.babysitter.curve import Curve
 from trainkit.callbacks import Run
-from trainkit.findings import Finding
+from trainkit.findings import Code, Finding
 
 _IN_A_ROW = 3
 _UNMEMORISED_EPOCHS = 3
+
+
+VALIDATION_MISMATCH = Code(
+    "validation-mismatch",
+    severity="warning",
+    stage="babysitter",
+    means="validation sees other data than training, or another model.",
+    measured="`val/loss` is over the start plus half the gain, in three validations in a row that span 50 steps, and "
+    "its gap to the training loss has closed by under 20%. It began in the first three epochs, or grew fivefold "
+    "between validations at most three epochs apart. A gap that a trained model brought along is left out. It is "
+    "judged only while the model has learned and is not set back.",
+    fix="compare the two splits' preprocessing and label numbering, and the model in train and in eval mode.",
+    limits="validation may come from another distribution on purpose.",
+    about_learning=False,
+)
+
+OVERFITTING = Code(
+    "overfitting",
+    severity="info",
+    stage="babysitter",
+    means="the validation loss rises while the training loss stays low. It is always `info`.",
+    measured="in three validations in a row, `val/loss` is over its best by a fifth of the gain, and it is now that "
+    "far above the training loss too. It is judged only while the model has learned and is not set back.",
+    fix="stop earlier, or add data, augmentation or regularisation.",
+    limits="accuracy may still improve while a few confident mistakes raise the loss.",
+    about_learning=False,
+)
 
 
 @dataclass
@@ -52,26 +77,20 @@ class ValidationGap(Alert):
         # A model that had memorised this data before the run began has had its gap all along.
         inherited = 10 * abs(curve.start) < self.first and loss < 2 * self.first
         if self.unexplained and lasting and not inherited and loss - curve.level > 0.8 * (self.absurd[0] - curve.level):
-            return found(
-                code="validation-mismatch",
-                severity="warning",
-                began=self.absurd_since,
-                message=f"Since step {self.absurd_since} the validation loss ({loss:.3g}) is worse than an "
+            return VALIDATION_MISMATCH.finding(
+                f"Since step {self.absurd_since} the validation loss ({loss:.3g}) is worse than an "
                 f"untrained model's ({curve.start:.3g}), while the training loss is {curve.level:.3g}. "
                 "That came too fast for overfitting: validation sees other data, or another model.",
+                step=self.absurd_since,
+                evidence={"validation_loss": loss, "threshold": curve.start + curve.gain / 2},
                 help="Compare the two splits' preprocessing and label numbering, and the model in eval mode.",
-                validation_loss=loss,
-                threshold=curve.start + curve.gain / 2,
             )
         if self.worse >= _IN_A_ROW and not self.unexplained and loss > curve.level + curve.gain / 5:
-            return found(
-                code="overfitting",
-                severity="info",
-                began=self.best_step + 1,
-                message=f"The model has been overfitting since step {self.best_step}: the validation loss "
+            return OVERFITTING.finding(
+                f"The model has been overfitting since step {self.best_step}: the validation loss "
                 f"has risen from {self.best:.3g} to {loss:.3g}, and training's is {curve.level:.3g}.",
+                step=self.best_step + 1,
+                evidence={"validation_loss": loss, "threshold": self.best + curve.gain / 5},
                 help="Stop earlier, or add data, augmentation or regularisation.",
-                validation_loss=loss,
-                threshold=self.best + curve.gain / 5,
             )
         return None

@@ -1,7 +1,5 @@
 """Callbacks, and what they see of the run. The built-in ones, and the Babysitter, see no more than a user's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,7 +11,7 @@ import torch
 from trainkit.analysis.sandbox import sandbox
 from trainkit.config import Config
 from trainkit.data import Batch
-from trainkit.engine.step import Step
+from trainkit.engine import Step
 from trainkit.findings import Finding
 from trainkit.parallel.ranks import Ranks
 

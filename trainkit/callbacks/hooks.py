@@ -1,13 +1,10 @@
 """Finds the hooks that callbacks have, and makes the Run that they are given."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from trainkit.callbacks import Run
-from trainkit.findings import SettingsError
-from trainkit.findings.wording import nearest
+from trainkit.findings import SettingsError, nearest
 from trainkit.storage.session import Session
 
 HOOKS = ("on_start", "before_update", "on_step", "on_validation", "on_end")

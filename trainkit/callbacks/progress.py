@@ -1,7 +1,5 @@
 """The built-in callback that shows how far the run is."""
 
-from __future__ import annotations
-
 import logging
 import sys
 import time
@@ -13,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from trainkit.callbacks import Run
-from trainkit.findings.console import Handler, logger
+from trainkit.findings import Handler, logger
 from trainkit.findings.terminal import printable
 
 _BAR_SECONDS, _LINE_SECONDS = 0.5, 10.0

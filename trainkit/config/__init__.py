@@ -1,7 +1,5 @@
 """Every setting, with its default and its meaning. `settings.py` fills them from users' input."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -79,6 +77,7 @@ class Config:
     data: Section = field(default_factory=Section)
     model: Section = field(default_factory=Section)
     optim: Section = field(default_factory=Section)
+    explain: str | None = _setting(None, "print the manual's entry for this code of a finding, and exit")
 
     def to_dict(self) -> dict[str, Any]:
         return _plain(self)

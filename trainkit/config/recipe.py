@@ -1,7 +1,5 @@
 """Finds a recipe by name or path, and calls its `build`."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import sys
@@ -11,8 +9,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from trainkit.config import Config, settings
-from trainkit.findings import SettingsError
-from trainkit.findings.wording import nearest
+from trainkit.findings import SettingsError, nearest
 
 _REQUIRED = ("model", "optimizer", "train_loader")
 

@@ -1,7 +1,5 @@
 """Builds a Config from layers of users' input, and reads and writes it as YAML."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import Field, fields, is_dataclass
@@ -15,8 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainkit.config import RECIPE_SECTIONS, CheckpointConfig, ChecksConfig, Config, Section, flatten
 from trainkit.config.values import Typed, convert, convert_like, infer, parse_yaml
-from trainkit.findings import SettingsError
-from trainkit.findings.wording import nearest
+from trainkit.findings import SettingsError, nearest
 
 Layer = dict[str, Any]  # dotted key -> value
 
@@ -25,7 +22,7 @@ _MAX_FILE_BYTES = 1_000_000
 _MAX_VALUES = 200_000
 _LIMITS = ("max_steps", "epochs")
 _HEADINGS = (*RECIPE_SECTIONS, "checkpoint", "checks")  # YAML may have one with nothing under it
-_NOT_INHERITED = ("run_dir", "resume", "resume_step", "replay", "refetch", "checks.on_resume")
+_NOT_INHERITED = ("run_dir", "resume", "resume_step", "replay", "refetch", "explain", "checks.on_resume")
 # What `accelerate launch` was told, where it has a setting of ours.
 _LAUNCHER = {
     "precision": "ACCELERATE_MIXED_PRECISION",

@@ -1,7 +1,5 @@
 """The text of `--help`. It is built without torch, so that it comes at once."""
 
-from __future__ import annotations
-
 import ast
 import json
 import re
@@ -16,6 +14,7 @@ usage: python -m trainkit.run recipe=NAME|FILE.py [config=FILE.yaml] [key=value 
        python -m trainkit.run resume=RUN [resume_step=N] [key=value ...]
        python -m trainkit.run replay=RUN [refetch=true] [on_failure=pdb]
        python -m trainkit.run report RUN
+       python -m trainkit.run explain=CODE
 
 Exit codes: 0 done, 1 training failed, 2 bad settings or input files, 3 preflight found an error,
 128 plus the signal after a stop on a signal. replay exits 1 if the step fails again, and else 0."""

@@ -1,7 +1,5 @@
 """Reads one setting's value as people mean it: `1e5` steps, `precision=no`, `debug=True`."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import os
@@ -13,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from trainkit.findings.wording import nearest
+from trainkit.findings import nearest
 
 _NULLS = {"null", "none", "~", ""}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

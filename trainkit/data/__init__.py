@@ -1,29 +1,51 @@
 """Turns the user's loader into numbered, seeded batches, dealt to ranks in windows."""
 
-from __future__ import annotations
-
-from typing import Any
-
-from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
-
+from trainkit.data.batches import leaves, map_leaves, named_parts, row_count, take_rows, tensors
+from trainkit.data.datasets import class_names, file_of
+from trainkit.data.generators import (
+    GENERATORS,
+    deterministic_kernels,
+    generator_state,
+    generators_kept,
+    is_seedable,
+    seed_everything,
+    set_generator_state,
+)
 from trainkit.data.indexed import IndexedSource
-from trainkit.data.source import Batch, Position, Source, Window
+from trainkit.data.seeding import derive, reseed
+from trainkit.data.source import Batch, Position, Source, Window, length
 from trainkit.data.stream import StreamSource
-from trainkit.findings import SettingsError
-from trainkit.parallel.ranks import Ranks
+from trainkit.data.tensors import fingerprint, has_values, is_finite, non_finite, same_bits, tensors_in
 
-__all__ = ["Batch", "IndexedSource", "Position", "Source", "StreamSource", "Window", "open_source"]
-
-
-def open_source(loader: Any, ranks: Ranks, seed: int, split: str, skip: list[int] | None = None) -> Source:
-    if type(loader).__module__.startswith("accelerate."):
-        raise SettingsError(f"pass the {split} DataLoader itself, not one that Accelerate has prepared")
-    if not hasattr(loader, "__iter__") or isinstance(loader, Tensor):
-        raise SettingsError(f"{split}_loader is a {type(loader).__name__}; wrap the dataset in a DataLoader")
-    # A subclass with its own __iter__ does something to its batches that we must not bypass.
-    if type(loader).__iter__ is DataLoader.__iter__ and not isinstance(loader.dataset, IterableDataset):
-        return IndexedSource(loader, ranks, seed, split, skip or [])
-    if skip:
-        raise SettingsError("skip_samples needs a map-style dataset in a plain DataLoader: a stream has no indices")
-    return StreamSource(loader, ranks, seed, split)
+__all__ = [
+    "GENERATORS",
+    "Batch",
+    "IndexedSource",
+    "Position",
+    "Source",
+    "StreamSource",
+    "Window",
+    "class_names",
+    "derive",
+    "deterministic_kernels",
+    "file_of",
+    "fingerprint",
+    "generator_state",
+    "generators_kept",
+    "has_values",
+    "is_finite",
+    "is_seedable",
+    "leaves",
+    "length",
+    "map_leaves",
+    "named_parts",
+    "non_finite",
+    "reseed",
+    "row_count",
+    "same_bits",
+    "seed_everything",
+    "set_generator_state",
+    "take_rows",
+    "tensors",
+    "tensors_in",
+]

@@ -1,7 +1,5 @@
 """Walks the tuples, dicts, dataclasses and bare tensors that batches are made of."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -9,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from trainkit.data.tensors import fingerprint
 
 
 def named_parts(value: Any) -> dict[Any, Any] | None:
@@ -94,24 +94,11 @@ def take_rows(batch: Any, rows: Sequence[int], count: int | None = None) -> Any:
     return map_leaves(take, batch)
 
 
-def describe(value: Any) -> str:
-    """Such as `float32[16, 3] from -1.2 to 0.9, 2 NaN`."""
-    if not isinstance(value, Tensor):
-        return type(value).__name__
-    text = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    if value.device.type != "cpu":
-        text += f" on {value.device}"
-    if value.is_meta or value.is_complex() or value.layout != torch.strided or not value.numel():
-        return text
-    numbers = value.detach() if value.is_floating_point() else value.detach().long()
-    finite = numbers[numbers.isfinite()]
-    if finite.numel():
-        low, high = (f"{end.item():.3g}" if end.is_floating_point() else end.item() for end in finite.aminmax())
-        text += f" from {low} to {high}"
-    counts = {"NaN": int(numbers.isnan().sum()), "inf": int(numbers.isinf().sum())}
-    return text + "".join(f", {count} {name}" for name, count in counts.items() if count)
-
-
 def _is_column(values: Sequence[Any]) -> bool:
     """Whether this is one field with a value for each sample, as default_collate leaves strings."""
     return bool(values) and all(isinstance(value, str | bytes) for value in values)
+
+
+def digest(batch: Any) -> int:
+    """Equal for two batches whose tensors are equal."""
+    return hash(tuple(fingerprint(tensor.to_dense()) for tensor in tensors(batch).values()))

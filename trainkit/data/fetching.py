@@ -1,7 +1,5 @@
 """Fetches and collates one batch of a map-style dataset, in this process or in a loader's worker."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The state of random generators, whichever library they come from."""
 
-from __future__ import annotations
-
 import os
 import random
 from collections.abc import Iterator

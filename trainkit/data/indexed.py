@@ -1,7 +1,5 @@
 """Map-style datasets: every batch knows its indices and can be fetched on its own."""
 
-from __future__ import annotations
-
 import itertools
 import zlib
 from collections.abc import Generator, Iterable, Iterator
@@ -13,7 +11,7 @@ from trainkit.data.fetching import Fetcher
 from trainkit.data.order import CHUNK, Order
 from trainkit.data.seeding import derive
 from trainkit.data.source import Batch, Position, Source, Window, length
-from trainkit.data.worker_pool import WorkerPool
+from trainkit.data.workers import WorkerPool
 from trainkit.findings import SettingsError
 from trainkit.parallel.ranks import Ranks
 

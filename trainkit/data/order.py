@@ -1,7 +1,5 @@
 """The order of an epoch: the user's sampler, drawn as a function of (seed, epoch)."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Random state as a function of (seed, purpose, position), so that none of it needs saving."""
 
-from __future__ import annotations
-
 import hashlib
 import random
 import struct

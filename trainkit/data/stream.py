@@ -1,7 +1,5 @@
 """Iterable datasets and any other iterable of batches: read in order, with no indices."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from collections import deque
@@ -14,7 +12,6 @@ from torch.utils.data import DataLoader
 from trainkit.data import batches
 from trainkit.data.seeding import derive, reseed
 from trainkit.data.source import Batch, Position, Source, Window
-from trainkit.data.tensors import fingerprint
 from trainkit.findings import SettingsError
 from trainkit.parallel.ranks import Ranks
 
@@ -57,7 +54,7 @@ class StreamSource(Source):
         rank, ranks = self.ranks.rank, self.ranks.size
         reads, number = self._open(start), start.batch
         following = next(reads, None)
-        sharded = self.ranks.differ(lambda: _fingerprint(following))
+        sharded = self.ranks.differ(lambda: following and batches.digest(following[0].data))
         share = accumulate if sharded else accumulate * ranks
         while True:
             group = [following, *itertools.islice(reads, share - 1)] if following else []
@@ -121,9 +118,3 @@ class StreamSource(Source):
 def _drain(queue: deque[_Read]) -> Iterator[_Read]:
     while queue:
         yield queue.popleft()
-
-
-def _fingerprint(read: _Read | None) -> int | None:
-    if read is None:
-        return None
-    return hash(tuple(fingerprint(tensor.to_dense()) for tensor in batches.tensors(read[0].data).values()))

@@ -1,7 +1,5 @@
 """Questions that can be asked of any tensor, whatever its kind."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterable
 from typing import Any

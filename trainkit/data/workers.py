@@ -1,4 +1,4 @@
-"""Prepares a loader's worker process."""
+"""A loader's worker processes: preparing one, and fetching numbered batches in them."""
 
 from __future__ import annotations
 
@@ -6,13 +6,18 @@ import faulthandler
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import get_worker_info
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data import DataLoader, get_worker_info
+
+if TYPE_CHECKING:
+    from trainkit.data.source import Batch
 
 
 @dataclass
@@ -46,3 +51,49 @@ def _leave_stopping_to_parent() -> None:
 
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     threading.Thread(target=exit_when_parent_asks, daemon=True).start()
+
+
+class _Tickets:
+    """The sampler of the workers' loader. It outlives an epoch, so that persistent workers do."""
+
+    pending: Iterator[Batch] = iter(())
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.pending
+
+
+class WorkerPool:
+    def __init__(self, loader: DataLoader[Any], fetcher: Any, init: WorkerInit, pin_memory: bool) -> None:
+        self._tickets, self._seeds = _Tickets(), torch.Generator()
+        self._loader: DataLoader[Batch] = DataLoader(
+            fetcher,
+            batch_size=None,
+            sampler=self._tickets,
+            collate_fn=_unchanged,
+            generator=self._seeds,
+            worker_init_fn=init,
+            num_workers=loader.num_workers,
+            pin_memory=pin_memory,
+            timeout=loader.timeout,
+            multiprocessing_context=loader.multiprocessing_context,
+            prefetch_factor=loader.prefetch_factor,
+            persistent_workers=loader.persistent_workers,
+        )
+
+    def load(self, tickets: Iterable[Batch], seed: int) -> Iterator[Batch]:
+        self._tickets.pending = iter(tickets)
+        self._seeds.manual_seed(seed)
+        return map(_unwrap_error, self._loader)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _unwrap_error(batch: Batch) -> Batch:
+    if isinstance(batch.error, ExceptionWrapper):
+        try:
+            batch.error.reraise()
+        except Exception as error:
+            return batch._replace(error=error)
+    return batch

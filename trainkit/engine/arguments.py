@@ -1,16 +1,15 @@
 """Checks the trainer's arguments, and makes a Program of them that is ready to run."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils.data import DataLoader, IterableDataset
 
 from trainkit.config import Config
-from trainkit.data import open_source
+from trainkit.data import IndexedSource, Source, StreamSource
 from trainkit.engine.objective import Objective
 from trainkit.engine.program import Phase, Program
 from trainkit.engine.schedules import follows_validation
@@ -95,3 +94,16 @@ def _check_update(model: nn.Module, optimizer: Any, scheduler: Any, val_loader: 
         raise SettingsError(f"scheduler must be an object such as StepLR(optimizer, 100), not {scheduler!r}")
     if follows_validation(scheduler) and val_loader is None:
         raise SettingsError("ReduceLROnPlateau follows the validation loss, so it needs a val_loader")
+
+
+def open_source(loader: Any, ranks: Ranks, seed: int, split: str, skip: list[int] | None = None) -> Source:
+    if type(loader).__module__.startswith("accelerate."):
+        raise SettingsError(f"pass the {split} DataLoader itself, not one that Accelerate has prepared")
+    if not hasattr(loader, "__iter__") or isinstance(loader, Tensor):
+        raise SettingsError(f"{split}_loader is a {type(loader).__name__}; wrap the dataset in a DataLoader")
+    # A subclass with its own __iter__ does something to its batches that we must not bypass.
+    if type(loader).__iter__ is DataLoader.__iter__ and not isinstance(loader.dataset, IterableDataset):
+        return IndexedSource(loader, ranks, seed, split, skip or [])
+    if skip:
+        raise SettingsError("skip_samples needs a map-style dataset in a plain DataLoader: a stream has no indices")
+    return StreamSource(loader, ranks, seed, split)

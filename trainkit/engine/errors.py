@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from trainkit.data import Batch
 from trainkit.engine.totals import Totals
-from trainkit.findings.wording import first_line
+from trainkit.findings import first_line
 
 if TYPE_CHECKING:
     from trainkit.engine.step import Step

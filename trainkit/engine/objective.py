@@ -1,7 +1,5 @@
 """From a batch to a loss, in whichever of the three ways the user chose."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -9,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainkit.data import batches
-from trainkit.data.batches import named_parts
+from trainkit.data import batches, named_parts
 from trainkit.findings import SettingsError
 
 _TARGET_NAMES = ("y", "label", "labels", "target", "targets")

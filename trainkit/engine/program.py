@@ -1,7 +1,5 @@
 """The user's objects as one value. Nothing below the trainer takes them one by one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """When a scheduler steps: after every update, or after a validation."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

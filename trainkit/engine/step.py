@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from trainkit.config import Config
-from trainkit.data import Batch
-from trainkit.data.seeding import reseed
+from trainkit.data import Batch, reseed
 from trainkit.engine.errors import rejection
 from trainkit.engine.objective import Outcome
 from trainkit.engine.program import Phase, Program

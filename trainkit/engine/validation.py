@@ -1,7 +1,5 @@
 """The mean loss and metrics over the validation data, with each sample counted once on any ranks."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -11,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainkit.data import Batch, Position, Source
-from trainkit.data.batches import row_count
+from trainkit.data import Batch, Position, Source, row_count
 from trainkit.engine.errors import NonFiniteError
 from trainkit.engine.objective import Objective, Outcome
 from trainkit.engine.step import Step

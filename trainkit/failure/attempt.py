@@ -8,12 +8,9 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
-from trainkit.data import Batch
-from trainkit.data.tensors import non_finite
-from trainkit.engine.errors import LoadError, NonFiniteError
-from trainkit.engine.step import Step
-from trainkit.engine.validation import evaluate, evaluating
-from trainkit.findings.wording import first_line
+from trainkit.data import Batch, non_finite
+from trainkit.engine import LoadError, NonFiniteError, Step, evaluate, evaluating
+from trainkit.findings import first_line
 
 
 class Failure(NamedTuple):

@@ -1,15 +1,12 @@
 """Finds the guilty samples of a batch: by looking at them, or by experiment on subsets."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from trainkit.data import Batch, IndexedSource, Source, batches
-from trainkit.data.source import length
+from trainkit.data import Batch, IndexedSource, Source, batches, length
 from trainkit.failure.attempt import Attempt, Failure
 
 _MOST_TRIALS = 100

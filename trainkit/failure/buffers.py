@@ -1,7 +1,5 @@
 """Keeps the one part of the model that a step changes before its update."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from trainkit.data.tensors import same_bits
+from trainkit.data import same_bits
 
 
 class BufferBackup:

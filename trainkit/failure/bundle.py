@@ -1,7 +1,5 @@
 """A failure's folder: a checkpoint of the state before the step, with the step's batches."""
 
-from __future__ import annotations
-
 import platform
 import time
 import traceback
@@ -14,14 +12,11 @@ import torch
 
 from trainkit import __version__
 from trainkit.config import settings
-from trainkit.data import Batch, IndexedSource, Source, StreamSource
-from trainkit.data.batches import leaves
-from trainkit.data.seeding import derive
+from trainkit.data import Batch, IndexedSource, Source, StreamSource, derive, leaves
 from trainkit.failure import folders
 from trainkit.failure.attempt import Failure
 from trainkit.failure.differences import Past
-from trainkit.findings import Finding, SettingsError
-from trainkit.findings.journal import to_json
+from trainkit.findings import Finding, SettingsError, to_json
 from trainkit.storage import store
 from trainkit.storage.codec import Unsaved
 from trainkit.storage.session import Session
@@ -90,8 +85,7 @@ def write(session: Session, incident: Incident) -> Path:
 
 def add_finding(path: Path, finding: Finding) -> None:
     summary = folders.summary(path) | {"finding": finding.to_dict()}
-    with store.replacing(path / folders.SUMMARY) as staging:
-        staging.write_text(to_json(summary, indent=1))
+    store.write_text(path / folders.SUMMARY, to_json(summary, indent=1))
 
 
 def saved_batches(record: dict[str, Any], source: Source, refetch: bool) -> list[Batch]:

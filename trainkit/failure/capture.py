@@ -1,7 +1,5 @@
 """Saves a failure, then explains it. Neither may hide the error itself."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,17 +8,14 @@ from typing import Any
 
 from trainkit.analysis.places import short_path
 from trainkit.analysis.sandbox import sandbox, step_objects
-from trainkit.data import Batch, IndexedSource, Source
-from trainkit.data.batches import tensors
-from trainkit.engine.step import Step
+from trainkit.data import Batch, IndexedSource, Source, tensors
+from trainkit.engine import Step
 from trainkit.failure import bundle, commands, explain
 from trainkit.failure.attempt import Attempt
 from trainkit.failure.bundle import Incident
-from trainkit.failure.exceptions import is_out_of_memory
+from trainkit.failure.exceptions import EXCEPTION, is_out_of_memory
 from trainkit.failure.inquiry import Inquiry
-from trainkit.findings import Finding
-from trainkit.findings.console import logger
-from trainkit.findings.wording import first_line
+from trainkit.findings import Finding, first_line, logger
 from trainkit.storage.session import Session
 
 
@@ -69,7 +64,7 @@ def investigate(step: Step, incident: Incident, source: Source) -> tuple[Finding
         logger.debug("The failure could not be explained", exc_info=True)
         evidence = {"not explained": first_line(error)}
         message = f"The step failed with {failure.headline}"
-        return Finding("exception", "error", "failure", message, evidence=evidence), failure.error
+        return EXCEPTION.finding(message, evidence=evidence), failure.error
 
 
 def _as_loaded(batches: Sequence[Batch], source: Source) -> Sequence[Batch]:

@@ -1,7 +1,5 @@
 """The exact commands to replay a failure and to go on after it."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from collections.abc import Mapping
@@ -12,6 +10,7 @@ from trainkit.analysis.places import short_path
 from trainkit.config import Config
 from trainkit.failure import bundle, folders
 from trainkit.failure.differences import climb
+from trainkit.failure.numerics import DIVERGENCE
 from trainkit.findings import Finding
 from trainkit.storage.session import Session
 
@@ -25,7 +24,7 @@ def carry_on(session: Session, incident: bundle.Incident, finding: Finding, fold
     """From the failure's own state where that is sound, so that no step is lost; else from a checkpoint."""
     assert session.folder is not None
     run, config, ranks = short_path(str(session.folder.path)), session.config, session.ranks.size
-    if finding.code == "divergence":
+    if finding.code == DIVERGENCE.name:
         began = rise.step if (rise := climb(incident.past)) else 0
         slower = {"optim.lr": float(f"{config.optim.lr / 10:.3g}")} if config.optim.get("lr") else {}
         slower = slower or {"clip_norm": (config.clip_norm or 10) / 10}

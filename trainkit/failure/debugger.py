@@ -1,7 +1,5 @@
 """`on_failure=pdb`."""
 
-from __future__ import annotations
-
 import pdb
 import traceback
 from types import TracebackType

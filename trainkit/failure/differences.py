@@ -1,7 +1,5 @@
 """What sets the failed step apart from those before it."""
 
-from __future__ import annotations
-
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence

@@ -1,23 +1,94 @@
 """The cause of an exception in a step."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from trainkit.analysis import cures
 from trainkit.analysis.graph import Op
 from trainkit.analysis.memory import read_memory
-from trainkit.data.batches import take_rows, tensors
-from trainkit.data.indexed import IndexedSource
+from trainkit.data import IndexedSource, take_rows, tensors
 from trainkit.failure import blame, numerics
 from trainkit.failure.differences import climb
 from trainkit.failure.inquiry import MEND_SAMPLE, Inquiry
-from trainkit.findings import Finding
+from trainkit.findings import FAILED_STEP, Code, Finding
 
 _SUBJECTS = {"load": "loading", "update": "the update", "callback": "a callback", "between": "the run"}
+
+
+LABEL_OUT_OF_RANGE = Code(
+    "label-out-of-range",
+    severity="error",
+    stage="data scan",
+    means="a class label is negative or not below the number of outputs, or a binary cross-entropy target is outside "
+    "0 to 1.",
+    measured="against the scores and `ignore_index` that reach the loss. Where the loss is unknown, one negative "
+    "value in under 10% of samples is a warning.",
+    fix='correct the labels, subtract 1 if they count from 1, or pass the code for "no label" as `ignore_index`.',
+    limits="a loss of your own may mean its rare negative label. Labels that the step recodes are not checked.",
+    symptoms=(*FAILED_STEP, "targets-not-probabilities"),
+    cure=cures.mend_fields(torch.zeros_like),
+)
+
+INDEX_OUT_OF_RANGE = Code(
+    "index-out-of-range",
+    severity="error",
+    stage="data scan",
+    means="a token or other id has no row in the embedding that it is looked up in.",
+    measured="each field, or column of one, against the size of its table.",
+    fix="make the embedding as large as the vocabulary, added tokens included, and pad with a real id.",
+    limits="ids that the model changes before the lookup are not checked.",
+    symptoms=FAILED_STEP,
+    cure=cures.mend_fields(torch.zeros_like),
+)
+
+EXCEPTION = Code(
+    "exception",
+    severity="error",
+    stage="failure",
+    means="loading, the forward or backward pass, the update or a callback raised, and no other code fits.",
+    measured="`where` has the module and your line. For a pass, samples are blamed if other batches pass and a search "
+    "of about 100 subsets at most finds the ones that fail. If the analysis itself fails, `evidence` has `not "
+    "explained`.",
+    fix="mend the named samples or pass `skip_samples`. If there are none, mend the code, and replay the step to test "
+    "it.",
+    limits="a named sample may be valid, and only the first to meet a bug in the code.",
+)
+
+SHORT_LAST_BATCH = Code(
+    "short-last-batch",
+    severity="error",
+    stage="failure",
+    means="the step cannot take the smaller batch at the end of an epoch.",
+    measured="the batch is under the loader's size, and passes when its samples are repeated up to that size. `where` "
+    "is the operation that raised, or an earlier `view` or `reshape` that asks for the full size. In preflight it is "
+    "a warning if the run ends before that batch, or with `on_failure=skip`.",
+    fix="take the batch size from the input, as `x.shape[0]`, or set `drop_last=True`.",
+    limits="a batch that `skip_samples` has shortened gets this code too, with that as its cause.",
+)
+
+OUT_OF_MEMORY = Code(
+    "out-of-memory",
+    severity="error",
+    stage="failure",
+    means="an allocation failed, in main memory or on a device.",
+    measured="by the exception's type or text. The step is not run again, and `evidence` has a reading of the memory.",
+    fix="lower the batch size and raise `accumulate` to match, or use `precision=bf16`.",
+    limits="the cause may be a leak, one very long sample, or another process on the device.",
+)
+
+WORKER_DIED = Code(
+    "worker-died",
+    severity="error",
+    stage="failure",
+    means="a worker process of the loader crashed, or the system killed it for its memory.",
+    measured="by torch's error, or by a connection to a worker that breaks during loading. `evidence` has a reading "
+    "of the memory.",
+    fix="replay without workers to see where it crashes. If memory is short, use fewer workers.",
+    limits="the worker may have been loading a later batch than the step's.",
+)
 
 
 def cause(inquiry: Inquiry) -> Finding:
@@ -35,7 +106,7 @@ def cause(inquiry: Inquiry) -> Finding:
     if not inquiry.rows:
         return symptom(inquiry)
     message = f"{inquiry.guilty} made the {inquiry.failure.activity} pass raise {inquiry.failure.headline}"
-    return inquiry.finding(code="exception", message=message, hint=MEND_SAMPLE)
+    return inquiry.finding(EXCEPTION, message, MEND_SAMPLE)
 
 
 def symptom(inquiry: Inquiry) -> Finding:
@@ -44,15 +115,15 @@ def symptom(inquiry: Inquiry) -> Finding:
     if is_out_of_memory(failure.error):
         inquiry.evidence |= {"error": failure.headline, "memory": str(read_memory())}
         hint = "Lower the batch size and raise `accumulate` to match, or use precision=bf16."
-        return inquiry.finding(code="out-of-memory", message=f"{subject} ran out of memory.", hint=hint)
+        return inquiry.finding(OUT_OF_MEMORY, f"{subject} ran out of memory.", hint)
     if failure.is_dead_worker:
         inquiry.evidence |= {"error": failure.headline, "memory": str(read_memory())}
         hint = "It crashed, or the system killed it for its memory. Replay without workers to see where."
-        return inquiry.finding(code="worker-died", message="a worker of the loader died.", hint=hint)
+        return inquiry.finding(WORKER_DIED, "a worker of the loader died.", hint)
     if failure.activity == "update":
         inquiry.evidence["blame"] = "no sample is to blame: the loss and gradients were fine"
     hint = "Mend the line that raised, or what it was given."
-    return inquiry.finding(code="exception", message=f"{subject} raised {failure.headline}", hint=hint)
+    return inquiry.finding(EXCEPTION, f"{subject} raised {failure.headline}", hint)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -89,9 +160,9 @@ def _short_batch(inquiry: Inquiry, ops: list[Op]) -> Finding | None:
     split = "validation " * inquiry.attempt.validating
     subject = "this batch, less skip_samples, has" if thinned else f"the short last {split}batch has"
     return inquiry.finding(
-        code="short-last-batch",
-        message=f"{subject} {size} of {full} samples, a size that the step cannot take.",
-        hint=f"Take the batch size from the input, as x.shape[0]{'' if thinned else ', or set drop_last=True'}.",
+        SHORT_LAST_BATCH,
+        f"{subject} {size} of {full} samples, a size that the step cannot take.",
+        f"Take the batch size from the input, as x.shape[0]{'' if thinned else ', or set drop_last=True'}.",
     )
 
 
@@ -125,14 +196,14 @@ def _out_of_range(inquiry: Inquiry) -> Finding | None:
     values = ", ".join(map(str, outside.unique()[:5].tolist()))
     if op.name == "embedding":
         return inquiry.finding(
-            code="index-out-of-range",
-            message=f"{inquiry.guilty_have} index {values}, but the embedding has rows 0 to {limit - 1}.",
-            hint="Mend the indices, or enlarge the embedding.",
+            INDEX_OUT_OF_RANGE,
+            f"{inquiry.guilty_have} index {values}, but the embedding has rows 0 to {limit - 1}.",
+            "Mend the indices, or enlarge the embedding.",
         )
     return inquiry.finding(
-        code="label-out-of-range",
-        message=f"{inquiry.guilty_have} label {values}, out of range for classes 0 to {limit - 1}.",
-        hint="Mend the labels, or give the model one output for each class.",
+        LABEL_OUT_OF_RANGE,
+        f"{inquiry.guilty_have} label {values}, out of range for classes 0 to {limit - 1}.",
+        "Mend the labels, or give the model one output for each class.",
     )
 
 

@@ -1,12 +1,10 @@
 """Re-runs a failed step under tracing, and gives its cause as one finding."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from trainkit.data import Batch, Source
-from trainkit.engine.step import Step
+from trainkit.engine import Step
 from trainkit.failure import exceptions, loading, numerics
 from trainkit.failure.attempt import Attempt
 from trainkit.failure.differences import Past

@@ -1,7 +1,5 @@
 """The folders in a run's failures/: their names, and which is the newest."""
 
-from __future__ import annotations
-
 import itertools
 import json
 from pathlib import Path

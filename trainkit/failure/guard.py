@@ -13,23 +13,41 @@ from types import TracebackType
 from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.callbacks.progress import ProgressDisplay
 from trainkit.data import Batch
-from trainkit.engine.errors import BadStep
-from trainkit.engine.schedules import learning_rates
-from trainkit.engine.totals import Totals
-from trainkit.engine.validation import evaluate
+from trainkit.engine import BadStep, Totals, evaluate, learning_rates
 from trainkit.failure import debugger, inflight, killed, peers, workers
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.bundle import Incident
 from trainkit.failure.capture import capture
 from trainkit.failure.differences import Past
 from trainkit.failure.monitor import Monitor
-from trainkit.failure.skipping import Skipper
+from trainkit.failure.skipping import SKIPPED_STEP, Skipper
 from trainkit.failure.watchdog import Watchdog
-from trainkit.findings import Finding, Interrupted, SettingsError, TrainingFailure
-from trainkit.findings.console import logger
+from trainkit.findings import Code, Finding, Interrupted, SettingsError, TrainingFailure, logger
 from trainkit.storage.session import Session
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+CANNOT_SAVE = Code(
+    "cannot-save",
+    severity="error",
+    stage="failure",
+    means="a checkpoint, the final weights or a log could not be written.",
+    measured="an `OSError` while saving, or a full disk, quota or file size limit between steps. `evidence` names the "
+    "last whole checkpoint.",
+    fix="make room or lower `checkpoint.keep`, and resume.",
+    limits="a network file system's fault may have passed.",
+)
+
+DATA_EXHAUSTED = Code(
+    "data-exhausted",
+    severity="warning",
+    stage="training",
+    means="`train_loader` gave no batches in a later epoch, so training ended early.",
+    measured="an epoch is empty after at least one update. With none, it is a `SettingsError`.",
+    fix="an iterator can be read only once. Pass something that starts again, such as a `DataLoader`.",
+    limits="one pass over a stream may be meant. Set `epochs=1` then.",
+)
 
 
 class Guard:
@@ -113,7 +131,7 @@ class Guard:
     def require_updates(self) -> None:
         if self._progress.skips and not self._progress.step:
             message = "Every step was skipped, so the model has not been trained."
-            untrained = Finding("skipped-step", "error", "training", message)
+            untrained = SKIPPED_STEP.finding(message, severity="error", stage="training")
             raise TrainingFailure([self._ranks.on_main(lambda: self._session.journal.record(untrained))])
 
     def out_of_data(self, epoch: int) -> None:
@@ -124,9 +142,7 @@ class Guard:
         message = f"train_loader gave no batches in epoch {epoch + 1}, so training ends at step {step}."
         hint = "An iterator can be read only once. Pass something that starts again, such as a DataLoader."
         if self._ranks.is_main:
-            self._session.journal.report(
-                Finding("data-exhausted", "warning", "training", message, step=step, help=hint)
-            )
+            self._session.journal.report(DATA_EXHAUSTED.finding(message, step=step, help=hint))
 
     def _unforeseen(self, error: Exception) -> Finding:
         """This rank is alone with an exception, and the others may be inside a collective."""
@@ -176,10 +192,7 @@ class Guard:
         folder, reason = self._session.folder, os.strerror(error.errno) if error.errno else str(error)
         whole = [checkpoint.path.name for checkpoint in folder.checkpoints.all()]
         cause = "The disk is full" if error.errno in _NO_ROOM else "Writing failed"
-        return Finding(
-            "cannot-save",
-            "error",
-            "failure",
+        return CANNOT_SAVE.finding(
             f"{cause}, so {folder.shown} could not be saved: {reason}.",
             step=self._progress.step,
             evidence={"last whole checkpoint": whole[-1] if whole else "none"},

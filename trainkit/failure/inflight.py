@@ -1,7 +1,5 @@
 """What each rank is working on, kept where it outlives a kill: in a memory-mapped file."""
 
-from __future__ import annotations
-
 import json
 import mmap
 from contextlib import suppress

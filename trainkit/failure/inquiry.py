@@ -1,24 +1,20 @@
 """What is known about one failure so far, and the means to learn more."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from trainkit.analysis.fields import describe
 from trainkit.analysis.graph import Op
 from trainkit.analysis.places import Locator, Place
-from trainkit.data import Batch, Source
-from trainkit.data.batches import describe, tensors
-from trainkit.data.files import file_of
-from trainkit.engine.errors import NonFiniteError
-from trainkit.engine.validation import evaluating
+from trainkit.data import Batch, Source, file_of, tensors
+from trainkit.engine import NonFiniteError, evaluating
 from trainkit.failure import blame
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.differences import Past, differences
 from trainkit.failure.origins import Origin, OriginFinder
-from trainkit.findings import Finding
+from trainkit.findings import Code, Finding
 
 MEND_SAMPLE = "Mend the sample where it is made or read, or leave it out."
 
@@ -82,7 +78,7 @@ class Inquiry:
     def guilty_have(self) -> str:
         return f"{self.guilty} {'have' if len(self.rows) > 1 else 'has'}"
 
-    def finding(self, code: str, message: str, hint: str = "") -> Finding:
+    def finding(self, code: Code, message: str, hint: str = "") -> Finding:
         source, batch = self.source, self.batch
         files = [file_of(source.dataset, index) for index in self.samples[:8]] if source else []
         evidence: dict[str, Any] = {"file": "\n".join(filter(None, files)), "line": self.place.source}
@@ -93,10 +89,10 @@ class Inquiry:
         different = "\n".join(differences(batch.data, blame.size_of(batch), full, self.past))
         evidence |= self.evidence | {"different": different}
         evidence = {name: value for name, value in evidence.items() if value != ""}
-        where = list(dict.fromkeys([*self.fields, *self.place.where()]))
+        where = [*self.fields, *self.place.where()]
         if not message.startswith(tuple(self.fields)):
             message = message[:1].upper() + message[1:]
-        return Finding(code, "error", "failure", message, where, self.samples, evidence=evidence, help=hint)
+        return code.finding(message, where, self.samples, stage="failure", evidence=evidence, help=hint)
 
     def _finder(self, stop_after: int | None = None) -> tuple[OriginFinder, Batch]:
         self.attempt.reset()

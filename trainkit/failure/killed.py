@@ -1,17 +1,28 @@
 """What can be said of a run that died with no chance to save."""
 
-from __future__ import annotations
-
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from trainkit.analysis.places import is_users, short_path
 from trainkit.failure import inflight
-from trainkit.findings import Finding
+from trainkit.findings import Code, Finding
 from trainkit.storage.session import Session
 
 _DOING = {"load": "loading a batch", "step": "computing", "validation": "validating", "save": "saving"}
+
+
+KILLED = Code(
+    "killed",
+    severity="info",
+    stage="failure",
+    means="an earlier attempt died with no chance to save, as by SIGKILL or a segmentation fault. It is always `info`.",
+    measured="each rank keeps its step, phase and samples in `in-flight/`, and removes the record when it ends in "
+    "order. A resume or a replay finds it. After a crash, the finding also has the reason and your line.",
+    fix="resume. If it dies at the same step again, replay the run, and look at `samples` and at memory.",
+    limits="the samples were in flight, but a kill from outside has nothing to do with them.",
+)
 
 
 def finding(run_dir: Path) -> Finding | None:
@@ -22,16 +33,15 @@ def finding(run_dir: Path) -> Finding | None:
     reason, where = _crash(inflight.stacks_file(run_dir, first["rank"]))
     ranks = f" on rank {', '.join(str(record['rank']) for record in records)}" if first["ranks"] > 1 else ""
     doing = _DOING.get(first["phase"], "between steps")
-    return Finding(
-        "killed",
-        "info",
-        "failure",
-        f"The run was killed{ranks} at step {first['step']}, while {doing}{reason}.",
-        where,
-        samples=[index for record in records for batch in record["samples"] or () for index in batch or ()],
-        step=first["step"],
+    return replace(
+        KILLED.finding(
+            f"The run was killed{ranks} at step {first['step']}, while {doing}{reason}.",
+            where,
+            [index for record in records for batch in record["samples"] or () for index in batch or ()],
+            step=first["step"],
+            evidence={"in flight": f"batch {first['batch']} of epoch {first['epoch'] + 1}"},
+        ),
         rank=first["rank"],
-        evidence={"in flight": f"batch {first['batch']} of epoch {first['epoch'] + 1}"},
     )
 
 

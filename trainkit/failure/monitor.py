@@ -1,7 +1,5 @@
 """Keeps, at almost no cost to a step, all that explaining a failure or a stall will need."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Sequence

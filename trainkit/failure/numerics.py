@@ -1,19 +1,84 @@
 """The cause of a loss, a gradient or a weight that is not finite."""
 
-from __future__ import annotations
-
+import torch
 from torch import Tensor
 
-from trainkit.data.batches import tensors
-from trainkit.data.tensors import non_finite
+from trainkit.analysis import cures
+from trainkit.data import non_finite, tensors
 from trainkit.failure import blame
 from trainkit.failure.differences import climb
 from trainkit.failure.inquiry import MEND_SAMPLE, Inquiry
 from trainkit.failure.origins import Origin
-from trainkit.findings import Finding
+from trainkit.findings import FAILED_STEP, Code, Finding
 
 _BOTTOMLESS = 100.0  # times the first loss, below 0
 _RUNAWAY_WEIGHT = 1e6
+
+
+NON_FINITE_SAMPLE = Code(
+    "non-finite-sample",
+    severity="error",
+    stage="data scan",
+    means="a field holds NaN or infinity.",
+    measured="every floating-point field is searched. It is an error if such a batch makes the loss or the gradient "
+    "non-finite, and `info` if the step copes or the field is a mask of 0 and -inf.",
+    fix="look for missing values, a division by zero or a log of zero in loading.",
+    limits="without a step, NaN that the model would fill in is an error.",
+    symptoms=FAILED_STEP,
+    cure=cures.mend_fields(torch.nan_to_num),
+)
+
+NON_FINITE_LOSS = Code(
+    "non-finite-loss",
+    severity="error",
+    stage="failure",
+    means="the loss is NaN or infinite. The update was not made.",
+    measured="before every update. The re-run traces the value back to the operation that made it, and says if a "
+    "mask's infinity was involved. `watch` gives this code too, with no re-run.",
+    fix="keep that operation's input from where it is undefined or overflows, with a clamp or an `eps`. With a mask, "
+    "leave a position in each row unmasked, mask no target, and do not multiply a masked value.",
+    limits="the value is real, but the mistake may lie before the operation that is named. None is named if no batch "
+    "fails again alone and uncompiled.",
+)
+
+NON_FINITE_GRADIENT = Code(
+    "non-finite-gradient",
+    severity="error",
+    stage="failure",
+    means="the loss is finite, but the gradient is not, as at the square root of 0. The update was not made.",
+    measured="the gradient's norm, before every update. With `precision=fp16` it is ordinary overflow, and no "
+    "failure, while the loss scale is over 1. The re-run names the operation whose gradient it was. `watch` and "
+    "`check_gradients` give this code too, and name the parameters.",
+    fix="keep that operation's input from where its slope is infinite, with a clamp or an `eps`.",
+    limits="with `precision=fp16`, a huge gradient may overflow even at a scale of 1.",
+)
+
+NON_FINITE_WEIGHTS = Code(
+    "non-finite-weights",
+    severity="error",
+    stage="failure",
+    means="a parameter or a buffer holds NaN or infinity, from the start or after an update.",
+    measured="the re-run traces the bad value to it, or it is found before a checkpoint, which is then not written. "
+    "`validate_model` gives this code too, for parameters only.",
+    fix="if it is so from the start, check how it is initialised or loaded: `torch.empty` leaves its memory as it "
+    "was. Otherwise look at the optimizer's `eps` and rate, at half-precision weights, and at code that writes to it.",
+    limits="`validate_model` also flags a parameter that is a mask of -inf on purpose.",
+    symptoms=FAILED_STEP,
+)
+
+DIVERGENCE = Code(
+    "divergence",
+    severity="error",
+    stage="failure",
+    means="training blew up over some steps, and has now reached NaN, infinity or an exception. No sample is to blame.",
+    measured="within the last 2,000 steps, the gradient's norm or the loss has climbed to over ten times its highest "
+    "in the 50 steps before the climb. Or a weight has reached 1e6 after at least one update. An exception counts "
+    "after a climb if the batch passes with small weights. A loss under -100 times its earlier size is said to lack a "
+    "lower bound.",
+    fix='go back to before the climb with a lower learning rate, or set `clip_norm`. `evidence["continue"]` has the '
+    "settings.",
+    limits="an unrelated NaN may come just after a spike, or in a model that has a huge weight by design.",
+)
 
 
 def cause(inquiry: Inquiry) -> Finding:
@@ -43,7 +108,7 @@ def _sample(inquiry: Inquiry, name: str, field: Tensor) -> Finding:
         inquiry.experiment()
     value = "NaN" if field.isnan().any() else "infinity"
     message = f"{inquiry.guilty_have} {value} in {name}, so {_effect(inquiry)}."
-    return inquiry.finding(code="non-finite-sample", message=message, hint=MEND_SAMPLE)
+    return inquiry.finding(NON_FINITE_SAMPLE, message, MEND_SAMPLE)
 
 
 def _operation(inquiry: Inquiry, origin: Origin) -> Finding:
@@ -70,11 +135,11 @@ def divergence(inquiry: Inquiry, effect: str) -> Finding | None:
     if last < -_BOTTOMLESS * max(abs(first), 1):
         message = f"training diverged: the loss fell without bound, to {last:.3g}, and now {effect}."
         hint = "Look for a term of the loss that has the wrong sign, or no lower bound."
-        return inquiry.finding(code="divergence", message=message, hint=hint)
+        return inquiry.finding(DIVERGENCE, message, hint)
     return inquiry.finding(
-        code="divergence",
-        message=f"training diverged: {rise or f'the weights grew to {largest:.3g}'}, and now {effect}.",
-        hint="Go back to before the climb with a lower learning rate, or set clip_norm.",
+        DIVERGENCE,
+        f"training diverged: {rise or f'the weights grew to {largest:.3g}'}, and now {effect}.",
+        "Go back to before the climb with a lower learning rate, or set clip_norm.",
     )
 
 
@@ -92,7 +157,7 @@ def _weights(inquiry: Inquiry, names: list[str]) -> Finding:
             f"{names[0]} is not finite before any update.",
             "Look at how it is initialised or loaded.",
         )
-    return inquiry.finding(code="non-finite-weights", message=message, hint=hint)
+    return inquiry.finding(NON_FINITE_WEIGHTS, message, hint)
 
 
 def _effect(inquiry: Inquiry) -> str:
@@ -100,6 +165,6 @@ def _effect(inquiry: Inquiry) -> str:
 
 
 def _finding(inquiry: Inquiry, message: str, hint: str) -> Finding:
-    if inquiry.failure.activity == "forward":
-        return inquiry.finding(code="non-finite-loss", message=message, hint=hint)
-    return inquiry.finding(code="non-finite-gradient", message=message, hint=hint)
+    return inquiry.finding(
+        NON_FINITE_LOSS if inquiry.failure.activity == "forward" else NON_FINITE_GRADIENT, message, hint
+    )

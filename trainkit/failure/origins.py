@@ -4,8 +4,6 @@ Each non-finite tensor is tagged with its origin, which its results inherit. Onl
 the loss or a gradient is blamed, so an infinity that a softmax absorbs is not.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from trainkit.analysis.graph import Op
 from trainkit.analysis.places import Place
 from trainkit.analysis.recorder import Recorder
-from trainkit.data.tensors import is_finite, tensors_in
+from trainkit.data import is_finite, tensors_in
 
 
 class Origin(NamedTuple):

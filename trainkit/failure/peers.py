@@ -1,7 +1,5 @@
 """Settles, without a collective, which of several failing ranks saves the run's state."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -9,9 +7,21 @@ from pathlib import Path
 import torch.distributed as dist
 
 from trainkit.failure import inflight
-from trainkit.findings import Finding
+from trainkit.findings import Code, Finding
 
 _LOST_PEER = re.compile(r"gloo/transport|NCCL (communicator|error)")
+
+
+SECONDARY_FAILURE = Code(
+    "secondary-failure",
+    severity="info",
+    stage="failure",
+    means="this rank stopped because another failed. It is always `info`.",
+    measured="another rank had the bad step or was first to fail, or a collective reports a lost peer. A rank that "
+    "still waits three seconds after the other's failure is saved exits with 1.",
+    fix="read the failed rank's finding in `findings.jsonl`.",
+    limits="a network fault looks like a lost peer, and ranks may fail at once for different reasons.",
+)
 
 
 def is_lost_peer(error: BaseException) -> bool:
@@ -50,4 +60,4 @@ def secondary(step: int, failed_rank: int | None, error: str = "") -> Finding:
     who = "another rank" if failed_rank is None else f"rank {failed_rank}"
     evidence = {"secondary": True} | ({"error": error} if error else {})
     message = f"This rank's error is secondary: it stopped because {who} failed."
-    return Finding("secondary-failure", "info", "failure", message, step=step, evidence=evidence)
+    return SECONDARY_FAILURE.finding(message, step=step, evidence=evidence)

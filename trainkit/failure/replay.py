@@ -1,7 +1,5 @@
 """Re-runs a failed step with today's code, in this one process."""
 
-from __future__ import annotations
-
 import copy
 import logging
 from collections import deque
@@ -12,17 +10,16 @@ from pathlib import Path
 
 from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.config import settings
-from trainkit.data import Batch, Position, Source, open_source
-from trainkit.engine.arguments import materialise
-from trainkit.engine.step import Step
+from trainkit.data import Batch, Position, Source
+from trainkit.engine import Step, materialise, open_source
 from trainkit.failure import bundle, debugger, folders, inflight, killed, workers
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.buffers import BufferBackup
 from trainkit.failure.bundle import Incident
 from trainkit.failure.capture import investigate
 from trainkit.failure.differences import Past
-from trainkit.findings import Finding, SettingsError, console, terminal
-from trainkit.findings.console import logger
+from trainkit.failure.exceptions import WORKER_DIED
+from trainkit.findings import Finding, SettingsError, console, logger, terminal
 from trainkit.storage import store
 from trainkit.storage.checkpoints import Checkpoints
 from trainkit.storage.history import History
@@ -185,7 +182,7 @@ class _Replayer:
             self._step, Incident(step, failure, batches, validating, past), self._source(validating)
         )
         same = not self._before or self._before.partition(":")[0] == failure.headline.partition(":")[0]
-        same = same or finding.code == self._code == "worker-died"  # which shows as any of several errors
+        same = same or finding.code == self._code == WORKER_DIED.name  # which shows as any of several errors
         finding = replace(finding, step=step, evidence=finding.evidence | ({} if same else {"before": self._before}))
         console.show(terminal.render_finding(finding), logging.ERROR)
         logger.warning("Reproduced: step %d fails %s.", step, "again" if same else "again, though in another way")

@@ -1,19 +1,31 @@
 """`on_failure=skip`: what may be dropped, how often, and the record of it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
-from trainkit.data.batches import tensors
+from trainkit.data import tensors
 from trainkit.failure import blame
 from trainkit.failure.attempt import Failure
 from trainkit.failure.bundle import Incident
 from trainkit.failure.capture import capture
-from trainkit.findings import Finding
+from trainkit.findings import Code, Finding
 from trainkit.storage.session import Session
 
 _SPAN = 50  # steps, within which `max_skips` counts
 _MOST_SAVED = 3  # each holds a whole copy of the training state
+
+
+SKIPPED_STEP = Code(
+    "skipped-step",
+    severity="warning",
+    stage="failure",
+    means="with `on_failure=skip`, a step or a validation batch was dropped. It is a warning, or an error if the run "
+    "ends with no update at all.",
+    measured="its batch could not be loaded, or its loss or gradient was not finite. The first three are saved and "
+    "explained in full; later ones name only unreadable samples and those with NaN. The run stops with the cause's "
+    "own code past `max_skips` (10) training steps in 50, or if the weights are spoiled.",
+    fix="mend the samples, or pass `skip_samples`, which keeps the rest of their batch.",
+    limits="no, but the samples may be innocent if the model is near divergence.",
+)
 
 
 class Skipper:
@@ -47,7 +59,7 @@ class Skipper:
             cause = _at_a_glance(incident)
         what = "A validation batch" if incident.validating else "The step"
         message = f"{what} was skipped. {cause.message}"
-        self._session.journal.report(replace(cause, code="skipped-step", severity="warning", message=message))
+        self._session.journal.report(replace(cause, code=SKIPPED_STEP.name, severity="warning", message=message))
 
 
 def _at_a_glance(incident: Incident) -> Finding:
@@ -58,13 +70,4 @@ def _at_a_glance(incident: Incident) -> Finding:
             if batch.indices and field.is_floating_point() and (flags := field.to_dense().isnan()).any():
                 samples += [batch.indices[row] for row in blame.rows_where(flags, batch)]
     evidence = {} if samples else {"batch": [index for batch in incident.batches for index in batch.indices or ()]}
-    return Finding(
-        "skipped-step",
-        "warning",
-        "failure",
-        incident.failure.headline,
-        [],
-        samples,
-        incident.step,
-        evidence=evidence,
-    )
+    return SKIPPED_STEP.finding(incident.failure.headline, samples=samples, step=incident.step, evidence=evidence)

@@ -1,7 +1,5 @@
 """A thread that notices when a step does not end, writes every stack, and names the rank that lags."""
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import signal
@@ -17,13 +15,26 @@ import psutil
 from trainkit.analysis.places import Locator, short_path
 from trainkit.failure import inflight, peers
 from trainkit.failure.monitor import Monitor
-from trainkit.findings import Finding
+from trainkit.findings import Code
 from trainkit.storage.session import Session
 
 _PEER_GRACE_SECONDS = 3.0  # for a failed rank's exit to reach this one as an ordinary error
 _WAITING = "waiting for the other ranks"
 _COLLECTIVES = (f"torch{os.sep}distributed", f"nn{os.sep}parallel")
 _BLOCKING = ("_engine_run_backward", "to_floats")  # where the gradients' all-reduce is waited for
+
+
+STALLED_STEP = Code(
+    "stalled-step",
+    severity="warning",
+    stage="failure",
+    means="a step does not end. The run goes on waiting. It is a warning, or `info` inside a callback.",
+    measured="loading, computing or a validation batch takes over `stall_after` (300) seconds, or four times that in "
+    "the first step of a compiled model. The message names the rank that lags, and `stalls/rank-N.txt` has the stacks "
+    "of its threads and loader workers.",
+    fix="look in the stacks for a lock, a read that hangs, or a collective that only some ranks call.",
+    limits="steps may be meant to take this long. Raise `stall_after` then.",
+)
 
 
 class Watchdog:
@@ -83,12 +94,10 @@ class Watchdog:
             who = f"rank {', '.join(map(str, lagging))} lags, and does not answer" if lagging else "every rank waits"
             message = f"Step {step} has stalled for {waited:.0f} s: {who}."
         session.journal.report(
-            Finding(
-                "stalled-step",
-                "info" if activity == "callback" else "warning",
-                "failure",
+            STALLED_STEP.finding(
                 message,
                 [] if waiting else place.where(),
+                severity="info" if activity == "callback" else "warning",
                 step=step,
                 evidence={"lagging ranks": lagging, "stacks": short_path(str(path))},
                 help="The run goes on waiting. If steps are meant to take this long, raise stall_after.",

@@ -1,7 +1,5 @@
 """torch raises for a dead loader worker from a signal handler, which could cut an update or a save in half."""
 
-from __future__ import annotations
-
 import signal
 import threading
 from collections.abc import Iterator, Sequence

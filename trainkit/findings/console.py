@@ -1,7 +1,5 @@
 """All that trainkit prints goes through the `trainkit` logger; this shows it when nothing else does."""
 
-from __future__ import annotations
-
 import logging
 import sys
 from collections.abc import Iterator

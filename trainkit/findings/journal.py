@@ -9,10 +9,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trainkit.config import ChecksConfig
-from trainkit.findings import Finding, console, terminal
+from trainkit.findings import console, terminal
+from trainkit.findings.console import logger
+from trainkit.findings.finding import Finding
+from trainkit.findings.registry import CODES, load
+from trainkit.findings.wording import nearest
+
+if TYPE_CHECKING:
+    from trainkit.config import ChecksConfig
 
 _LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "info": logging.INFO}
 
@@ -28,6 +34,12 @@ class Journal:
         self.path, self._checks, self._rank = path, checks, rank
         self.findings: list[Finding] = []
         self.fatal: list[Finding] = []  # errors that a callback reported, which end the run
+
+    def mention_unknown_codes(self) -> None:
+        """Those in `checks.ignore`. It is no finding, since a callback may have codes of its own."""
+        for code in self._checks.ignore:
+            if code not in load():
+                logger.warning("checks.ignore has %r, which is no code of trainkit's; %s", code, nearest(code, CODES))
 
     def report(self, finding: Finding) -> None:
         for kept in apply_policy([finding], self._checks):

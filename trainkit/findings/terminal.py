@@ -1,14 +1,12 @@
 """Findings and preflight's table as styled text. Users' text is never read as markup or escapes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from rich.text import Text
 
-from trainkit.findings import Finding, Report
+from trainkit.findings.finding import Finding, Report
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _STYLES = {

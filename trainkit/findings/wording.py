@@ -1,7 +1,5 @@
 """Phrases that many messages need."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Collection, Iterable
 

@@ -7,18 +7,19 @@ of its methods or layers without skipping the averaging.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainkit.engine.objective import Objective, Outcome
-from trainkit.engine.program import Program
 from trainkit.findings import SettingsError
 from trainkit.parallel.ranks import ProcessGroup, Ranks
 from trainkit.parallel.strategy import Strategy, T
+
+if TYPE_CHECKING:
+    from trainkit.engine import Objective, Program
 
 
 class DDP(Strategy):
@@ -38,7 +39,7 @@ class DDP(Strategy):
             self._wrapper._remove_autograd_hooks()
             self._wrapper = None
 
-    def forward(self, objective: Objective | None, model: Any, data: Any, last: bool) -> Outcome:
+    def forward(self, objective: Objective | None, model: Any, data: Any, last: bool) -> Any:
         if objective is not None and not torch.is_grad_enabled():  # in validation, ranks have unequal shares
             return objective(model, data)
         assert self._wrapper is not None
@@ -46,7 +47,7 @@ class DDP(Strategy):
         return self._wrapper(objective, model, data)
 
     def empty_loss(self) -> Tensor:
-        return self.forward(None, None, None, last=True).loss
+        return self.forward(None, None, None, last=True)
 
     def gather(self, totals: T) -> list[T]:
         return self.ranks.gather(totals)
@@ -89,18 +90,19 @@ class _Root(nn.Module):
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad
         ]
 
-    def forward(self, objective: Objective | None, model: Any, data: Any) -> Outcome:
+    def forward(self, objective: Objective | None, model: Any, data: Any) -> Any:
         self.anchor.grad = None
         for weight in self._sparse:  # DDP needs a sparse gradient from every rank, even an empty one
             if weight.grad is None:
                 rows = torch.empty(1, 0, dtype=torch.long, device=weight.device)
                 weight.grad = torch.sparse_coo_tensor(rows, weight.new_empty(0, weight.shape[1]), weight.shape)
         if objective is None:
-            return Outcome(self.anchor * 0, {})
-        loss, metrics, count, *_ = objective(model, data)
+            return self.anchor * 0
+        outcome = objective(model, data)
         # Only the loss may lead DDP to parameters: one that a metric alone uses gets no gradient.
-        metrics = {name: value.detach() if isinstance(value, Tensor) else value for name, value in metrics.items()}
-        return Outcome(loss + self.anchor * 0 if loss.requires_grad else loss, metrics, count)
+        metrics = {name: v.detach() if isinstance(v, Tensor) else v for name, v in outcome.metrics.items()}
+        loss = outcome.loss + self.anchor * 0 if outcome.loss.requires_grad else outcome.loss
+        return outcome._replace(loss=loss, metrics=metrics, output=None, target=None)
 
 
 def strategy_for(ranks: Ranks) -> Strategy:

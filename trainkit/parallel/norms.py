@@ -1,7 +1,5 @@
 """The size of gradients. The step, `watch`, the Babysitter and the checks all measure it here."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The device and the other ranks, as Accelerate sets them up."""
 
-from __future__ import annotations
-
 import atexit
 import os
 from collections.abc import Callable, Hashable

@@ -12,8 +12,7 @@ from trainkit.parallel.norms import total_norm
 from trainkit.parallel.ranks import Ranks
 
 if TYPE_CHECKING:
-    from trainkit.engine.objective import Objective, Outcome
-    from trainkit.engine.program import Program
+    from trainkit.engine import Objective, Outcome, Program
 
 T = TypeVar("T")
 

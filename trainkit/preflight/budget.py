@@ -1,12 +1,10 @@
 """Shares preflight's seconds among its stages, and shows progress when they are slow."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trainkit.findings.console import logger
+from trainkit.findings import logger
 
 _QUIET_SECONDS = 5.0
 

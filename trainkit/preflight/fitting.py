@@ -10,7 +10,7 @@ from typing import Literal
 
 from trainkit.analysis.observation import Observation
 from trainkit.analysis.terms import bounds
-from trainkit.engine.errors import NonFiniteError
+from trainkit.engine import NonFiniteError
 from trainkit.preflight.budget import OutOfTime
 
 Verdict = Literal["fits", "levels off", "stuck", "diverges", "inconclusive", "skipped"]

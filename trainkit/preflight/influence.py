@@ -1,7 +1,5 @@
 """Changes part of a batch and sees what else changes, for the checks on leaks."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 

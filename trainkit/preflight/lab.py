@@ -1,25 +1,20 @@
 """What a check gets: the real step, real batches and scratch state."""
 
-from __future__ import annotations
-
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
 from trainkit.analysis.observation import Observation
-from trainkit.data import Batch
-from trainkit.data.tensors import fingerprint
-from trainkit.engine.step import Step
-from trainkit.engine.validation import evaluating
+from trainkit.data import Batch, fingerprint
+from trainkit.engine import Step, evaluating
 from trainkit.failure.explain import explain
-from trainkit.findings import Finding
-from trainkit.findings.wording import grouped
+from trainkit.findings import Code, Finding, grouped
 from trainkit.preflight.budget import Budget, OutOfTime
 from trainkit.preflight.rates import Rates, dry_run
 from trainkit.preflight.sampling import Sampler
@@ -28,23 +23,23 @@ LONGEST_WARM_UP = 30  # experiments hurry through a longer one
 _BATCHES, _SAMPLES = 8, 32  # the least that are sampled
 
 
-@dataclass(frozen=True)
-class Note:
-    """What a check adds to its stage's line in the table, and to the stage's details."""
-
-    summary: str = ""
-    details: dict[str, Any] = field(default_factory=dict)
-    inconclusive: bool = False
-
-
-Results = Iterator[Finding | Note]
+STEP_FAILS = Code(
+    "step-fails",
+    severity="error",
+    stage="batch inspection",
+    means="a step raised, but passed when it was run again to find the cause. In the overfit sweep it is only a "
+    "warning.",
+    measured="the same batches are run from the same state. `samples` has all of their indices.",
+    fix="look for state outside the model, such as a file or a device that others use.",
+    limits="the cause may have passed.",
+)
 
 
 class Lab:
     """Every check starts from the state that training will start from, and may spoil it."""
 
     def __init__(
-        self, step: Step, planned: tuple[int | None, int | None], reset: Callable[[], None], budget: Budget
+        self, step: Step, planned: tuple[int | None, int | None], reset: Callable[[], Any], budget: Budget
     ) -> None:
         self.step, self.program, self.model, self.config = step, step.program, step.program.model, step.config
         self.steps_per_epoch, self.total_steps = planned
@@ -55,11 +50,8 @@ class Lab:
         self.warnings: list[warnings.WarningMessage] = []  # those of real steps, not of experiments
         self.has_callbacks = False  # the user's own, which no check runs
         self.blocker: str | None = None  # why no check can run the step
+        self.uncovered: list[Finding] = []  # bad settings that showed only once another bug was undone
         self.learns: bool | None = None  # the overfit sweep's verdict, which confirms or clears suspects
-
-    @property
-    def stage(self) -> str:
-        return self.budget.stage
 
     @cached_property
     def sampled(self) -> tuple[list[Batch], Batch | None]:
@@ -178,19 +170,22 @@ class Lab:
         return None
 
     def failure(
-        self, window: Sequence[Batch], error: Exception, reset: Callable[[], Any] | None = None,
+        self,
+        window: Sequence[Batch],
+        error: Exception,
+        reset: Callable[[], Any] | None = None,
         validating: bool = False,
-    ) -> Finding:  # fmt: skip
+    ) -> Finding:
         """Why a real step failed. `reset` goes back to the state in which it did."""
         source = self.program.val if validating else self.program.train
         found = explain(self.step, window, source, reset or self.reset, validating)
         if found is None:
-            found = Finding(
-                "step-fails", "error", self.stage, f"A step raised {type(error).__name__}: {error}",
+            found = STEP_FAILS.finding(
+                f"A step raised {type(error).__name__}: {error}",
                 samples=[index for batch in window for index in batch.indices or ()],
                 help="It did not happen again on the same batch, so look for state outside the model.",
-            )  # fmt: skip
-        return replace(found, stage=self.stage, step=None)
+            )
+        return found
 
     def skippable(self, finding: Finding) -> Finding:
         """A failure of some batches only, which does not stop a run that has on_failure=skip."""

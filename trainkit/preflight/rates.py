@@ -1,12 +1,9 @@
 """The learning rates of the whole run, from a dry run of the scheduler."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import dataclass
 
-from trainkit.engine.program import Program
-from trainkit.engine.schedules import follows_validation, learning_rates
+from trainkit.engine import Program, follows_validation, learning_rates
 
 _MOST_STEPS = 200_000
 _IF_UNKNOWN = 1000

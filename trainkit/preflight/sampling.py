@@ -1,7 +1,5 @@
 """The batches that preflight works on: real ones from across an epoch, and small ones made of their rows."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainkit.data import Batch, IndexedSource, Source, batches
-from trainkit.data.source import length
+from trainkit.data import Batch, IndexedSource, Source, batches, length
 
 _MOST_TICKETS = 20_000  # drawing the order of a huge epoch takes seconds
 

@@ -1,14 +1,12 @@
 """Views of a run folder: report.html and plots. What draws them is loaded on first use, since that is slow."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from trainkit.data import Batch
-from trainkit.findings.console import logger
+from trainkit.findings import logger
 
 
 def refresh(run_dir: Path | None) -> None:

@@ -1,7 +1,5 @@
 """One number for each class or layer: all of them at a glance, and by name those that matter most."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

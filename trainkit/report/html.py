@@ -1,7 +1,5 @@
 """Builds report.html: one file, with no script and nothing to fetch, from the run folder alone."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -13,8 +11,7 @@ import jinja2
 
 import trainkit
 from trainkit.config import Config, flatten
-from trainkit.findings import Finding, SettingsError, terminal
-from trainkit.findings.wording import counted
+from trainkit.findings import Finding, SettingsError, counted, terminal
 from trainkit.report import bars
 from trainkit.report.charts import Chart, line_chart, short
 from trainkit.report.plots import sweep_title
@@ -39,8 +36,7 @@ def write_report(run_dir: str | Path) -> Path:
     page = _templates().get_template("page.html").render(_content(run))
     path = run.path / "report.html"
     try:
-        with store.replacing(path) as staging:
-            staging.write_text(page, encoding="utf-8")
+        store.write_text(path, page)
     except OSError as error:
         raise SettingsError(f"cannot write {path}: {error.strerror}") from error
     return path

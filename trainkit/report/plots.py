@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trainkit.findings import SettingsError
+from trainkit.findings import SettingsError, nearest
 from trainkit.findings.terminal import printable
-from trainkit.findings.wording import nearest
-from trainkit.report.series import COUNTERS, Series, collect, panels, read_log, wants_log
+from trainkit.report.series import COUNTERS, Series, collect, panels, wants_log
+from trainkit.storage.history import read_lines
 from trainkit.storage.run_folder import METRICS
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def _rows(history: Any) -> Iterable[Any]:
         path = Path(history) if Path(history).is_file() else Path(history, METRICS)
         if not path.is_file():
             raise SettingsError(f"{history} is not a run folder with a {METRICS}")
-        return read_log(path)
+        return read_lines(path)
     if isinstance(history, Mapping) or not isinstance(history, Iterable):
         raise SettingsError(f"history must be a trainer, a list of rows or a run folder, not {type(history).__name__}")
     return history

@@ -1,7 +1,5 @@
 """What a run folder says. Any file may be missing, or cut short by a kill."""
 
-from __future__ import annotations
-
 import json
 import re
 from contextlib import suppress
@@ -12,7 +10,7 @@ from trainkit.config import settings
 from trainkit.config.values import infer
 from trainkit.findings import Finding, SettingsError
 from trainkit.report.samples import SAMPLES
-from trainkit.report.series import collect, read_log
+from trainkit.report.series import collect
 from trainkit.storage.checkpoints import Checkpoints
 from trainkit.storage.history import read_lines
 from trainkit.storage.run_folder import FINDINGS, METRICS, WEIGHTS
@@ -47,7 +45,7 @@ class Record:
         self.samples = self.read(path / SAMPLES)
         self.stages: list[Json] = self.preflight.get("stages", [])
         self.findings = _findings(path / FINDINGS)
-        self.series = collect(read_log(path / METRICS), _POINTS)
+        self.series = collect(read_lines(path / METRICS), _POINTS)
         self.step = int(self.series["step"].last) if "step" in self.series else 0
         self.has_weights = (path / WEIGHTS).exists()
         saved = Checkpoints(path).all()

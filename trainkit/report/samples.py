@@ -1,7 +1,5 @@
 """Writes samples.json: a few samples as the model saw them, so that the report needs no dataset."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -12,10 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.data import Batch
-from trainkit.data.batches import describe, leaves, named_parts, row_count
-from trainkit.data.classes import class_names
-from trainkit.data.files import file_of
+from trainkit.analysis.fields import describe
+from trainkit.data import Batch, class_names, file_of, leaves, named_parts, row_count
 from trainkit.report import thumbnails
 from trainkit.storage import store
 
@@ -57,8 +53,7 @@ def save_samples(folder: Path, batches: Sequence[Batch], dataset: Any, guilty: S
             record["range"] = thumbnails.value_range(pixels)
             record["non_finite"] = int((~np.isfinite(pixels)).sum())
         records.append(record)
-    with store.replacing(Path(folder) / SAMPLES) as staging:
-        staging.write_text(json.dumps({"total": len(places), "scale": scale, "samples": records}))
+    store.write_text(Path(folder) / SAMPLES, json.dumps({"total": len(places), "scale": scale, "samples": records}))
 
 
 def _places(batch: Batch) -> list[_Place]:

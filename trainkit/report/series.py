@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import json
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,18 +85,6 @@ def collect(rows: Iterable[Any], size: int) -> dict[str, Series]:
             series = found.setdefault(str(name), Series(size))
             series.add(steps[having], [row[name] for row in chunk if name in row])
     return found
-
-
-def read_log(path: Path) -> Iterator[Any]:
-    """As `history.read_lines`, but it parses many lines at a time, which a million steps make worth while."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        while lines := file.readlines(1 << 18):
-            try:
-                yield from json.loads(b"[%b]" % b",".join(lines))
-            except ValueError:
-                for line in lines:
-                    with suppress(ValueError):
-                        yield json.loads(line)
 
 
 def panels(names: Iterable[str]) -> dict[str, list[str]]:

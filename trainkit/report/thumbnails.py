@@ -1,7 +1,5 @@
 """Tensors as small pictures: which ones are images, and how to show values that no screen can."""
 
-from __future__ import annotations
-
 import base64
 import io
 from collections.abc import Sequence

@@ -1,11 +1,8 @@
 """The state that a run is in now, and which of its findings are still true of it."""
 
-from __future__ import annotations
-
 from typing import Literal, NamedTuple
 
-from trainkit.findings import Finding
-from trainkit.findings.wording import counted
+from trainkit.findings import Finding, counted
 from trainkit.report.record import Failure, Json, Record
 
 Tone = Literal["error", "warning", "good", "plain"]

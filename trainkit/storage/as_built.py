@@ -1,7 +1,5 @@
 """The settings that the program's objects were built with. Where they have changed, they override a checkpoint."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -9,7 +7,7 @@ from torch import nn
 from torch.nn.modules.loss import _Loss
 from torch.optim.lr_scheduler import LambdaLR
 
-from trainkit.engine.program import Program
+from trainkit.engine import Program
 from trainkit.storage.codec import Encoder
 
 SCHEDULER = "scheduler"  # among the changes, for another schedule altogether

@@ -1,7 +1,5 @@
 """A run's checkpoints: their names, their order and their pruning."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Splits a tree of Python values into JSON and tensors, and joins it again without running any code."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import sys
@@ -15,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from trainkit.data.batches import named_parts
+from trainkit.data import named_parts
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 

@@ -1,9 +1,8 @@
 """A run's metrics, read from its metrics.jsonl, so that they take no memory while it trains."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, overload
 
@@ -12,14 +11,14 @@ Row = dict[str, Any]
 
 def read_lines(path: Path) -> Iterator[Row]:
     """The records of a JSON Lines file, less any that a kill or a full disk cut short."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        for line in file:
-            try:
-                yield json.loads(line)
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        while lines := file.readlines(1 << 18):
+            try:  # many lines at a time, which a million steps make worth while
+                yield from json.loads(b"[%b]" % b",".join(lines))
             except ValueError:
-                continue
+                for line in lines:
+                    with suppress(ValueError):
+                        yield json.loads(line)
 
 
 class History(Sequence[Row]):

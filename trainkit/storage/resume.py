@@ -1,7 +1,5 @@
 """Picks the checkpoint to resume from, loads it, and says what keeps the resume from being exact."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,14 +9,52 @@ import torch
 from trainkit.analysis import objects
 from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.config import Config, flatten
-from trainkit.data import IndexedSource, Position, Source
-from trainkit.data.source import length
-from trainkit.engine.step import Step
-from trainkit.findings import Finding, SettingsError, Severity
+from trainkit.data import IndexedSource, Position, Source, length
+from trainkit.engine import Step
+from trainkit.findings import Code, Finding, SettingsError, Severity
 from trainkit.storage import store
 from trainkit.storage.checkpoints import Checkpoints
 from trainkit.storage.run_folder import WEIGHTS, run_of
 from trainkit.storage.state import TrainingState
+
+DAMAGED_CHECKPOINT = Code(
+    "damaged-checkpoint",
+    severity="warning",
+    stage="resume",
+    means="a newer checkpoint was passed over, and the run resumes from an older one.",
+    measured="its manifest is unreadable, or a file is missing or does not match its checksum. If no checkpoint is "
+    "whole, it is a `SettingsError`.",
+    fix="none: the steps since the older one are made again. If it recurs, check the disk.",
+    limits="the checkpoint may still be being copied, or have been edited on purpose.",
+)
+
+INEXACT_RESUME = Code(
+    "inexact-resume",
+    severity="info",
+    stage="resume",
+    means="a resumed run will not be bit-identical to one that never stopped. The message gives each reason.",
+    measured="preflight takes two steps, saves, and compares the next two with and without a load. It also fetches a "
+    "batch twice, and looks for generators that no checkpoint holds and for a stream's persistent workers. All that "
+    "is `info`. A resume looks for the last two as well, and for a change in the rank count, `accumulate`, precision, "
+    "device, torch version, CPU threads, dataset length, batch size, seed or a stream's worker count. In mid-epoch, "
+    "the last four, or a sampler whose order has changed, make it a warning, since the epoch may repeat or miss "
+    "samples.",
+    fix="keep state in buffers or in a `state_dict` method, and draw from the global generators. On a GPU, set "
+    "`deterministic=true`. Change the data's settings at the end of an epoch.",
+    limits="a generator that is never drawn from, or a change that does not alter the arithmetic, is listed too.",
+    about_learning=False,
+)
+
+SETTINGS_CHANGED = Code(
+    "settings-changed",
+    severity="info",
+    stage="resume",
+    means="the resumed run uses other settings than the checkpoint's, from the next step on. It is always `info`.",
+    measured="the values under `data`, `model` and `optim`, and the optimizer's hyperparameters as the program builds "
+    "them, against the saved ones.",
+    fix="none if it is meant.",
+    limits="the weights come from the checkpoint, so a `model` setting that only initialises them has no effect.",
+)
 
 
 class Choice(NamedTuple):
@@ -87,13 +123,7 @@ def load(choice: Choice, state: TrainingState, config: Config) -> tuple[int, lis
         raise SettingsError(f"cannot resume from {choice.path}{cause}: {error}") from None
     step = state.progress.step
     findings = [
-        Finding(
-            "damaged-checkpoint",
-            "warning",
-            "resume",
-            f"{problem}; resuming from step {step} instead.",
-            step=step,
-        )
+        DAMAGED_CHECKPOINT.finding(f"{problem}; resuming from step {step} instead.", step=step)
         for problem in choice.damaged
     ]
     if overrides or hyperparameters:
@@ -104,7 +134,7 @@ def load(choice: Choice, state: TrainingState, config: Config) -> tuple[int, lis
     if reasons:
         severity: Severity = "warning" if any(level == "warning" for level, _ in reasons) else "info"
         message = f"This resume is not exact: {'; '.join(reason for _, reason in reasons)}."
-        findings.append(Finding("inexact-resume", severity, "resume", message, step=step))
+        findings.append(INEXACT_RESUME.finding(message, severity=severity, step=step))
     return saved["branch"], findings
 
 
@@ -168,12 +198,6 @@ def _overrides(keys: list[str], hyperparameters: list[str], values: dict[str, An
         message += (
             " Weights and buffers come from the checkpoint, so a setting that only initialises them has no effect."
         )
-    return Finding(
-        "settings-changed",
-        "info",
-        "resume",
-        message,
-        keys,
-        step=step,
-        evidence={"optimizer": hyperparameters} if hyperparameters else {},
+    return SETTINGS_CHANGED.finding(
+        message, keys, step=step, evidence={"optimizer": hyperparameters} if hyperparameters else {}
     )

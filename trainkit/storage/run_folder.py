@@ -1,7 +1,5 @@
 """The run's folder: choosing it, holding it, and never writing over another run."""
 
-from __future__ import annotations
-
 import fcntl
 import itertools
 import os
@@ -107,8 +105,7 @@ class RunFolder:
             return False
 
     def write_settings(self, config: Config) -> None:
-        with store.replacing(self.path / "config.yaml") as staging:
-            staging.write_text(settings.to_yaml(config), encoding="utf-8")
+        store.write_text(self.path / "config.yaml", settings.to_yaml(config))
 
     def write_weights(self, model: nn.Module) -> None:
         weights = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}

@@ -1,7 +1,5 @@
 """A trainer's hold on its run folder: claiming it, loading the state from it and saving the state to it."""
 
-from __future__ import annotations
-
 import functools
 import math
 import time
@@ -13,13 +11,9 @@ from typing import Any
 import torch
 
 from trainkit.config import Config, settings
-from trainkit.data.generators import deterministic_kernels, generators_kept
-from trainkit.engine.arguments import materialise
-from trainkit.engine.errors import NonFiniteError
-from trainkit.engine.step import Step
-from trainkit.findings import Finding, SettingsError, console
-from trainkit.findings.console import logger
-from trainkit.findings.journal import Journal
+from trainkit.data import deterministic_kernels, generators_kept
+from trainkit.engine import NonFiniteError, Step, materialise
+from trainkit.findings import Finding, Journal, SettingsError, console, logger
 from trainkit.storage import resume, run_folder
 from trainkit.storage.metrics import MetricsLog
 from trainkit.storage.run_folder import FINDINGS, RunFolder
@@ -165,6 +159,7 @@ class Session:
         return run is not None and self.folder is not None and run.resolve() == self.folder.path.resolve()
 
     def _load(self) -> None:
+        self.ranks.on_main(self.journal.mention_unknown_codes)
         if (folder := self.resumed) is not None:
             choice = self.ranks.on_main(lambda: resume.choose(folder, self.config))
             if choice is None:

@@ -1,7 +1,5 @@
 """The training state as one dictionary, and back."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from trainkit.analysis.sandbox import step_objects
-from trainkit.data import Position
-from trainkit.data.tensors import non_finite
-from trainkit.engine.program import numbered
-from trainkit.engine.schedules import follows_validation
-from trainkit.engine.step import Step
+from trainkit.data import Position, non_finite
+from trainkit.engine import Step, follows_validation, numbered
 from trainkit.findings import SettingsError
 from trainkit.storage import as_built
 from trainkit.storage.codec import fill_unsaved

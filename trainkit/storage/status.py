@@ -1,7 +1,5 @@
 """status.json: how the latest attempt at training ended. A resumed run's other files cannot tell."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

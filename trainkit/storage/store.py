@@ -1,7 +1,5 @@
 """Folders that are either whole or absent: checkpoints and failure bundles. See docs/checkpoints.md."""
 
-from __future__ import annotations
-
 import errno
 import json
 import os
@@ -123,6 +121,12 @@ def replacing(path: Path) -> Iterator[Path]:
         staging.replace(path)
     finally:
         staging.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """The file is either as it was, or whole."""
+    with replacing(path) as staging:
+        staging.write_text(text, encoding="utf-8")
 
 
 def sync(path: Path) -> None:

@@ -1,7 +1,5 @@
 """TensorBoard's event file."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Preflight's checks, one at a time. These only set a check up; all judging is in `trainkit.checks`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
@@ -11,24 +9,22 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainkit.analysis import weights
 from trainkit.analysis.gradients import measure_gradients
 from trainkit.analysis.sandbox import sandbox
 from trainkit.analysis.units import UnitCounter
 from trainkit.checks.gradients.flow import judge_gradients
+from trainkit.checks.model import weights
 from trainkit.checks.model.units import judge_units
 from trainkit.checks.model.weights import check_devices
 from trainkit.config import ChecksConfig, Config
 from trainkit.data import Source
-from trainkit.engine.arguments import check_objective, materialise
-from trainkit.engine.objective import Objective
-from trainkit.engine.program import Phase, Program
-from trainkit.engine.step import Step
+from trainkit.engine import Objective, Phase, Program, Step, check_objective, materialise
 from trainkit.findings import Report, SettingsError
 from trainkit.parallel.ranks import Ranks
 from trainkit.parallel.strategy import Strategy
+from trainkit.preflight import in_stage
 from trainkit.preflight.scan.scanner import scan_data
-from trainkit.preflight.stages import run_preflight, run_sweep
+from trainkit.preflight.stages import run_preflight
 from trainkit.storage.session import Session
 from trainkit.tools import probe, verdicts
 from trainkit.trainer import Trainer
@@ -39,7 +35,7 @@ _STAGE = "toolbox"
 def check_gradients(model: nn.Module) -> verdicts.GradientCheck:
     """The gradient of each parameter, as the last `backward` left it."""
     gradients = measure_gradients(probe.unwrapped(model).named_parameters())
-    return verdicts.GradientCheck(gradients, findings=judge_gradients(gradients, _STAGE))
+    return verdicts.GradientCheck(gradients, findings=in_stage(_STAGE, judge_gradients(gradients)))
 
 
 def check_dead_neurons(model: nn.Module, sample_input: Any) -> verdicts.DeadNeurons:
@@ -51,16 +47,18 @@ def check_dead_neurons(model: nn.Module, sample_input: Any) -> verdicts.DeadNeur
         with UnitCounter(model) as counter:
             model(*args, **kwargs)
         layers = counter.layers()
-        return verdicts.DeadNeurons(layers, findings=judge_units(layers, model, _STAGE))
+        return verdicts.DeadNeurons(layers, findings=in_stage(_STAGE, judge_units(layers, model)))
 
 
 def validate_model(model: nn.Module) -> verdicts.ModelValidation:
     """Looks for non-finite weights, mixed devices and unregistered layers, without running the model."""
     model = probe.unwrapped(model)
-    findings = [*weights.check_weights(model, _STAGE), *check_devices(model)]
+    findings = [*weights.check_weights(model), *check_devices(model)]
     if hidden := weights.unregistered(model):
-        findings.append(weights.unregistered_finding(hidden, _STAGE))
-    return verdicts.ModelValidation(type(model).__name__, sorted(weights.devices(model)), findings=findings)
+        findings.append(weights.unregistered_finding(hidden))
+    return verdicts.ModelValidation(
+        type(model).__name__, sorted(weights.devices(model)), findings=in_stage(_STAGE, findings)
+    )
 
 
 def validate_data(loader: Iterable[Any]) -> verdicts.DataValidation:
@@ -121,8 +119,8 @@ def overfit(
     """
     session = probe.session_of(trainer)
     probe.require_counts(epochs=epochs, batch_size=1 if batch_size is None else batch_size)
-    options = {"batch_size": batch_size, "epochs": epochs, "metric": metric}
-    report = _run_stage(session, data, batch_size, lambda step: run_sweep(step, **options))
+    options: dict[str, Any] = {"batch_size": batch_size, "epochs": epochs, "metric": metric}
+    report = _run_stage(session, data, batch_size, lambda step: run_preflight(step, only=["overfit sweep"], **options))
     runs = [
         verdicts.SweepRun(run["samples"], run["batch_size"], run["verdict"], run["losses"])
         for run in report.stages[0].details.get("runs", [])

@@ -1,7 +1,5 @@
 """Records one forward pass for a diagram, and keeps the operations that are worth drawing."""
 
-from __future__ import annotations
-
 import inspect
 from dataclasses import replace
 from typing import Any

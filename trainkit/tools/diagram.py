@@ -1,7 +1,5 @@
 """`visualize_model`: a diagram of how data really flows through a model."""
 
-from __future__ import annotations
-
 import io
 import os
 import warnings
@@ -15,8 +13,7 @@ from torch import Tensor, nn
 
 from trainkit.analysis.graph import ModuleCall, Op
 from trainkit.analysis.sandbox import sandbox
-from trainkit.findings import SettingsError
-from trainkit.findings.wording import counted
+from trainkit.findings import SettingsError, counted
 from trainkit.tools import dataflow, drawing, graph, probe
 from trainkit.tools.graph import Edge, Node
 from trainkit.tools.result import Part, Result, Table, as_html, shapes_text

@@ -1,7 +1,5 @@
 """From a recorded pass to as many nodes as a person can read."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence

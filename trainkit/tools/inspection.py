@@ -1,7 +1,5 @@
 """`inspect_batch` and `inspect_tensor`: what some tensors hold."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +9,20 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from trainkit.analysis.fields import Field, measure_field, measure_fields
-from trainkit.findings import Finding, SettingsError
-from trainkit.findings.wording import counted
+from trainkit.findings import Code, Finding, SettingsError, counted
 from trainkit.tools.result import Part, Table, Verdict, number
+
+NON_FINITE_VALUES = Code(
+    "non-finite-values",
+    severity="warning",
+    stage="toolbox",
+    means="a tensor holds NaN or infinity. From `inspect_tensor` and `inspect_batch`.",
+    measured="the counts of NaN and of infinite values. Infinities among nothing but zeros look like an attention "
+    "mask, and get only `info`.",
+    fix="look for a division by zero, the logarithm of zero or a missing value where the tensor is made. "
+    "`validate_data` names the samples.",
+    limits="when NaN marks missing targets that the loss leaves out. These tools do not see the loss; preflight does.",
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,12 +66,10 @@ def _judge(field: Field) -> Iterator[Finding]:
         is_mask = not field.nan and field.min == field.max == 0  # as attention adds to its scores
         counts = {"NaN": field.nan, "infinite": field.inf}
         held = " and ".join(counted(count, f"{kind} value") for kind, count in counts.items() if count)
-        yield Finding(
-            "non-finite-values",
-            "info" if is_mask else "warning",
-            "toolbox",
+        yield NON_FINITE_VALUES.finding(
             f"{field.name} holds {held}{' among zeros, as a mask does' if is_mask else ''}.",
-            where=[field.name],
+            [field.name],
+            severity="info" if is_mask else "warning",
             evidence={"nan": field.nan, "inf": field.inf},
             help="Look for a division by zero, the logarithm of zero or a missing value where it is made.",
         )

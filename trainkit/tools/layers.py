@@ -1,7 +1,5 @@
 """`summary`: what a model is made of."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,7 +15,7 @@ from trainkit.analysis.memory import format_bytes
 from trainkit.analysis.recorder import ModuleRecorder
 from trainkit.analysis.sandbox import sandbox
 from trainkit.checks.model.weights import check_devices, check_trainable
-from trainkit.findings.wording import counted
+from trainkit.findings import counted
 from trainkit.tools import probe
 from trainkit.tools.repeats import runs
 from trainkit.tools.result import MOST_ROWS, Part, Table, Verdict, shapes_text

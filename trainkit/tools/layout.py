@@ -1,7 +1,5 @@
 """Places a graph's nodes in rows, top to bottom, with its main path straight and its branches beside it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean

@@ -1,7 +1,5 @@
 """A `sys.settrace` tracer that shares the interpreter's one slot with a debugger or with coverage."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from types import FrameType

@@ -1,7 +1,5 @@
 """`memory_report`: what is in use now. `profile_memory`: what a training pass needs, layer by layer."""
 
-from __future__ import annotations
-
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,14 +13,25 @@ from trainkit.analysis.graph import ModuleCall
 from trainkit.analysis.memory import Memory, format_bytes, read_memory
 from trainkit.analysis.recorder import Recorder
 from trainkit.analysis.sandbox import sandbox
-from trainkit.data import batches
-from trainkit.data.tensors import tensors_in
-from trainkit.engine.objective import split_target
-from trainkit.findings import Finding, SettingsError
+from trainkit.data import batches, tensors_in
+from trainkit.engine import split_target
+from trainkit.findings import Code, SettingsError
 from trainkit.tools import probe
 from trainkit.tools.result import Part, Result, Table, Verdict
 
 _NEARLY_FULL = 0.9
+
+
+MEMORY_NEARLY_FULL = Code(
+    "memory-nearly-full",
+    severity="warning",
+    stage="toolbox",
+    means="main memory or a device's memory is nearly used up. From `memory_report`.",
+    measured="over 90% is in use. For main memory that counts all processes, against the container's limit if there "
+    "is one. For a device it counts this process's live tensors, not the allocator's cache.",
+    fix="lower the batch size and accumulate gradients, or drop tensors that are no longer needed.",
+    limits="when the job is sized to fill the memory and every batch has the same shape.",
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,12 +67,9 @@ def memory_report() -> MemoryReport:
 def judge_memory(memory: Memory) -> MemoryReport:
     shares = {"main memory": memory.used_share, **{d.name: d.used_share for d in memory.devices}}
     findings = [
-        Finding(
-            "memory-nearly-full",
-            "warning",
-            "toolbox",
+        MEMORY_NEARLY_FULL.finding(
             f"{share:.0%} of {name} is in use, so a slightly larger batch may not fit.",
-            where=[name],
+            [name],
             evidence={"used_share": share, "threshold": _NEARLY_FULL},
             help="Lower the batch size and accumulate gradients, or drop tensors that are no longer needed.",
         )

@@ -1,7 +1,5 @@
 """What the tools need to run a bare model or loader, outside any trainer."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import Dataset, IterableDataset
 
-from trainkit.data import Source, batches, open_source
-from trainkit.engine.arguments import unwrap
+from trainkit.data import Source, batches
+from trainkit.engine import open_source, unwrap
 from trainkit.findings import SettingsError
 from trainkit.parallel.ranks import Ranks
 from trainkit.storage.session import Session

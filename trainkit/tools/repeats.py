@@ -1,7 +1,5 @@
 """Finds the blocks that a deep model repeats, so that each can be shown once."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """What every tool returns: plain fields, shown as text in a terminal and as HTML in Jupyter."""
 
-from __future__ import annotations
-
 import io
 import itertools
 import shutil

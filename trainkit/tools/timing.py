@@ -1,7 +1,5 @@
 """`profile_training`: where the time of a training step goes."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import time
@@ -15,9 +13,8 @@ import torch
 
 from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.data import Batch, IndexedSource, Source, StreamSource, batches
-from trainkit.engine.step import Step
-from trainkit.findings import SettingsError
-from trainkit.findings.wording import counted
+from trainkit.engine import Step
+from trainkit.findings import SettingsError, counted
 from trainkit.parallel.ranks import Ranks
 from trainkit.parallel.strategy import Strategy
 from trainkit.tools import probe

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from trainkit.analysis.gradients import Gradient
 from trainkit.analysis.units import LayerUnits
-from trainkit.findings import StageStatus
-from trainkit.findings.wording import counted
+from trainkit.findings import StageStatus, counted
 from trainkit.report.plots import plot_sweep
 from trainkit.tools.result import Part, Table, Verdict, number
 

@@ -1,7 +1,5 @@
 """Randomness that repeats: across workers, across epochs, or from one sample to the next."""
 
-from __future__ import annotations
-
 import random
 import zlib
 from typing import Any
@@ -12,10 +10,37 @@ import torch
 from trainkit.analysis.arrays import arrays
 from trainkit.analysis.objects import own_generators
 from trainkit.data import Batch, IndexedSource
-from trainkit.findings import Finding
-from trainkit.preflight.scan.survey import STAGE, Survey
+from trainkit.findings import Code, Finding, check
+from trainkit.preflight import Survey
 
 _DRAWS = 32  # samples from each worker: even a coin toss for each agrees by chance once in four billion
+
+
+AUGMENTATION_REPEATS = Code(
+    "augmentation-repeats",
+    severity="warning",
+    stage="data scan",
+    means='"random" transforms repeat across workers, across epochs or in every sample.',
+    measured="the real workers fetch one batch repeatedly under the same global seeds, in two epochs, and what still "
+    "varies is compared. A `__getitem__` that sets a constant global seed is found by the state it leaves.",
+    fix="use the global generators, which trainkit seeds for each batch, or seed your own in `worker_init_fn` from "
+    "`get_worker_info().seed`.",
+    limits="a dataset that counts its calls looks the same.",
+    symptoms=("conflicting-labels", "duplicate-samples"),
+    about_learning=False,
+)
+
+WORKERS_REPEAT_STREAM = Code(
+    "workers-repeat-stream",
+    severity="warning",
+    stage="data scan",
+    means="every worker reads the whole of an `IterableDataset`, so each batch comes once per worker.",
+    measured="the workers' first batches are equal.",
+    fix="in `__iter__`, pick a shard or a seed with `get_worker_info()`.",
+    limits="random augmentation can hide the repeats.",
+    symptoms=("conflicting-labels", "duplicate-samples"),
+    about_learning=False,
+)
 
 
 def is_random(source: IndexedSource) -> bool:
@@ -24,6 +49,7 @@ def is_random(source: IndexedSource) -> bool:
     return len({_digest(source.fetch(indices, 0, number)) for number in range(3)}) > 1
 
 
+@check("data scan", reads="training")
 def repeated_randomness(survey: Survey) -> list[Finding]:
     source = survey.source
     if not isinstance(source, IndexedSource):
@@ -44,7 +70,7 @@ def repeated_randomness(survey: Survey) -> list[Finding]:
         return []
     evidence = {"repeats": repeats, "workers": source.loader.num_workers}
     where = owned[:4] or ["train_loader"]
-    return [Finding("augmentation-repeats", "warning", STAGE, message, where, evidence=evidence, help=hint)]
+    return [AUGMENTATION_REPEATS.finding(message, where, evidence=evidence, help=hint)]
 
 
 def _repeats_in_workers(source: IndexedSource, first: Batch, owns_generator: bool) -> str | None:
@@ -93,13 +119,10 @@ def _repeated_stream(survey: Survey) -> list[Finding]:
     if len(set(digests[:workers])) > 1 or len(set(digests)) != 2:
         return []
     return [
-        Finding(
-            "workers-repeat-stream",
-            "warning",
-            STAGE,
+        WORKERS_REPEAT_STREAM.finding(
             f"Each of the {workers} loader workers reads the same stream, so every batch is duplicated "
             f"{workers} times in a row.",
-            where=["train_loader"],
+            ["train_loader"],
             evidence={"distinct batches": 2, "batches read": len(digests)},
             help="In __iter__, use get_worker_info() to give each worker its own shard or seed.",
         )

@@ -1,17 +1,39 @@
 """Samples that occur more than once, and worse, with different labels."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 
 import numpy as np
 
-from trainkit.findings import Finding
-from trainkit.preflight.scan.survey import STAGE, Survey, files, subject
+from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, Finding, check
+from trainkit.preflight import Survey, files, subject
 
 _WORTH_SAYING = 0.01
 _CONFLICTING = 0.1
 _LEVELS = 16  # a column with more distinct values than this is a measurement, not a category
+
+
+DUPLICATE_SAMPLES = Code(
+    "duplicate-samples",
+    severity="info",
+    stage="data scan",
+    means="some training samples have the same input as another. It is always `info`.",
+    measured="by digest; reported from 1% of samples. A sample that the sampler draws twice counts once.",
+    fix="none after oversampling, or where few inputs are possible. Otherwise remove the copies.",
+    limits="random augmentation hides duplicates.",
+    about_learning=False,
+)
+
+CONFLICTING_LABELS = Code(
+    "conflicting-labels",
+    severity="warning",
+    stage="data scan",
+    means="the same inputs occur with unrelated labels.",
+    measured="10% of samples or more are such copies, their labels agree hardly more than by chance, and the inputs "
+    "are too varied to coincide.",
+    fix="look for a wrong index, a buffer that `__getitem__` reuses, or a blank returned for bad files.",
+    limits="multi-label data may have one row for each label.",
+    symptoms=(*POOR_FIT, *WEAK_GRADIENT, "no-signal"),
+)
 
 
 def is_continuous(survey: Survey) -> bool:
@@ -25,6 +47,7 @@ def is_continuous(survey: Survey) -> bool:
     return False
 
 
+@check("data scan", reads="training")
 def duplicates(survey: Survey) -> list[Finding]:
     groups = defaultdict(list)
     for position in survey.once if survey.digests else ():
@@ -39,13 +62,10 @@ def duplicates(survey: Survey) -> list[Finding]:
         return [conflict]
     samples = survey.named(position for group in repeated for position in group[1:])
     return [
-        Finding(
-            "duplicate-samples",
-            "info",
-            STAGE,
+        DUPLICATE_SAMPLES.finding(
             f"Of {count:,} training samples, {copies:,} are exact duplicates of another's input.",
-            where=[*survey.inputs, *files(survey.source, samples)],
-            samples=samples,
+            [*survey.inputs, *files(survey.source, samples)],
+            samples,
             evidence={"share": copies / count, "threshold": _WORTH_SAYING},
             help="This is normal after oversampling, or with few possible inputs. Otherwise remove them.",
         )
@@ -65,14 +85,11 @@ def _conflict(survey: Survey, groups: list[list[int]]) -> Finding | None:
     if agreement > chance + (1 - chance) / 4 or not is_continuous(survey):
         return None
     samples = survey.named(mixed)
-    return Finding(
-        "conflicting-labels",
-        "warning",
-        STAGE,
+    return CONFLICTING_LABELS.finding(
         f"The same inputs occur with different labels: {subject(survey.source, samples, len(mixed))} "
         "are duplicates whose labels disagree.",
-        where=[*survey.inputs, *files(survey.source, samples)],
-        samples=samples,
+        [*survey.inputs, *files(survey.source, samples)],
+        samples,
         evidence={"agreement of copies": agreement, "agreement by chance": chance},
         help="Look for a wrong index, a buffer that __getitem__ reuses, or a blank returned for bad files.",
     )

@@ -1,34 +1,43 @@
 """Batch inspection: the fields, the labels, and the batches that an epoch reaches only at its end."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import asdict, replace
 
-from trainkit.analysis.fields import measure_fields
+from trainkit.analysis.fields import describe, measure_fields
 from trainkit.analysis.observation import LabelError, Observation
-from trainkit.data.batches import describe, tensors
-from trainkit.data.classes import class_names
-from trainkit.findings import Finding
-from trainkit.findings.wording import listed
-from trainkit.preflight.lab import Lab, Note, Results
-from trainkit.preflight.sampling import Sampler
+from trainkit.data import class_names, tensors
+from trainkit.failure.exceptions import LABEL_OUT_OF_RANGE
+from trainkit.findings import Code, Finding, check, listed
+from trainkit.preflight import Lab, Note, Results, Sampler
 
 _MOST_CLASSES = 1000  # beyond which they are a vocabulary, and counts from a few batches say nothing
 
 
+NO_BATCHES = Code(
+    "no-batches",
+    severity="error",
+    stage="batch inspection",
+    means="`train_loader` gives no batches.",
+    measured="the first epoch has none.",
+    fix="see whether the dataset is empty, or smaller than one batch with `drop_last=True`.",
+    limits="no.",
+)
+
+
+@check("batch inspection", cost=1)
 def inspect_fields(lab: Lab) -> Results:
     if not lab.sampled[0]:
         lab.blocker = "there are no batches"
-        yield Finding(
-            "no-batches", "error", lab.stage, "train_loader gives no batches.",
+        yield NO_BATCHES.finding(
+            "train_loader gives no batches.",
             help="Is the dataset empty, or smaller than one batch with drop_last=True?",
-        )  # fmt: skip
+        )
     elif (batch := lab.first.batch).error is None:
         shown = [describe(tensor).partition(" from ")[0] for tensor in tensors(batch.data).values()]
         yield Note(listed(shown), {"fields": [asdict(field) for field in measure_fields(batch.data)]})
 
 
+@check("batch inspection", cost=1)
 def check_labels(lab: Lab) -> Results:
     for seen in lab.tried:
         if isinstance(seen.error, LabelError):
@@ -47,6 +56,7 @@ def check_labels(lab: Lab) -> Results:
         )
 
 
+@check("batch inspection", cost=1)
 def check_other_batches(lab: Lab) -> Results:
     """One that fails while others work. If all fail, that is for verify_step to explain."""
     for seen in lab.tried if lab.observations else ():
@@ -55,6 +65,7 @@ def check_other_batches(lab: Lab) -> Results:
             return
 
 
+@check("batch inspection", cost=1)
 def check_last_batch(lab: Lab) -> Results:
     last = lab.sampled[1]
     if last is None or not lab.observations:
@@ -67,6 +78,7 @@ def check_last_batch(lab: Lab) -> Results:
         yield finding if reached else replace(finding, severity="warning")
 
 
+@check("batch inspection", cost=1)
 def check_validation_batches(lab: Lab) -> Results:
     if lab.program.val is None or not lab.observations:
         return
@@ -87,10 +99,9 @@ def out_of_range(lab: Lab, seen: Observation, error: LabelError, split: str = ""
     rows = error.outside.reshape(len(indices), -1).any(1).nonzero().flatten().tolist() if by_row else []
     layer = term.predictor.nearest_layer()
     labels = listed(map(str, term.target[error.outside].unique().tolist()))
-    return Finding(
-        "label-out-of-range", "error", lab.stage,
+    return LABEL_OUT_OF_RANGE.finding(
         f"A {split}batch has label {labels}, but the model's {term.classes} outputs allow 0 to {term.classes - 1}.",
         [*sorted(term.labeller.fields), *(layer.place.where() if layer else []), *term.op.place.where()],
         [indices[row] for row in rows] if by_row else indices[:1] * (len(indices) == 1),
         help="Number the classes from 0, or give the last layer an output for each.",
-    )  # fmt: skip
+    )

@@ -1,16 +1,27 @@
 """A column of the input that is the target itself."""
 
-from __future__ import annotations
-
 import numpy as np
 
-from trainkit.findings import Finding
-from trainkit.preflight.scan.survey import STAGE, Survey
+from trainkit.findings import Code, Finding, check
+from trainkit.preflight import Survey
 
 _ENOUGH, _OTHER_COLUMNS = 64, 3
 _SAME = 1 - 1e-7  # a correlation that leaves room for rounding alone
 
 
+TARGET_IN_INPUT = Code(
+    "target-in-input",
+    severity="warning",
+    stage="data scan",
+    means="a column of a table, or the last step of a sequence, is the target itself.",
+    measured="a correlation of 1, up to rounding, over 64 samples or more. A rescaled copy of a real-valued target is "
+    "`info`.",
+    fix="drop the column. In a forecast, end the window before the target.",
+    limits="a toy task may be to copy a column.",
+)
+
+
+@check("data scan", reads="training")
 def leaked_target(survey: Survey) -> list[Finding]:
     sketch, targets = survey.sketch, survey.targets
     if targets is None or survey.target is None or targets.shape[1] != 1 or sketch.size < _ENOUGH:
@@ -33,12 +44,10 @@ def leaked_target(survey: Survey) -> list[Finding]:
             plain = survey.labels is not None or np.allclose(values[:, column], target, rtol=1e-6)
             place = f"{name}[:, {'-1, ' * (len(shape) - 1)}{column % shape[-1]}]"
             return [
-                Finding(
-                    "target-in-input",
-                    "warning" if plain else "info",
-                    STAGE,
+                TARGET_IN_INPUT.finding(
                     f"The target leaks into the input: {place} is a copy of {survey.target.field}.",
-                    where=[name, survey.target.field],
+                    [name, survey.target.field],
+                    severity="warning" if plain else "info",
                     evidence={"correlation": correlation, "threshold": _SAME, "compared": sketch.size},
                     help="Drop that column. In a forecast, end the window before the target.",
                 )

@@ -9,17 +9,20 @@ import numpy as np
 from torch import Tensor
 
 from trainkit.analysis.arrays import Array, Fields, Rows
-from trainkit.data import Batch
-from trainkit.data.batches import map_leaves
-from trainkit.data.tensors import has_values
-from trainkit.findings import Finding, Severity
-from trainkit.preflight.scan.survey import STAGE, Survey, files, or_skip, subject
-from trainkit.preflight.scan.suspects import Suspects
+from trainkit.data import Batch, has_values, map_leaves
+from trainkit.failure.numerics import NON_FINITE_SAMPLE
+from trainkit.findings import Finding, Severity, check
+from trainkit.preflight import Survey, Suspects, files, or_skip, subject
+
+
+@check("data scan", reads="batches")
+def watch_values(survey: Survey) -> list[NonFinite]:
+    return [NonFinite(survey)]
 
 
 class NonFinite:
-    def __init__(self, survey: Survey, severity: Severity) -> None:
-        self._survey, self._severity = survey, severity
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
         self._suspects: dict[tuple[str, str], Suspects] = {}
 
     def see(self, rows: Rows) -> None:
@@ -47,13 +50,11 @@ class NonFinite:
         severity, effect = self._verdict(example.fields[name], example.batch)
         samples, count = ([], suspects.count) if severity == "info" else suspects.named()
         hint = "Look for a missing value, a division by zero or a log of zero in loading them."
-        return Finding(
-            "non-finite-sample",
-            severity,
-            STAGE,
+        return NON_FINITE_SAMPLE.finding(
             f"{name} has {kind} in {subject(source, samples, count)}{effect}.",
-            where=[name, *files(source, samples)],
-            samples=samples,
+            [name, *files(source, samples)],
+            samples,
+            severity=severity,
             evidence={"affected": count, "scanned": self._survey.reader.scanned},
             help="" if severity == "info" else hint + or_skip(source, samples),
         )
@@ -65,10 +66,10 @@ class NonFinite:
         if values.ndim > 1 and np.isin(values, (0, -np.inf)).all() and (values == 0).any():
             return "info", ", which looks like a mask"
         if survey.step is None:
-            return self._severity, ""
+            return survey.severity, ""
         if survey.fails(batch._replace(data=map_leaves(_mended, batch.data))) == failure:
             return "warning", ""  # the step fails anyway, so the experiment shows nothing
-        return self._severity, f", and so {failure if str(failure).startswith('the ') else 'the step raises'}"
+        return survey.severity, f", and so {failure if str(failure).startswith('the ') else 'the step raises'}"
 
 
 def _flags(name: str, kind: str, fields: Fields) -> Array:

@@ -1,19 +1,29 @@
 """Data that comes sorted by class, so that batches do not mix the classes."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from trainkit.analysis.arrays import Array
-from trainkit.findings import Finding
-from trainkit.preflight.scan.plan import is_reshuffled
-from trainkit.preflight.scan.survey import STAGE, Survey
+from trainkit.findings import Code, Finding, check
+from trainkit.preflight import Survey, is_reshuffled
 
 _WINDOW = 16  # smaller batches are taken together
 _MIXED = 0.5
 _CHANGES = 16  # of class, in shuffled data. With fewer, a rare class could come together by chance.
 
 
+SORTED_BY_CLASS = Code(
+    "sorted-by-class",
+    severity="warning",
+    stage="data scan",
+    means="the training data comes class by class, so each update pulls towards a few classes.",
+    measured="batches hold at most half as many further classes as shuffled ones would. A sampler that draws a few "
+    "new classes for each batch is `info`.",
+    fix="`shuffle=True`. For a stream, shuffle the files and use a larger buffer.",
+    limits="continual learning and stateful sequence models keep their order on purpose.",
+)
+
+
+@check("data scan", reads="training")
 def sorted_classes(survey: Survey) -> list[Finding]:
     if survey.labels is None or survey.target is None:
         return []
@@ -32,13 +42,11 @@ def sorted_classes(survey: Survey) -> list[Finding]:
     meant = reshuffled and not (survey.target.certain and found.mean() < 1.5)
     cause = "the sampler keeps classes together" if reshuffled else "the loader does not shuffle"
     return [
-        Finding(
-            "sorted-by-class",
-            "info" if meant else "warning",
-            STAGE,
+        SORTED_BY_CLASS.finding(
             f"The training data is ordered by class and {cause}, so {window} samples in a row hold "
             f"{found.mean():.1f} classes on average, where shuffled ones would hold {shuffled.mean():.1f}.",
-            where=["train_loader", survey.target.field],
+            ["train_loader", survey.target.field],
+            severity="info" if meant else "warning",
             evidence={
                 "classes": float(found.mean()),
                 "if shuffled": float(shuffled.mean()),

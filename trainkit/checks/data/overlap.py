@@ -1,7 +1,5 @@
 """Validation samples that are also trained on, and validation classes that never are."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections import Counter
@@ -13,18 +11,41 @@ from torch.utils.data import Subset
 
 from trainkit.checks.data.augmentation import is_random
 from trainkit.checks.data.duplicates import is_continuous
-from trainkit.data import IndexedSource
-from trainkit.data.files import file_of
-from trainkit.findings import Finding
-from trainkit.findings.wording import listed
-from trainkit.preflight.scan.plan import plain_sampler
-from trainkit.preflight.scan.survey import STAGE, Survey, files, in_order
+from trainkit.data import IndexedSource, file_of
+from trainkit.findings import Code, Finding, check, listed
+from trainkit.preflight import Survey, files, in_order, plain_sampler
 
 _SHARE, _COUNT = 0.02, 3  # public benchmarks have up to about this share, and are still of use
 _MOST_FILES = 8192
 _UNSEEN = 0.1
 
 
+VALIDATION_OVERLAP = Code(
+    "validation-overlap",
+    severity="warning",
+    stage="data scan",
+    means="validation samples are also trained on, so the validation metrics flatter the model.",
+    measured="by equal contents, padding aside, or under augmentation by an equal index into one dataset or an equal "
+    "file. For discrete inputs, the matches expected by chance are taken off. A warning needs 3 samples and 2%.",
+    fix="split once, before oversampling, and take both parts from the same shuffled list.",
+    limits="the overlap may be meant. Passing the same loader object as `train_loader` and `val_loader` says so.",
+    about_learning=False,
+)
+
+VALIDATION_CLASS_UNSEEN = Code(
+    "validation-class-unseen",
+    severity="warning",
+    stage="data scan",
+    means="many validation samples have a class that training lacks, as when sorted data is split unshuffled.",
+    measured="over 10% of them, beyond what a long tail of rare classes explains.",
+    fix="shuffle before splitting, and number the classes once for both splits.",
+    limits="in zero-shot evaluation.",
+    symptoms=("validation-mismatch",),
+    about_learning=False,
+)
+
+
+@check("data scan", reads="splits")
 def overlap(train: Survey, val: Survey) -> list[Finding]:
     # One batch may be a whole graph, of which a mask picks the split.
     if len(set(train.digests)) < 2 or not val.digests or (train.ids[0] is None and not any(train.numbers)):
@@ -46,20 +67,19 @@ def overlap(train: Survey, val: Survey) -> list[Finding]:
     covered = min(1.0, train.reader.scanned / (train.reader.total or 1)) if train.reader.limit else 1.0
     serious = len(shared) >= _COUNT and (share - chance) / covered >= _SHARE
     return [
-        Finding(
-            "validation-overlap",
-            "warning" if serious else "info",
-            STAGE,
+        VALIDATION_OVERLAP.finding(
             f"Validation overlaps training: {len(shared):,} of the {size:,} validation samples scanned "
             "are also in the training set.",
-            where=["val_loader", *files(val.source, samples)],
-            samples=samples,
+            ["val_loader", *files(val.source, samples)],
+            samples,
+            severity="warning" if serious else "info",
             evidence={"share": share, "share by chance": chance, "threshold": _SHARE},
             help="Split once, before any oversampling, and take both parts from the same shuffled list.",
         )
     ]
 
 
+@check("data scan", reads="splits")
 def unseen_classes(train: Survey, val: Survey) -> list[Finding]:
     target = train.target
     if train.labels is None or val.labels is None or train.reader.limit or not target or not target.size:
@@ -72,13 +92,10 @@ def unseen_classes(train: Survey, val: Survey) -> list[Finding]:
         return []
     classes = listed(f"{label:g}" for label in np.unique(unseen))
     return [
-        Finding(
-            "validation-class-unseen",
-            "warning",
-            STAGE,
+        VALIDATION_CLASS_UNSEEN.finding(
             f"{len(unseen):,} of {len(labels):,} validation samples have a class that is in no training "
             f"sample: {classes}.",
-            where=[target.field],
+            [target.field],
             evidence={"share": len(unseen) / len(labels), "threshold": _UNSEEN + 2 * chance},
             help="Shuffle before splitting, and number the classes once for both splits.",
         )

@@ -8,13 +8,17 @@ import numpy as np
 
 from trainkit.analysis.arrays import Array, Fields, Rows
 from trainkit.analysis.roles import Use
-from trainkit.findings import Finding, Severity
-from trainkit.findings.wording import listed
-from trainkit.preflight.scan.survey import STAGE, Survey, files, or_skip, subject
-from trainkit.preflight.scan.suspects import Suspects
+from trainkit.failure.exceptions import INDEX_OUT_OF_RANGE, LABEL_OUT_OF_RANGE
+from trainkit.findings import Finding, Severity, check, listed
+from trainkit.preflight import Survey, Suspects, files, or_skip, subject
 
 _RARE = 0.1  # with no class count to go by, a commoner negative label is taken to be meant
 _ROUNDING = 1e-4
+
+
+@check("data scan", reads="batches")
+def watch_ranges(survey: Survey) -> list[Range]:
+    return [Range(survey, use) for use in survey.roles.uses if use.kind != "value"]
 
 
 class Range:
@@ -44,9 +48,8 @@ class Range:
         where = [use.field, *files(survey.source, samples)]
         evidence = {"values": sorted(self._values)[:10], "valid": valid, "affected": count}
         hint = self._advice() + (or_skip(survey.source, samples) if count == len(samples) else "")
-        if use.kind == "token":
-            return [Finding("index-out-of-range", severity, STAGE, message, where, samples, None, 0, evidence, hint)]
-        return [Finding("label-out-of-range", severity, STAGE, message, where, samples, None, 0, evidence, hint)]
+        code = INDEX_OUT_OF_RANGE if use.kind == "token" else LABEL_OUT_OF_RANGE
+        return [code.finding(message, where, samples, severity=severity, evidence=evidence, help=hint)]
 
     def _outside(self, fields: Fields) -> Array:
         use, values = self._use, self._use.of(fields)

@@ -1,13 +1,11 @@
 """Inputs that are constant, far too large or small, or scaled differently for validation."""
 
-from __future__ import annotations
-
 import numpy as np
 
+from trainkit.analysis import cures
 from trainkit.analysis.arrays import Array
-from trainkit.findings import Finding, Severity
-from trainkit.findings.wording import listed
-from trainkit.preflight.scan.survey import STAGE, Survey, files, or_skip, subject
+from trainkit.findings import FAILED_STEP, POOR_FIT, WEAK_GRADIENT, Code, Finding, Severity, check, listed
+from trainkit.preflight import Survey, files, or_skip, subject
 
 # Initialisers assume inputs of about 1. Raw pixels are about 100, and pixels divided by 255 twice 0.002.
 _LARGE, _TINY = 30.0, 3e-3
@@ -17,6 +15,85 @@ _MISMATCH = 3.0
 _ENOUGH = 16
 
 
+EXTREME_SAMPLE = Code(
+    "extreme-sample",
+    severity="warning",
+    stage="data scan",
+    means='a few samples have an input far beyond all the rest, such as -9999 for "missing".',
+    measured="over 1,000 times the 95th percentile of the samples' largest values (or of 1), and 100 times any other "
+    "sample's. It is `info` if the model changes the field before its first layer.",
+    fix="impute the value or convert its units.",
+    limits="the value may be real.",
+    symptoms=(
+        *FAILED_STEP,
+        *POOR_FIT,
+        *WEAK_GRADIENT,
+        "dead-units",
+        "exploding-gradient",
+        "first-loss-too-high",
+        "saturated-units",
+        "weights-unchanged",
+    ),
+    cure=cures.mend_fields(cures.standardised),
+)
+
+UNSCALED_INPUT = Code(
+    "unscaled-input",
+    severity="warning",
+    stage="data scan",
+    means="an input reaches the first layer far larger or smaller than initialisers assume.",
+    measured="the median sample's root mean square is over 30 or under 0.003, and is still so at the first dense, "
+    "convolutional or recurrent layer. It is `info` if a normalisation follows that layer.",
+    fix="subtract the training set's mean and divide by its deviation, for each column or channel.",
+    limits="Adam trains some models well enough on raw values. Without a step, the scan cannot see a model that "
+    "normalises inside.",
+    symptoms=(
+        *FAILED_STEP,
+        *POOR_FIT,
+        *WEAK_GRADIENT,
+        "dead-units",
+        "exploding-gradient",
+        "first-loss-too-high",
+        "saturated-units",
+        "weights-unchanged",
+    ),
+    cure=cures.mend_fields(cures.standardised),
+)
+
+CONSTANT_INPUT = Code(
+    "constant-input",
+    severity="warning",
+    stage="data scan",
+    means="every sample has the same input.",
+    measured="by a digest of each sample's inputs, over 16 samples or more. It is `info` if the targets are the same "
+    "too.",
+    fix="check that `__getitem__` uses its index, and that no cast or clamp wipes the values out.",
+    limits="a model may learn a distribution of targets from a dummy input.",
+    symptoms=(
+        *POOR_FIT,
+        *WEAK_GRADIENT,
+        "dead-units",
+        "no-signal",
+        "unscaled-input",
+        "validation-overlap",
+        "validation-scale-differs",
+    ),
+)
+
+VALIDATION_SCALE_DIFFERS = Code(
+    "validation-scale-differs",
+    severity="warning",
+    stage="data scan",
+    means="one split is normalised and the other is not.",
+    measured="the median span of a sample's values differs over three times, and the splits' spans barely overlap.",
+    fix="apply the training set's normalisation to both.",
+    limits="validation may test extrapolation.",
+    symptoms=("validation-mismatch",),
+    about_learning=False,
+)
+
+
+@check("data scan", reads="training")
 def constant_inputs(survey: Survey) -> list[Finding]:
     count = len(survey.once)
     if count < _ENOUGH or len(set(survey.digests)) != 1 or survey.inputs != survey.roles.inputs:
@@ -24,18 +101,17 @@ def constant_inputs(survey: Survey) -> list[Finding]:
     # Copies of one sample are a deliberate test. Different targets for one input cannot be met.
     varied = survey.targets is None or len(np.unique(survey.targets, axis=0)) > 1
     return [
-        Finding(
-            "constant-input",
-            "warning" if varied else "info",
-            STAGE,
+        CONSTANT_INPUT.finding(
             f"The input {listed(survey.inputs)} is constant: it is the same in all {count:,} samples.",
-            where=survey.inputs,
+            survey.inputs,
+            severity="warning" if varied else "info",
             evidence={"distinct inputs": 1, "scanned": count},
             help="Check that __getitem__ uses its index, and that no cast or clamp wipes the values out.",
         )
     ]
 
 
+@check("data scan", reads="training")
 def unscaled_inputs(survey: Survey) -> list[Finding]:
     found = (_unscaled(survey, name) or _extreme(survey, name) for name in survey.inputs)
     return [finding for finding in found if finding]
@@ -64,7 +140,7 @@ def _unscaled(survey: Survey, name: str) -> Finding | None:
     hint = "Subtract the training set's mean and divide by its deviation, for each column or channel."
     hint += " Was it divided by 255 twice?" if tiny else ""
     where = [name, *([entry.layer] if entry and entry.layer else [])]
-    return Finding("unscaled-input", severity, STAGE, f"{message}.", where, evidence=evidence, help=hint)
+    return UNSCALED_INPUT.finding(f"{message}.", where, severity=severity, evidence=evidence, help=hint)
 
 
 def _extreme(survey: Survey, name: str) -> Finding | None:
@@ -77,19 +153,18 @@ def _extreme(survey: Survey, name: str) -> Finding | None:
     if not len(positions) or peaks[positions].min() < 100 * np.delete(peaks, positions).max():
         return None
     samples = survey.named(positions)
-    return Finding(
-        "extreme-sample",
-        "warning" if entry is None or entry.direct else "info",
-        STAGE,
+    return EXTREME_SAMPLE.finding(
         f"{name} reaches {peaks.max():.5g} in {subject(survey.source, samples, len(positions))}, "
         f"where other samples stay near {usual:.3g}.",
-        where=[name, *files(survey.source, samples)],
-        samples=samples,
+        [name, *files(survey.source, samples)],
+        samples,
+        severity="warning" if entry is None or entry.direct else "info",
         evidence={"times the 95th percentile": float(peaks.max()) / max(usual, 1.0), "threshold": _EXTREME},
         help=f"Look for a code that means 'missing', or for other units.{or_skip(survey.source, samples)}",
     )
 
 
+@check("data scan", reads="splits")
 def validation_scale(train: Survey, val: Survey) -> list[Finding]:
     for name in train.inputs:
         if name not in train.sketch.floats & val.sketch.floats or min(len(train.ids), len(val.ids)) < _ENOUGH:
@@ -102,13 +177,10 @@ def validation_scale(train: Survey, val: Survey) -> list[Finding]:
         if np.median(large) > _MISMATCH * np.median(small) and np.quantile(large, 0.1) > np.quantile(small, 0.9):
             ours, theirs = (float(np.median(span)) for span in spans)
             return [
-                Finding(
-                    "validation-scale-differs",
-                    "warning",
-                    STAGE,
+                VALIDATION_SCALE_DIFFERS.finding(
                     f"{name} is scaled differently for validation: a sample spans {theirs:.3g} there, "
                     f"and {ours:.3g} in training.",
-                    where=[name],
+                    [name],
                     evidence={"training span": ours, "validation span": theirs, "threshold ratio": _MISMATCH},
                     help="Normalise both splits in the same way, with the training set's statistics.",
                 )

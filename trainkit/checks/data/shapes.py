@@ -6,15 +6,19 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from trainkit.analysis.arrays import Rows
-from trainkit.data import Batch, IndexedSource, Source, batches
-from trainkit.findings import Finding, Severity
-from trainkit.preflight.scan.reading import keeps_rows
-from trainkit.preflight.scan.survey import STAGE, Survey, files, in_order, or_skip, split_name, subject
+from trainkit.data import Batch, IndexedSource, batches
+from trainkit.findings import Finding, Severity, check
+from trainkit.preflight import Survey, in_order, keeps_rows, misshapen
 
 Form = tuple[tuple[str, str], ...]
 
 _MOST_FORMS = 4  # more than these is data of varying length
 _MOST_BATCHES = 32
+
+
+@check("data scan", reads="batches")
+def watch_shapes(survey: Survey) -> list[Shapes]:
+    return [Shapes(survey)]
 
 
 class Shapes:
@@ -56,19 +60,6 @@ class Shapes:
         # With no step to try them on, only rare forms count, and only where nothing pads.
         rare = [form for form, count in self._counts.items() if count <= self._counts.total() / 10]
         return rare if keeps_rows(self._survey.source) else []
-
-
-def misshapen(
-    source: Source, severity: Severity, field: str, samples: list[Any], found: str, usual: str | None
-) -> Finding:
-    if usual is None:
-        message = f"The {split_name(source)} samples cannot be collated, because {field} varies: {found}."
-        hint = "Resize or crop them in the dataset, or pad them in a collate_fn."
-    else:
-        message = f"In {subject(source, samples)}, {field} is {found}; in the others it is {usual}."
-        hint = f"Convert them to the same shape and dtype as the others.{or_skip(source, samples)}"
-    where, evidence = [field, *files(source, samples)], {"found": found, "usual": usual}
-    return Finding("misshapen-sample", severity, STAGE, message, where, samples, evidence=evidence, help=hint)
 
 
 def _alone(source: IndexedSource, batch: Batch) -> list[tuple[Any, Form | None]]:

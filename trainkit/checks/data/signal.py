@@ -4,17 +4,14 @@ Quick probes fail on hard tasks too, parity for one, so their failure alone is o
 a warning when the inputs plainly fall into the classes' groups, and the labels still do not follow them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
 
 from trainkit.analysis.arrays import Array
 from trainkit.checks.data.duplicates import is_continuous
-from trainkit.findings import Finding
-from trainkit.findings.wording import listed
-from trainkit.preflight.scan.survey import STAGE, Survey
+from trainkit.findings import Code, Finding, check, listed
+from trainkit.preflight import Survey
 
 _ENOUGH, _PER_CLASS = 128, 16
 _PERMUTATIONS = 48
@@ -30,6 +27,21 @@ _SIZES_MATCH = 0.15
 _SYMBOLS = 8
 
 
+NO_SIGNAL = Code(
+    "no-signal",
+    severity="warning",
+    stage="data scan",
+    means="the inputs tell nothing about the targets, as when the two were listed or shuffled separately.",
+    measured="linear, quadratic and nearest-neighbour probes on up to 1,024 samples (values, spectra and token "
+    "counts) score no better than on permuted targets. That alone is `info`, since parity defeats them too. It is a "
+    "warning if the inputs also fall into tight groups of the classes' number and sizes.",
+    fix="look at a few samples beside their labels, and keep each pair together when sorting and shuffling.",
+    limits="the groups may be beside the point of a hard task. Mismatched labels on inputs with no clear groups, and "
+    "mismatched regression targets, get only `info`.",
+)
+
+
+@check("data scan", reads="training")
 def no_signal(survey: Survey) -> list[Finding]:
     rng, size = np.random.default_rng(0), survey.sketch.size
     labels = None if survey.labels is None else survey.labels[:size]
@@ -72,7 +84,7 @@ def no_signal(survey: Survey) -> list[Finding]:
         message = f"Quick probes find no signal about {field} in {inputs}, as on a hard task."
     hint = "Look at a few samples beside their labels. Were the two listed, sorted or shuffled separately?"
     where = [*survey.inputs, field]
-    return [Finding("no-signal", "warning" if grouped else "info", STAGE, message, where, evidence=evidence, help=hint)]
+    return [NO_SIGNAL.finding(message, where, severity="warning" if grouped else "info", evidence=evidence, help=hint)]
 
 
 def _few_symbols(survey: Survey) -> bool:

@@ -6,24 +6,58 @@ import math
 from collections import Counter
 
 import numpy as np
+import torch
 
+from trainkit.analysis import cures
 from trainkit.analysis.arrays import Array, Fields, Rows
 from trainkit.analysis.roles import Use
 from trainkit.data import Batch, IndexedSource
-from trainkit.findings import Finding, Severity
-from trainkit.preflight.scan.plan import is_reshuffled
-from trainkit.preflight.scan.survey import STAGE, Survey, split_name, subject
-from trainkit.preflight.scan.suspects import Suspects
+from trainkit.findings import FAILED_STEP, POOR_FIT, WEAK_GRADIENT, Code, Finding, Severity, check
+from trainkit.preflight import Survey, Suspects, is_reshuffled, split_name, subject
 
 _LIKELY = 0.01  # batches with no target in an epoch, as expected from the share of such samples
 _ENOUGH = 16
 
 
+ALL_TARGETS_IGNORED = Code(
+    "all-targets-ignored",
+    severity="error",
+    stage="data scan",
+    means="every target of these samples is the ignored value. A batch made only of them has a mean loss of 0/0.",
+    measured="an error if the first epoch has such a batch and the step fails on it, a warning if shuffling is "
+    "expected to make one in a hundred epochs, and otherwise `info`.",
+    fix="drop the samples. If truncation cut off their answers, truncate the other end.",
+    limits="the run may end before such a batch is drawn.",
+    symptoms=FAILED_STEP,
+    cure=cures.mend_fields(torch.zeros_like),
+)
+
+CONSTANT_TARGET = Code(
+    "constant-target",
+    severity="warning",
+    stage="data scan",
+    means="every training sample has the same target.",
+    measured="over 16 samples or more, ignored labels aside. At the start of a stream with two classes it is `info`.",
+    fix="check how targets are parsed and cast. A mask scaled to 0..1 and cast to `long` is all 0.",
+    limits="a residual may be regressed to zero on purpose, and a sampled scan may miss a very rare class.",
+    symptoms=(*POOR_FIT, *WEAK_GRADIENT),
+)
+
+
+@check("data scan", reads="batches")
+def watch_targets(survey: Survey) -> list[Ignored | Constant]:
+    ignored, target = (
+        [Ignored(survey, use) for use in survey.roles.uses if use.ignored is not None],
+        survey.roles.target,
+    )
+    return [*ignored, *([Constant(survey, target)] if target and survey.source.split == "train" else [])]
+
+
 class Ignored:
     """A sample with no target does no harm until a whole batch is made of them."""
 
-    def __init__(self, survey: Survey, use: Use, severity: Severity) -> None:
-        self._survey, self._use, self._severity = survey, use, severity
+    def __init__(self, survey: Survey, use: Use) -> None:
+        self._survey, self._use = survey, use
         self._suspects = Suspects(survey.source, use.field, self._empty_rows)
         self._empty: Batch | None = None
         self._sizes: Counter[int] = Counter()
@@ -51,21 +85,19 @@ class Ignored:
         harmful = empty is not None and (survey.step is None or survey.fails(empty) is not None)
         severity: Severity = "info"
         if harmful or share == 1:
-            severity = self._severity if self._empty is not None and survey.step else "warning"
+            severity = survey.severity if self._empty is not None and survey.step else "warning"
         outcome = (
             "a batch made only of such samples has a mean loss of 0/0, which is NaN"
             if harmful
             else "as they were read, they teach nothing"
         )
         return [
-            Finding(
-                "all-targets-ignored",
-                severity,
-                STAGE,
+            ALL_TARGETS_IGNORED.finding(
                 f"Every target in {use.field} is the ignored value {use.ignored} in "
                 f"{subject(source, samples, count)}, so {outcome}.",
-                where=[use.field],
-                samples=samples,
+                [use.field],
+                samples,
+                severity=severity,
                 evidence={
                     "share of samples": share,
                     "empty batches per epoch": expected,
@@ -113,4 +145,4 @@ class Constant:
             severity = "warning" if (use.size or 0) > 2 else "info"  # the other class may be rare
         hint = "Check how targets are read and cast: masks scaled to 0..1 and then cast to long are all 0."
         evidence = {"distinct targets": 1, "scanned": read}
-        return [Finding("constant-target", severity, STAGE, message, [use.field], evidence=evidence, help=hint)]
+        return [CONSTANT_TARGET.finding(message, [use.field], severity=severity, evidence=evidence, help=hint)]

@@ -1,17 +1,15 @@
 """Finds the operation that keeps the gradient from some parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from torch import Tensor
 
 from trainkit.analysis.graph import Op
 from trainkit.analysis.observation import Observation
-from trainkit.data.tensors import fingerprint
-from trainkit.findings import Finding, Severity
-from trainkit.findings.wording import listed
-from trainkit.preflight.lab import Lab
+from trainkit.analysis.operations import MOVES
+from trainkit.data import fingerprint
+from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, Finding, Severity, check, listed
+from trainkit.preflight import Lab, Results
 
 _STEPWISE = {
     "round",
@@ -23,8 +21,38 @@ _STEPWISE = {
     "heaviside",
     "floor_divide",
 }  # their slope is 0
+_SPREADS = MOVES | {"expand", "broadcast_tensors"}
+
 _COPIES = {"detach", "data", "tensor", "as_tensor", "new_tensor"}
 _LEAVE_TORCH = {"numpy", "array", "item", "tolist", "float"}
+
+
+NOTHING_TO_TRAIN = Code(
+    "nothing-to-train",
+    severity="error",
+    stage="verify_step",
+    means="every parameter is frozen, or the loss depends on no trainable one.",
+    measured="the loss does not require a gradient, and no operation was found that cuts the graph.",
+    fix="call `requires_grad_(True)` on the layers to train, and compute the loss from their output.",
+    limits="no: `backward` cannot run on that loss.",
+)
+
+GRAPH_CUT = Code(
+    "graph-cut",
+    severity="warning",
+    stage="check_flow",
+    means="an operation keeps the gradient from some parameters. `where` has its line.",
+    measured="their gradient is missing or zero, and on their way to the loss lies `no_grad`, `detach`, `.data`, a "
+    "trip through NumPy or Python, an operation with no slope such as `argmax` or `round`, or a softmax over one "
+    "value. It is an error if the loss or the whole optimizer has no gradient. A teacher is left out, and trained "
+    "weights behind `no_grad` or `detach` get only `info`. A normal `sample()` that feeds later layers is a cut too, "
+    "even if another term reaches the parameters, unless its log-probability is used.",
+    fix="stay with the tensor itself from input to loss, and compute the loss on continuous scores.",
+    limits="`no_grad` may freeze a backbone whose weights do not show that they were trained. Call "
+    "`requires_grad_(False)` on it too.",
+    symptoms=(*POOR_FIT, *WEAK_GRADIENT, "step-warning", "weights-unchanged"),
+    needs_cure=True,
+)
 
 
 def find_cut(seen: Observation, parameters: Collection[Tensor]) -> Op | None:
@@ -58,11 +86,13 @@ def cut_finding(lab: Lab, cut: Op, parameters: Collection[Tensor], severity: Sev
     else:
         cause = f"{cut.name} is not differentiable"
         hint = "Compute the loss on the continuous scores, or use a soft version such as softmax."
-    return Finding(
-        "graph-cut", severity, lab.stage, f"{cause}, so no gradient reaches {listed(names)}.",
-        list(dict.fromkeys([*names, *cut.place.where()])),
-        evidence={"operation": cut.name, "line": cut.place.source}, help=hint,
-    )  # fmt: skip
+    return GRAPH_CUT.finding(
+        f"{cause}, so no gradient reaches {listed(names)}.",
+        [*names, *cut.place.where()],
+        severity=severity,
+        evidence={"operation": cut.name, "line": cut.place.source},
+        help=hint,
+    )
 
 
 def no_gradient_at_all(lab: Lab) -> Finding:
@@ -71,11 +101,11 @@ def no_gradient_at_all(lab: Lab) -> Finding:
     if used and (cut := find_cut(lab.first, used)):
         return cut_finding(lab, cut, used, "error")
     cause = "Every parameter is frozen" if not trainable else "The loss depends on no trainable parameter"
-    return Finding(
-        "nothing-to-train", "error", lab.stage, f"{cause}, so there is nothing to train.",
+    return NOTHING_TO_TRAIN.finding(
+        f"{cause}, so there is nothing to train.",
         lab.paths(lab.first.uses) or lab.first.loss.place.where(),
         help="Call requires_grad_(True) on the layers to train, and compute the loss from their output.",
-    )  # fmt: skip
+    )
 
 
 def is_teacher(lab: Lab, parameters: Collection[Tensor]) -> bool:
@@ -97,3 +127,27 @@ def is_teacher(lab: Lab, parameters: Collection[Tensor]) -> bool:
 def _is_softmax_of_one(op: Op) -> bool:
     axis = op.settings.get("dim", op.settings.get(1))
     return op.name in ("softmax", "log_softmax") and isinstance(axis, int) and op.shape[axis:][:1] == (1,)
+
+
+@check("check_flow")
+def check_sampling(lab: Lab) -> Results:
+    """A draw from a predicted normal distribution, which later layers learn from but cannot send a gradient through."""
+    seen = lab.first
+    for draw in seen.ops:
+        if draw.name != "normal" or not draw.inputs or draw not in seen.upstream:
+            continue
+        mean, later = draw.inputs[0].origin(_SPREADS), seen.descendants([draw])
+        # A policy gradient learns through the draw's log-probability, which subtracts the mean from it.
+        scored = any(op.name == "sub" and op.inputs[0].origin(_SPREADS) is draw for op in later)
+        if scored or not (mean.fields and mean.requires_grad):
+            continue
+        if any(op.is_layer for op in set(later).intersection(seen.loss.ancestors(trained=True))):
+            layer = mean.nearest_layer() or mean
+            yield GRAPH_CUT.finding(
+                "Sampling is not differentiable, so what is computed from the sample sends no gradient back to "
+                f"{layer.place.module or 'the layers before it'}.",
+                [*layer.place.where(), *draw.place.where()],
+                evidence={"operation": draw.name, "line": draw.place.source},
+                help="Use rsample(), or mean + std * torch.randn_like(std).",
+            )
+            return

@@ -1,7 +1,5 @@
 """check_flow: which trainable parameters get no gradient, or a useless one, and why."""
 
-from __future__ import annotations
-
 import itertools
 import sys
 import sysconfig
@@ -13,17 +11,79 @@ from torch import Tensor, nn
 from trainkit.analysis.gradients import EXPLODING, VANISHING, Gradient, measure_gradients
 from trainkit.analysis.weights import looks_trained
 from trainkit.checks.gradients import cuts
-from trainkit.data.tensors import fingerprint
-from trainkit.engine.errors import NonFiniteError
-from trainkit.findings import Finding, Severity
-from trainkit.findings.wording import grouped, listed
-from trainkit.preflight.lab import Lab, Note, Results
+from trainkit.data import fingerprint
+from trainkit.engine import NonFiniteError
+from trainkit.failure.numerics import NON_FINITE_GRADIENT
+from trainkit.findings import Code, Finding, Severity, check, grouped, listed
+from trainkit.preflight import Lab, Note, Results
 
 _STEPS = 8  # layers behind a zero-initialised gate get their first gradient only after a few updates
 _BRANCHES = {"item", "tolist", "bool", "int", "index"}
 _ROUTES = _BRANCHES | {"nonzero", "where", "unique", "topk", "argmax"}
 
 
+UNUSED_PARAMETERS = Code(
+    "unused-parameters",
+    severity="warning",
+    stage="check_flow",
+    means="parameters in the optimizer are never used, or their output never reaches the loss.",
+    measured="they get no gradient and do not change. It is `info` if the data picks the path through the model, "
+    "among the choices of a `ModuleDict` or a routed `ModuleList`, and in an installed library's model.",
+    fix="call the layer and use its result, or remove it.",
+    limits="the layer may serve a later phase, or batches that were not tried.",
+    symptoms=("batchnorm-shared", "cannot-overfit"),
+)
+
+ZERO_GRADIENT = Code(
+    "zero-gradient",
+    severity="warning",
+    stage="check_flow",
+    means="the loss does not depend on a layer that it runs through.",
+    measured="a weight matrix's gradient is exactly zero in every step, and the loss is not 0. The cases that make "
+    "`unused-parameters` an `info` are left out, and so is a teacher.",
+    fix="look for a factor of zero, a mask or a clamp after it, or an input that is all zeros.",
+    limits="a term's weight may ramp up from 0 later in the run.",
+    symptoms=("cannot-overfit",),
+)
+
+VANISHING_GRADIENT = Code(
+    "vanishing-gradient",
+    severity="warning",
+    stage="check_flow",
+    means="the gradient fades before it reaches the first layers.",
+    measured="the first weight matrix's largest gradient is under 1e-7 in every step. It is `info` if all layers are "
+    "so and the model learns. `check_gradients` applies the limit to each layer, in one pass, and gives `info` for "
+    "exact zeros beside live layers.",
+    fix="add normalisation or residual connections, or use an initialisation that suits the activation.",
+    limits="Adam makes up for a small gradient, down to about its `eps`.",
+    symptoms=("cannot-overfit",),
+)
+
+EXPLODING_GRADIENT = Code(
+    "exploding-gradient",
+    severity="warning",
+    stage="check_flow",
+    means="a gradient is very large.",
+    measured="an element is over 100 in the first step. It is a warning if the model does not learn, and otherwise "
+    "`info`. From `check_gradients` it is always a warning.",
+    fix="scale the inputs, the targets and the initial weights to about 1, or set `clip_norm`.",
+    limits="large targets or a summed loss give large gradients, and many optimizers do not mind.",
+    symptoms=("cannot-overfit",),
+)
+
+NO_GRADIENT = Code(
+    "no-gradient",
+    severity="warning",
+    stage="toolbox",
+    means="a trainable parameter has no gradient. From `check_gradients`.",
+    measured="`.grad` is `None` although `requires_grad` is true, grouped under the fewest modules that cover them.",
+    fix="call it after `backward` and before `zero_grad`. If you did, the layer is unused or detached, and "
+    "`check_flow` says which.",
+    limits="for an expert or a head that this one batch did not reach.",
+)
+
+
+@check("check_flow", cost=1.5)
 def check_flow(lab: Lab) -> Results:
     first, best = _over_steps(lab)
     rows = [{"name": g.name, "max": g.max, "norm": g.norm, "status": g.status} for g in best.values()]
@@ -43,37 +103,39 @@ def check_flow(lab: Lab) -> Results:
     if weights and first[weights[0]].status == best[weights[0]].status == "vanishing":
         faint = [best[p] for p in itertools.takewhile(lambda p: best[p].max < VANISHING, weights)]
         everywhere = len(faint) == len(weights)  # a tiny loss, which Adam makes up for
-        yield _vanishing(faint, list(best.values()), "info" if everywhere and lab.learns else "warning", lab.stage)
+        yield _vanishing(faint, list(best.values()), "info" if everywhere and lab.learns else "warning")
     if huge := [gradient for gradient in first.values() if gradient.status == "exploding"]:
         # Large targets or a summed loss give large gradients too, and many optimizers do not mind.
-        yield _exploding(huge, list(best.values()), "warning" if lab.learns is False else "info", lab.stage)
+        yield _exploding(huge, list(best.values()), "warning" if lab.learns is False else "info")
 
 
-def judge_gradients(gradients: Sequence[Gradient], stage: str) -> list[Finding]:
+def judge_gradients(gradients: Sequence[Gradient]) -> list[Finding]:
     """What one backward pass shows by itself, without the step that made it."""
     found, names = [], [gradient.name for gradient in gradients]
     having = {status: [g for g in gradients if g.status == status] for status in ("non-finite", "none", "exploding")}
     if spoiled := grouped([g.name for g in having["non-finite"]], names):
         found.append(
-            Finding(
-                "non-finite-gradient", "error", stage, f"The gradient of {listed(spoiled)} is NaN or infinite.",
-                spoiled, help="Run verify_step, which names the operation that made it.",
+            NON_FINITE_GRADIENT.finding(
+                f"The gradient of {listed(spoiled)} is NaN or infinite.",
+                spoiled,
+                help="Run verify_step, which names the operation that made it.",
             )
-        )  # fmt: skip
+        )
     if silent := grouped([g.name for g in having["none"]], names):
         found.append(
-            Finding(
-                "no-gradient", "warning", stage, f"No gradient reaches {listed(silent)}.", silent,
+            NO_GRADIENT.finding(
+                f"No gradient reaches {listed(silent)}.",
+                silent,
                 help="Call backward first. If you did, these are unused or detached: check_flow says which.",
             )
-        )  # fmt: skip
+        )
     lively = {g.name.rpartition(".")[0] for g in gradients if g.max >= VANISHING}
     faint = [g for g in gradients if g.status in ("vanishing", "zero") and g.name.rpartition(".")[0] not in lively]
     if faint and not spoiled:
         certain = any(g.status == "vanishing" for g in faint) or not lively  # zero may be a gate yet to open
-        found.append(_vanishing(faint, gradients, "warning" if certain else "info", stage))
+        found.append(_vanishing(faint, gradients, "warning" if certain else "info"))
     if having["exploding"] and not spoiled:
-        found.append(_exploding(having["exploding"], gradients, "warning", stage))
+        found.append(_exploding(having["exploding"], gradients, "warning"))
     return found
 
 
@@ -101,14 +163,16 @@ def _never_called(lab: Lab, parameters: list[Tensor]) -> Iterator[Finding]:
     for severity, group in _by_severity(lab, parameters).items():
         names = lab.paths(group)
         instead = listed(_called_repeatedly(lab, group))
-        yield Finding(
-            "unused-parameters", severity, lab.stage,
+        yield UNUSED_PARAMETERS.finding(
             f"The forward pass never uses {listed(names)}"
             + (f", and calls {instead} several times instead." if instead else ", so they never learn.")
             if severity == "warning"
             else f"No batch that was tried uses {listed(names)}, which may be as designed.",
-            names, evidence={"batches tried": len(lab.observations)}, help="Call them in forward, or remove them.",
-        )  # fmt: skip
+            names,
+            severity=severity,
+            evidence={"batches tried": len(lab.observations)},
+            help="Call them in forward, or remove them.",
+        )
 
 
 def _cut_off(lab: Lab, parameters: list[Tensor], best: dict[Tensor, Gradient]) -> Iterator[Finding]:
@@ -125,11 +189,12 @@ def _cut_off(lab: Lab, parameters: list[Tensor], best: dict[Tensor, Gradient]) -
         return
     for severity, group in _by_severity(lab, parameters).items():
         names = lab.paths(group)
-        yield Finding(
-            "unused-parameters", severity, lab.stage,
-            f"The output of {listed(names)} is computed but never reaches the loss, so they never learn.", names,
+        yield UNUSED_PARAMETERS.finding(
+            f"The output of {listed(names)} is computed but never reaches the loss, so they never learn.",
+            names,
+            severity=severity,
             help="Use the result: a layer returns its output, and changes nothing in place.",
-        )  # fmt: skip
+        )
 
 
 def _always_zero(lab: Lab, parameters: list[Tensor], best: dict[Tensor, Gradient]) -> Iterator[Finding]:
@@ -141,12 +206,12 @@ def _always_zero(lab: Lab, parameters: list[Tensor], best: dict[Tensor, Gradient
         yield cuts.cut_finding(lab, cut, starved, "warning")
     elif group := _by_severity(lab, starved).get("warning"):
         names = lab.paths(group)
-        yield Finding(
-            "zero-gradient", "warning", lab.stage,
+        yield ZERO_GRADIENT.finding(
             f"The gradient of {listed(names)} is exactly zero in every step, so the loss does not depend on it.",
-            names, evidence={"steps": _STEPS},
+            names,
+            evidence={"steps": _STEPS},
             help="Look for a factor of zero, a mask or a clamp after it, or an input that is all zeros.",
-        )  # fmt: skip
+        )
 
 
 def _by_severity(lab: Lab, parameters: list[Tensor]) -> dict[Severity, list[Tensor]]:
@@ -183,26 +248,30 @@ def _called_repeatedly(lab: Lab, unused: list[Tensor]) -> list[str]:
     ]
 
 
-def _vanishing(faint: Sequence[Gradient], gradients: Sequence[Gradient], severity: Severity, stage: str) -> Finding:
+def _vanishing(faint: Sequence[Gradient], gradients: Sequence[Gradient], severity: Severity) -> Finding:
     names = _modules(faint, gradients)
-    return Finding(
-        "vanishing-gradient", severity, stage, f"The gradient vanishes before it reaches {listed(names)}.", names,
+    return VANISHING_GRADIENT.finding(
+        f"The gradient vanishes before it reaches {listed(names)}.",
+        names,
+        severity=severity,
         evidence={
             "largest there": max(g.max for g in faint),
             "limit": VANISHING,
             "largest anywhere": max(g.max for g in gradients),
         },
         help="Add normalisation or residual connections, or use an initialisation that suits the activation.",
-    )  # fmt: skip
+    )
 
 
-def _exploding(huge: Sequence[Gradient], gradients: Sequence[Gradient], severity: Severity, stage: str) -> Finding:
+def _exploding(huge: Sequence[Gradient], gradients: Sequence[Gradient], severity: Severity) -> Finding:
     names = _modules(huge, gradients)
-    return Finding(
-        "exploding-gradient", severity, stage, f"The gradient of {listed(names)} is very large.", names,
+    return EXPLODING_GRADIENT.finding(
+        f"The gradient of {listed(names)} is very large.",
+        names,
+        severity=severity,
         evidence={"largest": max(g.max for g in huge), "limit": EXPLODING},
         help="Scale the inputs, the targets and the initial weights to about 1, or set clip_norm.",
-    )  # fmt: skip
+    )
 
 
 def _modules(chosen: Sequence[Gradient], gradients: Sequence[Gradient]) -> list[str]:

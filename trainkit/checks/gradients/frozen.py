@@ -1,16 +1,28 @@
 """Layers that are frozen although they still hold their random initial weights."""
 
-from __future__ import annotations
-
+from trainkit.analysis import cures
 from trainkit.analysis.graph import Op
 from trainkit.analysis.operations import CASTS, DROPOUTS
 from trainkit.analysis.weights import looks_trained
 from trainkit.checks.gradients.cuts import is_teacher
-from trainkit.findings import Finding
-from trainkit.findings.wording import listed
-from trainkit.preflight.lab import Lab, Results
+from trainkit.findings import POOR_FIT, Code, check, listed
+from trainkit.preflight import Lab, Results
+
+FROZEN_AT_INIT = Code(
+    "frozen-at-init",
+    severity="warning",
+    stage="check_flow",
+    means="layers are frozen with their random initial weights.",
+    measured="frozen layers on the way to the loss do not look trained. A single one that is not the head is `info`. "
+    "Teachers, and models with an adapter beside a frozen layer, are left out.",
+    fix="load the pretrained weights before freezing, or call `requires_grad_(True)`.",
+    limits="random features may be the design, and trained layers may have zero biases.",
+    symptoms=POOR_FIT,
+    cure=cures.optimize,
+)
 
 
+@check("check_flow")
 def check_frozen(lab: Lab) -> Results:
     seen, held = lab.first, set(lab.program.optimized)
     unmoved = {p for p in lab.names if not p.requires_grad}
@@ -33,13 +45,14 @@ def check_frozen(lab: Lab) -> Results:
     # One fixed random layer is a known design, as in random features or a reservoir, unless it is the head.
     deliberate = len({module for owners in random.values() for module in owners}) == 1 and seen.layers[-1] not in random
     names = lab.paths(parameters)
-    yield Finding(
-        "frozen-at-init", "info" if deliberate else "warning", lab.stage,
+    yield FROZEN_AT_INIT.finding(
         f"The weights of {listed(names)} are frozen but were never trained or loaded, so they keep their random "
         "initial values.",
-        names, evidence={"frozen layers": len(layers), "as initialised": len(random)},
+        names,
+        severity="info" if deliberate else "warning",
+        evidence={"frozen layers": len(layers), "as initialised": len(random)},
         help="Load the pretrained weights before freezing, or call requires_grad_(True) to train them.",
-    )  # fmt: skip
+    )
 
 
 def _input_of(layer: Op) -> Op:

@@ -1,15 +1,36 @@
 """A prediction and its target that broadcast against each other, in PyTorch's losses or a hand-written one."""
 
-from __future__ import annotations
-
 import math
 
+from trainkit.analysis import cures
 from trainkit.analysis.graph import Op
 from trainkit.analysis.operations import CASTS, REGRESSING
-from trainkit.findings import Finding
-from trainkit.preflight.lab import Lab, Results
+from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, check
+from trainkit.preflight import Lab, Results
+
+LOSS_BROADCASTS = Code(
+    "loss-broadcasts",
+    severity="warning",
+    stage="verify_step",
+    means="shapes such as `[N, 1]` and `[N]` broadcast, so each prediction is compared with every target.",
+    measured="both sides have as many values, and the result has more. In a hand-written subtraction or product, one "
+    "side must be learned and the other data, and the step must not have added the extra axis itself.",
+    fix="give both the same shape, with `squeeze(-1)` on the output or `unsqueeze(-1)` on the target.",
+    limits="a pairwise loss may rely on the shapes as they come.",
+    symptoms=(
+        *POOR_FIT,
+        *WEAK_GRADIENT,
+        "exploding-gradient",
+        "first-loss-too-high",
+        "samples-mixed",
+        "step-warning",
+        "weights-unchanged",
+    ),
+    cure=cures.change_arguments(REGRESSING | {"sub", "mul"}, cures.same_shape),
+)
 
 
+@check("verify_step")
 def check_broadcasting(lab: Lab) -> Results:
     seen = lab.first
     for op in seen.ops:
@@ -22,14 +43,13 @@ def check_broadcasting(lab: Lab) -> Results:
         if not math.prod(shapes[0]) == math.prod(shapes[1]) < size:
             continue
         if op.name in REGRESSING or _is_accident(op, first, second):
-            yield Finding(
-                "loss-broadcasts", "warning", lab.stage,
+            yield LOSS_BROADCASTS.finding(
                 f"Shapes {list(shapes[0])} and {list(shapes[1])} broadcast inside the loss, so every "
                 "prediction is compared with every sample's target, and the best the model can do is their mean.",
                 [*op.place.where(), *sorted((second if first.learned else first).fields)],
                 evidence={"operation": op.name, "values compared": size, "expected": math.prod(shapes[0])},
                 help="Give both the same shape, with squeeze(-1) on the output or unsqueeze(-1) on the target.",
-            )  # fmt: skip
+            )
             return
 
 
@@ -40,9 +60,12 @@ def _is_accident(op: Op, first: Op, second: Op) -> bool:
     longer = max(first, second, key=lambda side: len(side.shape)).origin(CASTS)
     widened = bool(longer.inputs) and len(longer.shape) > len(longer.inputs[0].shape)
     return (
-        after_the_model and first.learned != second.learned and bool(data.fields)
-        and len(first.shape) != len(second.shape) and not widened
-    )  # fmt: skip
+        after_the_model
+        and first.learned != second.learned
+        and bool(data.fields)
+        and len(first.shape) != len(second.shape)
+        and not widened
+    )
 
 
 def _broadcast_size(first: tuple[int, ...], second: tuple[int, ...]) -> int:

@@ -1,16 +1,32 @@
 """The first loss of a classifier, against the ln C of a model that knows nothing."""
 
-from __future__ import annotations
-
 import math
 
+from trainkit.analysis import cures
 from trainkit.analysis.operations import BINARY, CLASSIFYING
-from trainkit.findings import Finding
-from trainkit.preflight.lab import Lab, Results
+from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, check
+from trainkit.preflight import Lab, Results
 
 _CONFIDENTLY_WRONG = 10.0  # nats above ln C: the right class gets e^-10 of its fair share
 
 
+FIRST_LOSS_TOO_HIGH = Code(
+    "first-loss-too-high",
+    severity="warning",
+    stage="verify_step",
+    means="a classifier starts out confidently wrong, because its logits are far too large.",
+    measured="with C classes, the first loss is over ln C + 10 and over 2 ln C. Losses with class weights, and logits "
+    "made of normalised vectors, are left out.",
+    fix="as the message says: initialise the output layer, or the embedding tied to it, smaller, or normalise what "
+    "reaches it.",
+    limits="a trained model may be confidently wrong on new labels, and recover.",
+    symptoms=(*POOR_FIT, *WEAK_GRADIENT, "exploding-gradient"),
+    cure=cures.reinitialise,
+    needs_cure=True,
+)
+
+
+@check("verify_step")
 def check_first_loss(lab: Lab) -> Results:
     """A first loss far below ln C is fine, since the model may be pretrained."""
     term = lab.first.main
@@ -39,11 +55,10 @@ def check_first_loss(lab: Lab) -> Results:
     else:
         cause = f"The output layer's initial weights have scale {scale:.2g}"
         hint = f"Initialise them with a standard deviation of about {usual / 3:.1g}."
-    yield Finding(
-        "first-loss-too-high", "warning", lab.stage,
+    yield FIRST_LOSS_TOO_HIGH.finding(
         f"{cause}, so the initial logits are far too large: the first loss is {term.mean:.3g}, where a model "
         f"that knows nothing gets ln {classes} = {expected:.2f}.",
-        list(dict.fromkeys([*modules, *layer.place.where()])),
+        [*modules, *layer.place.where()],
         evidence={"first loss": term.mean, "limit": limit, "largest logit": term.prediction.abs().max().item()},
         help=hint,
-    )  # fmt: skip
+    )

@@ -1,18 +1,86 @@
-"""Cuts that leave every parameter some gradient, because another part of the loss still reaches it."""
+"""How the terms of the loss are put together."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Iterator
 
 from trainkit.analysis.graph import Op
-from trainkit.analysis.operations import CASTS, MOVES
-from trainkit.findings import Finding
-from trainkit.preflight.lab import Lab, Results
+from trainkit.analysis.operations import CASTS
+from trainkit.checks.loss.common import about
+from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, check
+from trainkit.preflight import Lab, Results
 
 _DETACHES = {"detach", "data"}
-_SPREADS = MOVES | {"expand", "broadcast_tensors"}
 
 
+LOSS_MAXIMISED = Code(
+    "loss-maximised",
+    severity="warning",
+    stage="verify_step",
+    means="training makes the loss worse.",
+    measured="one term is the whole loss, within 0.1%, and either it is negated or the optimizer has `maximize=True`.",
+    fix="minimise the loss as it is.",
+    limits="unlearning and adversarial attacks ascend on purpose.",
+    symptoms=(
+        *POOR_FIT,
+        *WEAK_GRADIENT,
+        "exploding-gradient",
+        "first-loss-too-high",
+        "step-warning",
+        "weights-unchanged",
+    ),
+)
+
+LOSS_TERM_DETACHED = Code(
+    "loss-term-detached",
+    severity="warning",
+    stage="verify_step",
+    means="a term shows in the total loss, but trains nothing.",
+    measured="it requires a gradient and its value flows into the loss, but the loss has no gradient with respect to "
+    "it, while it has for another term. A hand-written term counts if it is added to the loss, and its gradient ends "
+    "at a threshold, at detached weights or at `autograd.grad` without `create_graph`.",
+    fix="add the term itself, from continuous scores, and detach only the copy that is logged.",
+    limits="a detached loss may serve as a weight or a baseline for another.",
+    symptoms=(
+        *POOR_FIT,
+        *WEAK_GRADIENT,
+        "exploding-gradient",
+        "first-loss-too-high",
+        "step-warning",
+        "weights-unchanged",
+    ),
+)
+
+
+@check("verify_step")
+def check_term_weights(lab: Lab) -> Results:
+    """A term whose weight in the whole loss is negative, or cut off."""
+    terms = [term for term in lab.first.terms if term.op.requires_grad]
+    weights = [term.weight for term in terms if term.weight]
+    maximising = any(group.get("maximize") for group in lab.program.param_groups)
+    main = lab.first.main
+    alone = main is not None and math.isclose(main.value * (main.weight or 0), lab.first.value, rel_tol=1e-3)
+    if (
+        main
+        and alone
+        and main.reduction != "none"
+        and weights
+        and all((weight < 0) != maximising for weight in weights)
+    ):
+        yield LOSS_MAXIMISED.finding(
+            f"{'The optimizer has maximize=True' if maximising else 'The loss is negated'}, "
+            f"so training makes {main.name} worse.",
+            lab.first.loss.place.where(),
+            help="Minimise the loss as it is: it already has the minus sign.",
+        )
+    if weights and (cut := next((term for term in terms if term.weight is None), None)):
+        yield LOSS_TERM_DETACHED.finding(
+            f"The {cut.name} term is detached before it joins the loss, so it shows in the total but trains nothing.",
+            help="Add the term itself, and detach only the copy that is logged.",
+            **about(cut),
+        )
+
+
+@check("verify_step")
 def check_summands(lab: Lab) -> Results:
     """A part of the loss that depends on the weights, and yet has no gradient."""
     seen = lab.first
@@ -25,35 +93,12 @@ def check_summands(lab: Lab) -> Results:
                 cause, hint = "autograd.grad keeps no graph", "Pass create_graph=True."
             elif cut.name in _DETACHES:
                 cause, hint = "it is made of detached weights", "Use the parameters themselves."
-            yield Finding(
-                "loss-term-detached", "warning", lab.stage,
+            yield LOSS_TERM_DETACHED.finding(
                 f"A term of the loss shows in the total but trains nothing, because {cause}.",
-                cut.place.where(), evidence={"operation": cut.name, "line": cut.place.source}, help=hint,
-            )  # fmt: skip
-            return
-
-
-def check_sampling(lab: Lab) -> Results:
-    """A draw from a predicted normal distribution, which later layers learn from but cannot send a gradient through."""
-    seen = lab.first
-    for draw in seen.ops:
-        if draw.name != "normal" or not draw.inputs or draw not in seen.upstream:
-            continue
-        mean, later = draw.inputs[0].origin(_SPREADS), seen.descendants([draw])
-        # A policy gradient learns through the draw's log-probability, which subtracts the mean from it.
-        scored = any(op.name == "sub" and op.inputs[0].origin(_SPREADS) is draw for op in later)
-        if scored or not (mean.fields and mean.requires_grad):
-            continue
-        if any(op.is_layer for op in set(later).intersection(seen.loss.ancestors(trained=True))):
-            layer = mean.nearest_layer() or mean
-            yield Finding(
-                "graph-cut", "warning", lab.stage,
-                "Sampling is not differentiable, so what is computed from the sample sends no gradient back to "
-                f"{layer.place.module or 'the layers before it'}.",
-                list(dict.fromkeys([*layer.place.where(), *draw.place.where()])),
-                evidence={"operation": draw.name, "line": draw.place.source},
-                help="Use rsample(), or mean + std * torch.randn_like(std).",
-            )  # fmt: skip
+                cut.place.where(),
+                evidence={"operation": cut.name, "line": cut.place.source},
+                help=hint,
+            )
             return
 
 

@@ -1,7 +1,5 @@
 """A model that predicts the next item of a sequence must see the items before it, and not the answer."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,11 +11,44 @@ from trainkit.analysis.observation import Observation
 from trainkit.analysis.operations import REGRESSING
 from trainkit.analysis.terms import Term
 from trainkit.data import Batch, batches
-from trainkit.findings import Finding
-from trainkit.preflight.influence import changed, few_rows, side_by_side
-from trainkit.preflight.lab import Lab, Note, Results
+from trainkit.findings import Code, Finding, check
+from trainkit.preflight import Lab, Note, Results, changed, few_rows, side_by_side
 
 _SHIFTS = (1, 2, 0)
+
+
+SEES_THE_FUTURE = Code(
+    "sees-the-future",
+    severity="warning",
+    stage="model",
+    means="a model that predicts the next item of a sequence can read it.",
+    measured="the target is an input field moved along by one or two positions. Changing that input near the middle "
+    "changes the prediction of it in over half of the rows. Autoencoders are left out.",
+    fix="pass `is_causal=True` or a causal mask, pad convolutions on the left only, and run RNNs one way.",
+    limits="an encoder may be meant to read the sequence that its decoder rebuilds.",
+)
+
+LABELS_NOT_SHIFTED = Code(
+    "labels-not-shifted",
+    severity="warning",
+    stage="model",
+    means="each position's target is its own input token, so a causal model learns to copy.",
+    measured="the labels equal an input field, and a position's prediction depends on its own and earlier tokens, but "
+    "on no later one.",
+    fix="compare `logits[:, :-1]` with `tokens[:, 1:]`.",
+    limits="a causal autoencoder copies on purpose.",
+)
+
+LABELS_SHIFTED_TWICE = Code(
+    "labels-shifted-twice",
+    severity="warning",
+    stage="model",
+    means="each position is trained to predict the token after the next one.",
+    measured="the loss has one term, its labels are the input moved along by two, and a position sees neither of the "
+    "two tokens after it.",
+    fix="shift once. A Hugging Face model shifts its labels itself, so give it `labels=input_ids`.",
+    limits="the model may be meant to predict two ahead.",
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +61,7 @@ class _Task:
     time_first: bool  # how the loss lays the positions out
 
 
+@check("model", cost=0.6)
 def check_causality(lab: Lab) -> Results:
     term = lab.first.main
     if term is None or not (term.has_labels or term.name in REGRESSING) or not next(_tasks(lab.first), None):
@@ -135,13 +167,12 @@ def _sees_future(lab: Lab, base: Observation, task: _Task, at: int) -> Finding:
         if op.learned and len(axes) == 1 and changed(lab, before, after).narrow(axes[0], 0, at + 1).any():
             culprit = op
             break
-    return Finding(
-        "sees-the-future", "warning", lab.stage,
+    return SEES_THE_FUTURE.finding(
         f"{_why(culprit)}, so each position can read the future item that it has to predict.",
         [*(culprit.place.where() if culprit else []), task.field],
         evidence={"experiment": f"changing input {answer} changes the prediction of it, at position {at}"},
         help="Pass is_causal=True or a causal mask, pad convolutions on the left only, and run RNNs one way.",
-    )  # fmt: skip
+    )
 
 
 def _why(culprit: Op | None) -> str:
@@ -153,18 +184,16 @@ def _why(culprit: Op | None) -> str:
 
 
 def _not_shifted(lab: Lab, term: Term, task: _Task) -> Finding:
-    return Finding(
-        "labels-not-shifted", "warning", lab.stage,
+    return LABELS_NOT_SHIFTED.finding(
         "The labels are not shifted: each position's target is its own input token, so the model learns to copy.",
         [*term.op.place.where(), *sorted({task.field, *term.labeller.fields})],
         help="Compare logits[:, :-1] with tokens[:, 1:].",
-    )  # fmt: skip
+    )
 
 
 def _shifted_twice(lab: Lab, term: Term, task: _Task) -> Finding:
-    return Finding(
-        "labels-shifted-twice", "warning", lab.stage,
+    return LABELS_SHIFTED_TWICE.finding(
         "The labels are shifted twice, so each position is trained to predict the token after the next one.",
         [*term.op.place.where(), *sorted({task.field, *term.labeller.fields})],
         help="Shift once. A Hugging Face model shifts its labels itself, so give it labels=input_ids.",
-    )  # fmt: skip
+    )

@@ -1,19 +1,57 @@
 """What depth does to the signal: whether it fades, grows without bound, or is never bent."""
 
-from __future__ import annotations
-
 import itertools
 import os
 
+from trainkit.analysis import cures
 from trainkit.analysis.graph import Op
 from trainkit.analysis.operations import CONVOLUTIONS, DROPOUTS, MOVES
-from trainkit.findings import Finding, Severity
-from trainkit.preflight.lab import Lab, Results
+from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, Severity, check
+from trainkit.preflight import Lab, Results
 
 _SUSPECT, _CERTAIN = 1e3, 1e5  # the factor from the first layer to the last
 _LINEAR = MOVES | DROPOUTS | CONVOLUTIONS | {"linear", "add", "cat", "mean", "batch_norm", "source", "field"}
 
 
+SIGNAL_VANISHES = Code(
+    "signal-vanishes",
+    severity="warning",
+    stage="model",
+    means="the differences between samples shrink from layer to layer, so the output hardly depends on the input.",
+    measured="over four or more layers before the head they shrink 1,000-fold, and by over 20% at more than 70% of "
+    "the layers. It is a warning if the model does not learn, or past 1e5 unless it is known to learn. Otherwise it "
+    "is `info`.",
+    fix="add normalisation or residual connections, or initialise with `nn.init.kaiming_normal_`.",
+    limits="layers are compared in the order in which they run, though they may lie on different branches.",
+    symptoms=(*POOR_FIT, *WEAK_GRADIENT, "dead-units", "weights-unchanged"),
+    cure=cures.reinitialise_all,
+)
+
+SIGNAL_EXPLODES = Code(
+    "signal-explodes",
+    severity="warning",
+    stage="model",
+    means="the initial weights are too large, so the signal grows from layer to layer.",
+    measured="as for `signal-vanishes`, with growth of over 25% a layer and 1,000-fold in all.",
+    fix="add normalisation or residual connections, or initialise with `nn.init.kaiming_normal_`.",
+    limits="a final normalisation may make the growth harmless.",
+    symptoms=(*POOR_FIT, *WEAK_GRADIENT, "exploding-gradient", "first-loss-too-high", "saturated-units"),
+    cure=cures.reinitialise_all,
+)
+
+NO_ACTIVATION = Code(
+    "no-activation",
+    severity="warning",
+    stage="model",
+    means="the model's layers together are one linear map.",
+    measured="three or more layers in a chain lead to the loss, with only linear operations, dropout and BatchNorm "
+    "between them.",
+    fix="put a ReLU or GELU between them, and use its result: `x = F.relu(x)`.",
+    limits="a deep linear model may be meant.",
+)
+
+
+@check("model")
 def check_signal(lab: Lab) -> Results:
     """The signal is how much a layer's output differs between samples, which leaves the biases out."""
     seen = lab.first
@@ -36,21 +74,26 @@ def check_signal(lab: Lab) -> Results:
     }
     hint = "Add normalisation or residual connections, or initialise with nn.init.kaiming_normal_."
     if factor < 1:
-        yield Finding(
-            "signal-vanishes", severity, lab.stage,
+        yield SIGNAL_VANISHES.finding(
             f"With this initialisation the signal shrinks at each of {len(layers)} layers and vanishes, by a factor "
             f"of {size:.0e} in all, and the gradient with it: the output hardly depends on the input.",
-            _stack(layers), evidence=evidence, help=hint,
-        )  # fmt: skip
+            _stack(layers),
+            severity=severity,
+            evidence=evidence,
+            help=hint,
+        )
     else:
-        yield Finding(
-            "signal-explodes", severity, lab.stage,
+        yield SIGNAL_EXPLODES.finding(
             f"The initial weights are too large: the signal grows at each of {len(layers)} layers, by a factor of "
             f"{size:.0e} in all.",
-            _stack(layers), evidence=evidence, help=hint,
-        )  # fmt: skip
+            _stack(layers),
+            severity=severity,
+            evidence=evidence,
+            help=hint,
+        )
 
 
+@check("model")
 def check_nonlinearity(lab: Lab) -> Results:
     """Two linear layers may be a bottleneck or a low-rank product. Three are a missing activation."""
     term = lab.first.main
@@ -60,11 +103,11 @@ def check_nonlinearity(lab: Lab) -> Results:
     chain = [op for op in reversed(ops) if op.is_layer]
     stacked = len(chain) >= 3 and all(before in after.ancestors() for before, after in itertools.pairwise(chain))
     if all(op.name in _LINEAR or "avg_pool" in op.name for op in ops) and stacked:
-        yield Finding(
-            "no-activation", "warning", lab.stage,
+        yield NO_ACTIVATION.finding(
             f"There is no activation between the model's {len(chain)} layers, so together they are one linear map.",
-            _stack(chain), help="Put a ReLU or GELU between them, and use its result: x = F.relu(x).",
-        )  # fmt: skip
+            _stack(chain),
+            help="Put a ReLU or GELU between them, and use its result: x = F.relu(x).",
+        )
 
 
 def _stack(layers: list[Op]) -> list[str]:

@@ -1,7 +1,5 @@
 """Samples that leak into each other: an output that depends on another row of the batch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -9,16 +7,30 @@ from torch import Tensor
 from trainkit.analysis.graph import Op
 from trainkit.analysis.observation import Observation
 from trainkit.analysis.operations import RESHAPES
-from trainkit.data import Batch
-from trainkit.data.batches import take_rows, tensors
-from trainkit.findings import Finding
-from trainkit.preflight.influence import changed, few_rows, side_by_side
-from trainkit.preflight.lab import Lab, Note, Results
+from trainkit.data import Batch, take_rows, tensors
+from trainkit.findings import POOR_FIT, Code, Finding, check
+from trainkit.preflight import Lab, Note, Results, changed, few_rows, side_by_side
 
 _SHARE = 0.1  # of the values
 _SEQUENCE_LAYERS = {"multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
+SAMPLES_MIXED = Code(
+    "samples-mixed",
+    severity="warning",
+    stage="model",
+    means="one sample's output depends on another's input. `where` has the operation that mixes them.",
+    measured="in eval mode, the even rows of a small batch are replaced, and then the odd ones. 10% of the outputs or "
+    "more notice both, or follow another row than their target does. Attention, and `normalize` ahead of a table of "
+    "pairs, are also measured at their own output. The table itself, BatchNorm and mixup in `step_fn` are left out.",
+    fix="set `batch_first=True`, move axes with `transpose` before `view`, or correct a `dim` of 0.",
+    limits="a model may compare the samples of a batch by design.",
+    symptoms=(*POOR_FIT, "zero-gradient"),
+    needs_cure=True,
+)
+
+
+@check("model", cost=0.4)
 def check_mixing(lab: Lab) -> Results:
     """Replaces the even rows, and then the odd ones. No output may notice both, whatever its layout."""
     if lab.batch_size < 2 or not lab.sampler.has_rows(lab.first.batch):
@@ -123,12 +135,12 @@ def _located(lab: Lab, variants: list[Batch], output: Op, share: float) -> Findi
         cause = f"{culprit.name} works across the batch axis"
     measured: dict[str, object] = {"share of outputs": share, "limit": _SHARE}
     places = [op.place for op in (culprit, culprit.nearest_layer(), mixer) if op is not None]
-    return Finding(
-        "samples-mixed", "warning", lab.stage,
+    return SAMPLES_MIXED.finding(
         f"{cause}, so different samples of a batch are mixed: one sample's output depends on another's input.",
         list(dict.fromkeys(part for place in places for part in place.where())),
-        evidence={"line": culprit.place.source} | (measured if share >= _SHARE else {}), help=hint,
-    )  # fmt: skip
+        evidence={"line": culprit.place.source} | (measured if share >= _SHARE else {}),
+        help=hint,
+    )
 
 
 def _moves_rows(reshape: Op) -> bool:

@@ -1,63 +1,122 @@
 """Train and eval behaviour that disagree: dropout that stays on, and BatchNorm statistics that cannot be right."""
 
-from __future__ import annotations
-
+from trainkit.analysis import cures
 from trainkit.analysis.graph import Op
 from trainkit.analysis.operations import DROPOUTS
-from trainkit.findings import Finding
-from trainkit.findings.wording import listed
-from trainkit.preflight.lab import Lab, Results
+from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, check, listed
+from trainkit.preflight import Lab, Results
+
+DROPOUT_TOO_HIGH = Code(
+    "dropout-too-high",
+    severity="warning",
+    stage="model",
+    means="dropout drops nearly every value, as when `p` is taken for the share to keep.",
+    measured="a dropout on the way to the loss, attention's included, has a rate of 0.9 or more.",
+    fix="use `1 - p`.",
+    limits="very heavy masking may be meant.",
+    symptoms=(*POOR_FIT, *WEAK_GRADIENT, "weights-unchanged"),
+    cure=cures.skip(DROPOUTS),
+)
+
+DROPOUT_IN_EVAL = Code(
+    "dropout-in-eval",
+    severity="warning",
+    stage="model",
+    means="dropout stays on in eval mode, so the same input gives different predictions.",
+    measured="in an eval pass, a dropout inside the model is active, or `scaled_dot_product_attention` has a "
+    "`dropout_p` above 0.",
+    fix="use an `nn.Dropout` made in `__init__`, or pass `training=self.training`. Give attention `dropout_p=0` in "
+    "eval mode.",
+    limits="Monte Carlo dropout stays on by design.",
+    symptoms=("validation-mismatch",),
+)
+
+BATCHNORM_IN_EVAL = Code(
+    "batchnorm-in-eval",
+    severity="warning",
+    stage="model",
+    means="BatchNorm uses and records the batch's statistics in eval mode, so validation changes the model.",
+    measured="in an eval pass, `batch_norm` gets running statistics and `training=True`.",
+    fix="pass `training=self.training`, and keep the layer where `model.eval()` reaches it.",
+    limits="adaptation at test time does this on purpose.",
+    symptoms=("validation-mismatch",),
+)
+
+BATCHNORM_MOMENTUM = Code(
+    "batchnorm-momentum",
+    severity="warning",
+    stage="model",
+    means="BatchNorm's momentum is given as in Keras. In PyTorch it is the weight of the newest batch.",
+    measured="it is 0.8 or more, and under 1.",
+    fix="use `1 - momentum`.",
+    limits="with very large batches, the last one's statistics may do.",
+    symptoms=("validation-mismatch",),
+)
+
+BATCHNORM_SHARED = Code(
+    "batchnorm-shared",
+    severity="warning",
+    stage="model",
+    means="one BatchNorm normalises the outputs of different layers, so its running statistics fit none.",
+    measured="in one pass, the same statistics are updated after two different modules. Two views through one encoder "
+    "pass.",
+    fix="give each layer a BatchNorm of its own.",
+    limits="the layers' outputs may be distributed alike.",
+    symptoms=("validation-mismatch",),
+)
 
 
+@check("model", cost=0.25)
 def check_eval_mode(lab: Lab) -> Results:
     seen = lab.observe(lab.probes[0], in_eval=True)
     inside = [op for op in seen.ops if op.place.module is not None and op in seen.upstream]
     if dropping := [op for op in inside if _drop_rate(op)]:
-        yield Finding(
-            "dropout-in-eval", "warning", lab.stage,
+        yield DROPOUT_IN_EVAL.finding(
             "Dropout stays active in eval mode, because it is not told self.training, so the same input gives "
             "different predictions.",
-            _where(dropping), evidence={"line": dropping[0].place.source, "rate": _drop_rate(dropping[0])},
+            _where(dropping),
+            evidence={"line": dropping[0].place.source, "rate": _drop_rate(dropping[0])},
             help="Use an nn.Dropout made in __init__, or pass training=self.training. "
             "Attention needs dropout_p=0 in eval.",
-        )  # fmt: skip
+        )
     if updating := [op for op in inside if _tracks_statistics(op)]:
-        yield Finding(
-            "batchnorm-in-eval", "warning", lab.stage,
+        yield BATCHNORM_IN_EVAL.finding(
             "BatchNorm uses and records the batch's statistics in eval mode too, so validation data changes the model.",
-            _where(updating), help="Pass training=self.training, and keep the layer where model.eval() reaches it.",
-        )  # fmt: skip
+            _where(updating),
+            help="Pass training=self.training, and keep the layer where model.eval() reaches it.",
+        )
 
 
+@check("model")
 def check_train_mode(lab: Lab) -> Results:
     ops = [op for op in lab.first.ops if op in lab.first.upstream]
     if heavy := [op for op in ops if _drop_rate(op) >= 0.9]:
-        yield Finding(
-            "dropout-too-high", "warning", lab.stage,
+        yield DROPOUT_TOO_HIGH.finding(
             f"Dropout with p={_drop_rate(heavy[0]):.3g} drops nearly every value: p is the share to drop, not to keep.",
-            _where(heavy), help=f"Use p={1 - _drop_rate(heavy[0]):.3g}.",
-        )  # fmt: skip
+            _where(heavy),
+            help=f"Use p={1 - _drop_rate(heavy[0]):.3g}.",
+        )
     norms = [op for op in ops if _tracks_statistics(op)]
     # With momentum=None PyTorch averages evenly, which starts at 1.
     if hasty := [op for op in norms if 0.8 <= op.settings.get("momentum", 0.1) < 1]:
         momentum = hasty[0].settings["momentum"]
-        yield Finding(
-            "batchnorm-momentum", "warning", lab.stage,
+        yield BATCHNORM_MOMENTUM.finding(
             f"BatchNorm has momentum={momentum:.3g}, which in PyTorch is the weight of the newest batch, so eval "
             "mode uses little more than the last batch's statistics.",
-            _where(hasty), help=f"Use momentum={1 - momentum:.3g}, which is what Keras means by {momentum:.3g}.",
-        )  # fmt: skip
+            _where(hasty),
+            help=f"Use momentum={1 - momentum:.3g}, which is what Keras means by {momentum:.3g}.",
+        )
     calls: dict[Op, list[Op]] = {}
     for op in norms:
         calls.setdefault(op.inputs[1], []).append(op)
     # Two views through one encoder are alike. The outputs of different layers are not.
     if shared := [found[0] for found in calls.values() if len({_layer_before(op) for op in found}) > 1]:
-        yield Finding(
-            "batchnorm-shared", "warning", lab.stage,
+        yield BATCHNORM_SHARED.finding(
             f"{listed(op.place.module or 'A BatchNorm' for op in shared)} normalises the outputs of different "
             "layers, so its running statistics blend them and are wrong for each in eval mode.",
-            _where(shared), help="Give each layer a BatchNorm of its own.",
-        )  # fmt: skip
+            _where(shared),
+            help="Give each layer a BatchNorm of its own.",
+        )
 
 
 def _drop_rate(op: Op) -> float:

@@ -1,25 +1,51 @@
 """The dead-neuron scan: judges the counts from `units.py` against what chance gives."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import suppress
 
 from torch import nn
 
+from trainkit.analysis import cures
 from trainkit.analysis.units import LayerUnits, UnitCounter
 from trainkit.analysis.weights import looks_trained
 from trainkit.data import Batch
-from trainkit.findings import Finding
-from trainkit.findings.wording import listed
-from trainkit.preflight.budget import OutOfTime
-from trainkit.preflight.lab import Lab, Note, Results
+from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, Finding, check, listed
+from trainkit.preflight import Lab, Note, OutOfTime, Results
 
 WARNING_SHARE, CRITICAL_SHARE = 0.2, 0.5
 _ENOUGH = 256  # samples
 
 
+DEAD_UNITS = Code(
+    "dead-units",
+    severity="warning",
+    stage="dead neurons",
+    means="many rectifier units are off for every sample, so they pass on no signal and no gradient.",
+    measured="the dead outnumber the nearly always on by over 20% of the layer (50% if the model looks trained) and "
+    "by more than chance. Or over 20% lie far below the threshold, or a whole layer of eight or more is dead. It is "
+    "an error if a whole layer is dead and the model does not learn.",
+    fix="look for a large negative bias or inputs that are far from centred, or use `leaky_relu`.",
+    limits="a sparse layer has units that fire too rarely for these samples.",
+    symptoms=(*POOR_FIT, *WEAK_GRADIENT, "weights-unchanged"),
+    cure=cures.reinitialise,
+)
+
+SATURATED_UNITS = Code(
+    "saturated-units",
+    severity="warning",
+    stage="dead neurons",
+    means="many `tanh` or `sigmoid` units get inputs so large that their slope is nearly zero.",
+    measured="over 20% of a layer's units (50% if the model looks trained) are beyond ±3 for `tanh`, or ±6 for "
+    "`sigmoid`, 90% of the time. A trained model's layers of under 16 units count only if it does not learn.",
+    fix="scale down the layer's input or its initial weights.",
+    limits="a gate may start fully open or shut on purpose.",
+    symptoms=(*POOR_FIT, *WEAK_GRADIENT, "weights-unchanged"),
+    cure=cures.reinitialise,
+)
+
+
+@check("dead neurons", cost=0.5)
 def check_units(lab: Lab) -> Results:
     counter, samples = UnitCounter(lab.model), 0
     lab.reset()
@@ -35,27 +61,26 @@ def check_units(lab: Lab) -> Results:
     dead, units = sum(layer.dead for layer in layers), sum(layer.units for layer in layers)
     summary = f"{dead} of {units} units idle on {samples} samples" if layers else "no activation that can die"
     yield Note(summary, {"layers": rows})
-    yield from judge_units(layers, lab.model, lab.stage, lab.learns)
+    yield from judge_units(layers, lab.model, lab.learns)
 
 
-def judge_units(
-    layers: Sequence[LayerUnits], model: nn.Module, stage: str, learns: bool | None = None
-) -> list[Finding]:
+def judge_units(layers: Sequence[LayerUnits], model: nn.Module, learns: bool | None = None) -> list[Finding]:
     """`learns` is the overfit sweep's verdict, if there is one."""
     trained = bool(looks_trained(model.modules()))
     found = []
     if dead := [layer for layer in layers if not layer.saturates and _is_dying(layer, trained, learns)]:
         worst = max(dead, key=lambda layer: layer.share)
         found.append(
-            Finding(
-                "dead-units", "error" if worst.share == 1 and learns is False else "warning", stage,
+            DEAD_UNITS.finding(
                 f"{worst.dead} of the {worst.units} {worst.kind} units after {worst.name or 'the model'} are dead: "
                 f"their input is negative for every sample, so they pass on no signal and no gradient"
                 f"{_others(dead, worst)}.",
-                _where(dead), evidence=_evidence(worst),
+                _where(dead),
+                severity="error" if worst.share == 1 and learns is False else "warning",
+                evidence=_evidence(worst),
                 help="Look for a large negative bias or inputs that are far from centred, or use leaky_relu.",
             )
-        )  # fmt: skip
+        )
     limit = CRITICAL_SHARE if trained else WARNING_SHARE
     # The gates and the outputs of a trained model are meant to be decisive.
     if flat := [
@@ -68,13 +93,14 @@ def judge_units(
     ]:
         worst = max(flat, key=lambda layer: layer.share)
         found.append(
-            Finding(
-                "saturated-units", "warning", stage,
+            SATURATED_UNITS.finding(
                 f"{worst.dead} of the {worst.units} {worst.kind} units after {worst.name or 'the model'} are "
                 f"saturated: their input is so large that their slope is nearly zero{_others(flat, worst)}.",
-                _where(flat), evidence=_evidence(worst), help="Scale down the layer's input or its initial weights.",
+                _where(flat),
+                evidence=_evidence(worst),
+                help="Scale down the layer's input or its initial weights.",
             )
-        )  # fmt: skip
+        )
     return found
 
 

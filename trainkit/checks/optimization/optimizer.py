@@ -1,19 +1,64 @@
 """Whether the optimizer holds the parameters that the step really uses. Call it after a backward pass."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from trainkit.analysis import objects
+from trainkit.analysis import cures, objects
 from trainkit.analysis.sandbox import step_objects
-from trainkit.analysis.weights import looks_trained, unregistered, unregistered_finding
+from trainkit.analysis.weights import looks_trained
 from trainkit.checks.gradients.cuts import is_teacher
-from trainkit.findings import Finding
-from trainkit.findings.wording import listed
-from trainkit.preflight.lab import Lab
+from trainkit.checks.model.weights import unregistered, unregistered_finding
+from trainkit.findings import POOR_FIT, Code, Finding, listed
+from trainkit.preflight import Lab
+
+STALE_OPTIMIZER = Code(
+    "stale-optimizer",
+    severity="warning",
+    stage="verify_step",
+    means="a layer was made or replaced after the optimizer was built, so it is never updated.",
+    measured="parameters get gradients but are not in the optimizer, which holds others that are neither in the model "
+    "nor used. It is an error if nothing in the optimizer gets a gradient.",
+    fix="build the optimizer last, after every change to the model.",
+    limits="the new layer may be left out on purpose.",
+    symptoms=POOR_FIT,
+    cure=cures.optimize,
+)
+
+NOT_IN_OPTIMIZER = Code(
+    "not-in-optimizer",
+    severity="warning",
+    stage="verify_step",
+    means="parameters of the model, `loss_fn` or `step_fn` get gradients but are never updated.",
+    measured="after one backward pass. For the model's, it is an error if nothing in the optimizer gets a gradient, "
+    "and `info` if they look trained. A teacher, which only makes targets or is a copy of other weights, is left out.",
+    fix="give them to the optimizer or, to freeze them, call `requires_grad_(False)`.",
+    limits="a second optimizer in a callback may update them.",
+    symptoms=POOR_FIT,
+    cure=cures.optimize,
+)
+
+LAYER_BUILT_IN_FORWARD = Code(
+    "layer-built-in-forward",
+    severity="warning",
+    stage="verify_step",
+    means="a layer is built in every forward pass, so it has fresh random weights each time.",
+    measured="a trainable parameter of the first pass is held by nothing in the program, and no later pass uses it.",
+    fix="build it once, in `__init__`.",
+    limits="`nn.Parameter` may wrap a temporary value, as in an inner optimisation.",
+    symptoms=(*POOR_FIT, "inexact-resume", "unused-parameters"),
+)
+
+OPTIMIZED_TWICE = Code(
+    "optimized-twice",
+    severity="warning",
+    stage="verify_step",
+    means="the optimizer holds a parameter twice, so each step updates it twice.",
+    measured="by counting the parameters of its groups.",
+    fix="build it from `model.parameters()`, which lists a shared weight once.",
+    limits="an optimizer of your own may drop the repeats.",
+)
 
 
 def check_optimizer(lab: Lab) -> Iterator[Finding]:
@@ -21,39 +66,41 @@ def check_optimizer(lab: Lab) -> Iterator[Finding]:
     missed = [p for p in lab.names if p.grad is not None and p not in held]
     hidden = {path: p for path, p in unregistered(lab.model).items() if p.grad is not None and p not in held}
     if hidden and not is_teacher(lab, list(hidden.values())):
-        yield unregistered_finding(hidden, lab.stage)
+        yield unregistered_finding(hidden)
     if missed:
         yield from _missed(lab, missed, [p for p in held if p not in lab.names and p not in used])
     known = {*lab.names, *held, *unregistered(lab.model).values()}
     if outside := {p for p in used if isinstance(p, nn.Parameter) and p.requires_grad and p not in known}:
         yield from _outside(lab, set[Tensor](outside))
     if twice := [lab.names[p] for p, count in Counter(lab.program.optimized).items() if count > 1 and p in lab.names]:
-        yield Finding(
-            "optimized-twice", "warning", lab.stage,
-            f"The optimizer holds {listed(twice)} twice, so each step updates it twice.", twice,
+        yield OPTIMIZED_TWICE.finding(
+            f"The optimizer holds {listed(twice)} twice, so each step updates it twice.",
+            twice,
             help="Build the optimizer from model.parameters(), which lists a shared weight once.",
-        )  # fmt: skip
+        )
 
 
 def _missed(lab: Lab, missed: list[Tensor], stale: list[Tensor]) -> Iterator[Finding]:
     names = lab.paths(missed)
     nothing_trains = all(p.grad is None for p in lab.program.optimized)
     if stale:
-        yield Finding(
-            "stale-optimizer", "error" if nothing_trains else "warning", lab.stage,
+        yield STALE_OPTIMIZER.finding(
             f"The optimizer holds old parameters that are no longer in the model, and not those of {listed(names)}, "
             "which were made or replaced after it was built and so are never updated.",
-            names, evidence={"old shapes": [str(list(p.shape)) for p in stale]},
+            names,
+            severity="error" if nothing_trains else "warning",
+            evidence={"old shapes": [str(list(p.shape)) for p in stale]},
             help="Build the optimizer last, after every change to the model.",
-        )  # fmt: skip
+        )
     elif not is_teacher(lab, missed):
         # Leaving a pretrained backbone out of the optimizer is a usual way to freeze it.
         on_purpose = looks_trained(lab.owners(missed)) and not nothing_trains
-        yield Finding(
-            "not-in-optimizer", "error" if nothing_trains else "info" if on_purpose else "warning", lab.stage,
+        yield NOT_IN_OPTIMIZER.finding(
             f"The parameters of {listed(names)} get gradients but are not in the optimizer, so they are never updated.",
-            names, help="Give them to the optimizer or, to freeze them, call requires_grad_(False).",
-        )  # fmt: skip
+            names,
+            severity="error" if nothing_trains else "info" if on_purpose else "warning",
+            help="Give them to the optimizer or, to freeze them, call requires_grad_(False).",
+        )
 
 
 def _outside(lab: Lab, parameters: set[Tensor]) -> Iterator[Finding]:
@@ -68,16 +115,17 @@ def _outside(lab: Lab, parameters: set[Tensor]) -> Iterator[Finding]:
     pushed = [p for p in paths if p.grad is not None]
     if pushed and not looks_trained(owners) and not is_teacher(lab, pushed):
         names = [paths[p] for p in pushed]
-        yield Finding(
-            "not-in-optimizer", "warning", lab.stage,
-            f"The step trains {listed(names)}, which the optimizer does not hold and so never updates.", names,
+        yield NOT_IN_OPTIMIZER.finding(
+            f"The step trains {listed(names)}, which the optimizer does not hold and so never updates.",
+            names,
             help="Give it to the optimizer or, to freeze it, call requires_grad_(False).",
-        )  # fmt: skip
+        )
     reused = {p for seen in lab.observations[1:] for p in seen.uses}
     if len(lab.observations) > 1 and (made := [p for p in lab.first.uses if p in parameters - reused - set(paths)]):
         place = lab.first.uses[made[0]][0].place
-        yield Finding(
-            "layer-built-in-forward", "warning", lab.stage,
+        yield LAYER_BUILT_IN_FORWARD.finding(
             "A layer is built anew in every forward pass, so it has fresh random weights each time and never learns.",
-            place.where(), evidence={"line": place.source}, help="Build it once, in __init__.",
-        )  # fmt: skip
+            place.where(),
+            evidence={"line": place.source},
+            help="Build it once, in __init__.",
+        )

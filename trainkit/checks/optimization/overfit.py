@@ -1,7 +1,5 @@
 """The overfit sweep: can the model memorise 1, 2, 4, 8 and 16 samples, and 1% of the data?"""
 
-from __future__ import annotations
-
 import itertools
 import math
 import statistics
@@ -11,20 +9,26 @@ from typing import Any
 
 from trainkit.analysis.observation import Observation
 from trainkit.checks.optimization.settings import diagnose
-from trainkit.data import Batch
-from trainkit.data.source import length
-from trainkit.engine.totals import to_floats
-from trainkit.engine.validation import accuracy, evaluating
-from trainkit.findings import Finding, SettingsError
-from trainkit.findings.wording import listed
-from trainkit.preflight.budget import OutOfTime
-from trainkit.preflight.fitting import Fit, Goal, fit
-from trainkit.preflight.lab import Lab, Note, Results
-from trainkit.preflight.sampling import Row
+from trainkit.data import Batch, length
+from trainkit.engine import accuracy, evaluating, to_floats
+from trainkit.findings import Code, Finding, SettingsError, check, listed
+from trainkit.preflight import Fit, Goal, Lab, Note, OutOfTime, Results, Row, fit
 
 _SIZES = (1, 2, 4, 8, 16)
 _EPOCHS = 100
 _OPERATIONS = 6000  # the work that one size may take: a budget that is the same on any machine
+
+
+CANNOT_OVERFIT = Code(
+    "cannot-overfit",
+    severity="warning",
+    stage="overfit sweep",
+    means="the model cannot memorise a few samples, and no other cause was found.",
+    measured="a run of the sweep and the trial both fail, and no variation fits. It is a warning if every run on two "
+    "or more samples got under 10% of the way, or moved a custom loss by under 1%. Otherwise it is `info`.",
+    fix="check that the input reaches the output, and that the output can take the targets' values.",
+    limits="a loss with fresh noise in every step, or with an unknown floor, may fall too slowly to show.",
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Run:
     curve: list[float]  # the chosen metric after each epoch
 
 
+@check("overfit sweep", cost=5)
 def check_overfit(lab: Lab, batch_size: int | None = None, epochs: int = 1, metric: str = "loss") -> Results:
     runs, out_of_time = [], False
     try:
@@ -181,11 +186,10 @@ def _cannot_overfit(lab: Lab, broken: Run, runs: list[Run]) -> Finding:
     fits = [run.fit for run in runs if run.samples > 1]
     # A custom loss may be a game between two players, which need not fall. It must still move.
     hopeless = all(each.progress < 0.1 if each.goal.known else abs(each.progress) < 0.01 for each in fits)
-    return Finding(
-        "cannot-overfit", "warning" if hopeless else "info", lab.stage,
+    return CANNOT_OVERFIT.finding(
         f"The model cannot fit {broken.samples} sample{'s' * (broken.samples > 1)}, and no setting of the optimizer "
-        "that was tried makes it learn"
-        + (": its output does not follow its input." if broken.samples > 1 else "."),
+        "that was tried makes it learn" + (": its output does not follow its input." if broken.samples > 1 else "."),
+        severity="warning" if hopeless else "info",
         evidence={"first loss": broken.fit.goal.initial, "last loss": broken.fit.final, "floor": broken.fit.goal.floor},
         help="Check that the input reaches the output, and that the output can take the targets' values.",
-    )  # fmt: skip
+    )

@@ -1,7 +1,5 @@
 """Proves exact resume for this program: a few steps, save, load into the starting state, and compare."""
 
-from __future__ import annotations
-
 import tempfile
 from collections import deque
 from collections.abc import Iterator
@@ -15,14 +13,12 @@ from torch import Tensor
 
 from trainkit.analysis import objects
 from trainkit.analysis.sandbox import step_objects
-from trainkit.data import IndexedSource, batches
-from trainkit.data.tensors import fingerprint, has_values
-from trainkit.engine.errors import NonFiniteError
-from trainkit.findings import Finding
-from trainkit.findings.wording import listed
-from trainkit.preflight.budget import OutOfTime
-from trainkit.preflight.lab import Lab, Note, Results
+from trainkit.data import IndexedSource, batches, fingerprint, has_values
+from trainkit.engine import NonFiniteError
+from trainkit.findings import check, listed
+from trainkit.preflight import Lab, Note, OutOfTime, Results
 from trainkit.storage import resume, store
+from trainkit.storage.resume import INEXACT_RESUME
 from trainkit.storage.state import TrainingState
 
 _STEPS = 2  # before the save, and again after it
@@ -30,6 +26,7 @@ _BYTES_A_SECOND = 2e8  # a cautious guess at writing and reading back
 _SMALL = 1 << 16
 
 
+@check("resume", cost=2)
 def check_resume(lab: Lab) -> Results:
     state = TrainingState(lab.step)
     causes = resume.obstacles(lab.step)
@@ -45,12 +42,12 @@ def check_resume(lab: Lab) -> Results:
             raise
     yield Note("not exact" if causes else f"bit-identical after a save and load at step {_STEPS}")
     if causes:
-        yield Finding(
-            "inexact-resume", "info", lab.stage,
-            f"A resumed run will not be bit-identical: {'; '.join(filter(None, causes.values()))}.", list(causes),
+        yield INEXACT_RESUME.finding(
+            f"A resumed run will not be bit-identical: {'; '.join(filter(None, causes.values()))}.",
+            list(causes),
             help="Keep state in buffers or in a state_dict method, and draw from the global generators, which are "
             "seeded for every batch.",
-        )  # fmt: skip
+        )
 
 
 def _replay(lab: Lab, state: TrainingState, explained: bool) -> dict[str, str]:
@@ -116,6 +113,5 @@ def _fetches_alike(lab: Lab) -> bool:
     source, batch = lab.program.train, lab.first.batch
     if not isinstance(source, IndexedSource) or batch.indices is None:
         return True
-    twice = [source.fetch(batch.indices, batch.epoch, batch.number) for _ in range(2)]
-    first, second = ([fingerprint(t) for t in batches.tensors(fetched.data).values()] for fetched in twice)
+    first, second = (batches.digest(source.fetch(batch.indices, batch.epoch, batch.number).data) for _ in range(2))
     return first == second

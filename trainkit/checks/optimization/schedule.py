@@ -1,19 +1,75 @@
 """The learning-rate schedule, judged over the whole run before it starts."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
-from trainkit.engine.schedules import follows_validation
-from trainkit.findings import Finding
-from trainkit.preflight.lab import Lab, Note, Results
+from trainkit.engine import follows_validation
+from trainkit.findings import Code, Finding, check
+from trainkit.preflight import Lab, Note, Results
 
 _PER_UPDATE = "The scheduler steps once per update, not per epoch"
 
 
+SCHEDULER_DETACHED = Code(
+    "scheduler-detached",
+    severity="warning",
+    stage="schedule",
+    means="the scheduler belongs to another optimizer, so this one's rate never changes.",
+    measured="the two optimizers do not share their `param_groups`.",
+    fix="build the scheduler from the optimizer that the trainer gets.",
+    limits="a wrapper may copy the rate from one to the other.",
+)
+
+SCHEDULE_FAILS = Code(
+    "schedule-fails",
+    severity="error",
+    stage="schedule",
+    means="the scheduler will raise before the run ends, or make the rate negative.",
+    measured="in the dry run. The message has the step.",
+    fix="make the schedule as long as the run, in updates, or clamp it at 0.",
+    limits="a callback may stop the run before that step.",
+    symptoms=("learning-rate-vanished",),
+)
+
+SCHEDULE_DECAYS_EARLY = Code(
+    "schedule-decays-early",
+    severity="warning",
+    stage="schedule",
+    means="the rate is practically zero for much of the run, as when periods are counted in epochs.",
+    measured="it stays at or under a thousandth of its peak for over the last half of the run, or a hundredth for "
+    "over the last two thirds. The run has 10 steps or more. It is `info` if the rate drops three times or more, and "
+    "only between epochs.",
+    fix="multiply the scheduler's periods by the steps in an epoch.",
+    limits="`max_steps` may be only a cap on a run that a callback ends.",
+    symptoms=("learning-rate-vanished",),
+)
+
+SCHEDULE_REBOUNDS = Code(
+    "schedule-rebounds",
+    severity="warning",
+    stage="schedule",
+    means="a cosine schedule ends early, and the rate then climbs again, over and over.",
+    measured="a `CosineAnnealingLR` that is in force at the end runs for over 1.5 times its `T_max`.",
+    fix="give `T_max` in updates, not in epochs.",
+    limits="the cycles may be meant.",
+    symptoms=("learning-rate-vanished",),
+)
+
+WARM_UP_TOO_LONG = Code(
+    "warm-up-too-long",
+    severity="warning",
+    stage="schedule",
+    means="the run ends before the warm-up does.",
+    measured="the rate does not reach 90% of its peak within the run. It is a warning if a run of 100 steps or more "
+    "stays under 10% of the peak, and otherwise `info`.",
+    fix="shorten the warm-up to a few percent of the run.",
+    limits="the run may be a short trial of a long one.",
+)
+
+
+@check("schedule", cost=0.1, needs_step=False)
 def check_schedule(lab: Lab) -> Results:
     scheduler, rates = lab.program.scheduler, lab.rates
     if scheduler is None or follows_validation(scheduler):
@@ -36,25 +92,25 @@ def check_schedule(lab: Lab) -> Results:
         getattr(getattr(scheduler, "optimizer", None), "param_groups", lab.program.optimizer.param_groups)
         is not lab.program.optimizer.param_groups
     ):
-        yield Finding(
-            "scheduler-detached", "warning", lab.stage,
-            "The scheduler belongs to another optimizer, so the learning rate of this one never changes.", where,
+        yield SCHEDULER_DETACHED.finding(
+            "The scheduler belongs to another optimizer, so the learning rate of this one never changes.",
+            where,
             help="Build the scheduler from the optimizer that the trainer gets.",
-        )  # fmt: skip
+        )
     elif total and rates.error is not None and len(rates.curve) <= total:
-        yield Finding(
-            "schedule-fails", "error", lab.stage,
+        yield SCHEDULE_FAILS.finding(
             f"The schedule is shorter than the run: at step {done + len(rates.curve)} of {lab.total_steps} the "
             f"scheduler will raise {type(rates.error).__name__}: {rates.error}",
-            where, help=f"{_PER_UPDATE}, so give it {lab.total_steps} steps.",
-        )  # fmt: skip
+            where,
+            help=f"{_PER_UPDATE}, so give it {lab.total_steps} steps.",
+        )
     elif min(curve) < 0:
-        yield Finding(
-            "schedule-fails", "error", lab.stage,
+        yield SCHEDULE_FAILS.finding(
             f"The learning rate turns negative at step {done + 1 + [r < 0 for r in curve].index(True)}, from where "
             "training makes the loss worse.",
-            where, help=f"{_PER_UPDATE}. Make the schedule as long as the run, or clamp it at 0.",
-        )  # fmt: skip
+            where,
+            help=f"{_PER_UPDATE}. Make the schedule as long as the run, or clamp it at 0.",
+        )
     elif total and rates.peak and not done:
         yield from _judge_shape(lab, curve, total, where)
 
@@ -69,29 +125,31 @@ def _judge_shape(lab: Lab, curve: list[float], total: int, where: list[str]) -> 
             early = ", within the first epoch," if per_epoch and alive < per_epoch else ""
             meant = _drops_between_epochs(curve, per_epoch)
             why = "" if meant else f"{early} as if its periods were counted in epochs though it is stepped per batch"
-            yield Finding(
-                "schedule-decays-early", "info" if meant else "warning", lab.stage,
+            yield SCHEDULE_DECAYS_EARLY.finding(
                 f"The schedule takes the learning rate to practically zero by step {alive + 1} of {total}{why}.",
-                where, evidence={"peak": peak, f"at step {alive + 1}": curve[alive], "last": curve[-1]},
+                where,
+                severity="info" if meant else "warning",
+                evidence={"peak": peak, f"at step {alive + 1}": curve[alive], "last": curve[-1]},
                 help="Decay more slowly, or end the run sooner." if meant else hint,
-            )  # fmt: skip
+            )
             return
     for start, cosine in _cosines(lab.program.scheduler):
         if total - start > 1.5 * cosine.T_max:
-            yield Finding(
-                "schedule-rebounds", "warning", lab.stage,
+            yield SCHEDULE_REBOUNDS.finding(
                 f"The cosine schedule ends after T_max={cosine.T_max} steps of {total}, and from there the "
                 "learning rate climbs again, over and over.",
-                where, help=hint,
-            )  # fmt: skip
+                where,
+                help=hint,
+            )
     if lab.rates.warm_up >= total:
         severe = total >= 100 and peak < 0.1 * lab.rates.peak  # a short trial of a long run is no fault
-        yield Finding(
-            "warm-up-too-long", "warning" if severe else "info", lab.stage,
+        yield WARM_UP_TOO_LONG.finding(
             f"The warm-up is longer than the run of {total} steps, so the learning rate gets only to {peak:.3g} "
             f"of {lab.rates.peak:.3g}.",
-            where, help="Shorten the warm-up to a few percent of the run.",
-        )  # fmt: skip
+            where,
+            severity="warning" if severe else "info",
+            help="Shorten the warm-up to a few percent of the run.",
+        )
 
 
 def _drops_between_epochs(curve: list[float], per_epoch: int | None) -> bool:

@@ -1,21 +1,57 @@
 """Trains on a few real batches and, if that goes badly, varies one setting at a time to see what mends it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from trainkit.analysis.terms import bounds
-from trainkit.findings import Finding
-from trainkit.preflight.budget import OutOfTime
-from trainkit.preflight.fitting import Fit, Goal, fit
-from trainkit.preflight.lab import LONGEST_WARM_UP, Lab
+from trainkit.findings import Code, Finding
+from trainkit.preflight import LONGEST_WARM_UP, Fit, Goal, Lab, OutOfTime, fit
 
 _STEPS, _SAMPLES = 100, 64
 _LEARNS = 0.5  # the progress that clears the user's settings, or that a variation must make
 _FAILS = 0.2
+
+
+LEARNING_RATE_TOO_HIGH = Code(
+    "learning-rate-too-high",
+    severity="warning",
+    stage="overfit sweep",
+    means="the model learns at a lower rate, and not at yours.",
+    measured="the trial fails, and fits at a tenth or a hundredth of the rate, or down to 1e-4 of it while it still "
+    "diverges. It is `info` if your warm-up is longer than 30 steps.",
+    fix="lower the learning rate to the one in the message, or less.",
+    limits="a large rate may start slowly and do well in a long run.",
+    symptoms=("exploding-gradient", "gradient-exploded", "loss-diverged", "units-died"),
+    needs_cure=True,
+)
+
+LEARNING_RATE_TOO_LOW = Code(
+    "learning-rate-too-low",
+    severity="warning",
+    stage="overfit sweep",
+    means="the loss hardly moves at your rate, and the model learns at a higher one.",
+    measured="the trial's loss moves by under 2% of its distance to the floor, and it fits at 10 to 1e6 times the "
+    "rate. That is `info`. It is a warning if it took 1,000 times or more, and your pace is under 5e-6 of that "
+    "distance a step, or under 1% in a run of 100 steps or more.",
+    fix="raise the learning rate. A scheduler's function gives a factor, not the rate itself.",
+    limits="a very gentle fine-tuning may be meant.",
+    symptoms=("exploding-gradient",),
+    needs_cure=True,
+)
+
+WEIGHT_DECAY_TOO_HIGH = Code(
+    "weight-decay-too-high",
+    severity="warning",
+    stage="overfit sweep",
+    means="weight decay drives the weights to zero.",
+    measured="the trial fails and shrinks the weights' norm by over 10%, and it fits without weight decay.",
+    fix="lower `weight_decay`. About 1e-4 is usual for SGD and Adam, and 1e-2 for AdamW.",
+    limits="strong decay may be meant to stop just the memorising that the trial asks for.",
+    symptoms=("exploding-gradient",),
+    needs_cure=True,
+)
 
 
 def diagnose(lab: Lab, sweep_broke: bool) -> Iterator[Finding]:
@@ -59,28 +95,29 @@ def _too_much(lab: Lab, yours: Fit, trial: Any, shrunk: bool) -> list[Finding]:
     decay = max(group.get("weight_decay") or 0 for group in lab.program.param_groups)
     if decay and shrunk and (better := trial(weight_decay=0.0)).verdict == "fits":
         return [
-                Finding(
-                    "weight-decay-too-high", "warning", lab.stage,
-                    f"The weight decay of {decay:.3g} is too large and drives the weights to zero: the model "
-                    "fits without it, and not with it.",
-                    ["weight_decay"], evidence=_compared(yours, better, "without weight decay"),
-                    help="Lower weight_decay. About 1e-4 is usual for SGD and Adam, and 1e-2 for AdamW.",
-                )
-            ]  # fmt: skip
+            WEIGHT_DECAY_TOO_HIGH.finding(
+                f"The weight decay of {decay:.3g} is too large and drives the weights to zero: the model "
+                "fits without it, and not with it.",
+                ["weight_decay"],
+                evidence=_compared(yours, better, "without weight decay"),
+                help="Lower weight_decay. About 1e-4 is usual for SGD and Adam, and 1e-2 for AdamW.",
+            )
+        ]
     for factor in (1e-1, 1e-2, 1e-3, 1e-4) if rate else ():
         better = trial(factor)
         if better.verdict == "fits":
             hurried = lab.rates.warm_up > LONGEST_WARM_UP
             return [
-                Finding(
-                    "learning-rate-too-high", "info" if hurried else "warning", lab.stage,
+                LEARNING_RATE_TOO_HIGH.finding(
                     f"The learning rate is too high{', unless its warm-up makes up for it' * hurried}: the model "
                     f"fits at lr {rate * factor:.3g}, not at your {rate:.3g}, where "
                     f"{'the loss diverges' if yours.verdict == 'diverges' else 'it learns nothing'}.",
-                    ["lr"], evidence=_compared(yours, better, f"at lr {rate * factor:.3g}"),
+                    ["lr"],
+                    severity="info" if hurried else "warning",
+                    evidence=_compared(yours, better, f"at lr {rate * factor:.3g}"),
                     help=f"Lower the learning rate to {rate * factor:.3g} or less.",
                 )
-            ]  # fmt: skip
+            ]
         if better.verdict != "diverges" and factor < 0.1:
             break
     return []
@@ -96,14 +133,15 @@ def _too_little(lab: Lab, yours: Fit, trial: Any, fell: float) -> list[Finding]:
             futile = pace < 5e-6 or (steps >= _STEPS and pace * steps < 0.01)
             lab.learns = None
             return [
-                Finding(
-                    "learning-rate-too-low", "warning" if futile and factor > 100 else "info", lab.stage,
+                LEARNING_RATE_TOO_LOW.finding(
                     f"The learning rate is too low: the model fits at lr {rate * factor:.3g}, while at your "
                     f"{rate:.3g} the loss hardly moves.",
-                    ["lr"], evidence=_compared(yours, better, f"at lr {rate * factor:.3g}"),
+                    ["lr"],
+                    severity="warning" if futile and factor > 100 else "info",
+                    evidence=_compared(yours, better, f"at lr {rate * factor:.3g}"),
                     help="Raise the learning rate. A scheduler's function gives a factor, not the rate itself.",
                 )
-            ]  # fmt: skip
+            ]
         if better.verdict == "diverges" or rate * factor >= 1:
             break
     return []

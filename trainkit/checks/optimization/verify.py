@@ -1,7 +1,5 @@
 """verify_step: forward, loss, backward and update, each verified, and then the step after."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
@@ -13,47 +11,106 @@ from trainkit.analysis.sandbox import step_objects
 from trainkit.checks.data.inspection import out_of_range
 from trainkit.checks.gradients import cuts
 from trainkit.checks.optimization.optimizer import check_optimizer
-from trainkit.data import Batch
-from trainkit.data.tensors import fingerprint, non_finite
-from trainkit.engine.errors import NonFiniteError
-from trainkit.findings import Finding, StageStatus
-from trainkit.findings.wording import listed
-from trainkit.preflight.lab import Lab, Note, Results
+from trainkit.data import Batch, fingerprint, non_finite
+from trainkit.engine import NonFiniteError
+from trainkit.failure.exceptions import EXCEPTION
+from trainkit.failure.numerics import NON_FINITE_LOSS
+from trainkit.findings import FAILED_STEP, POOR_FIT, Code, Finding, StageStatus, check, listed
+from trainkit.preflight import Lab, Note, Results
 
 _PHASES = ("forward", "loss", "backward", "update")
 _MOST_ACCUMULATED = 4  # batches; more of them show nothing new
 _MOST_WARNINGS = 3
+_NO_CHANGE = "the update changes no weight"
 
 
+STATE_NOT_DETACHED = Code(
+    "state-not-detached",
+    severity="error",
+    stage="verify_step",
+    means="a tensor is kept from one batch to the next with its graph, as a recurrent state may be.",
+    measured="a later backward pass raises about a freed graph or an in-place change, the same batch passes from the "
+    "starting state, and the program holds a tensor with a `grad_fn`.",
+    fix="store `tensor.detach()`.",
+    limits="the failure is real, but `where` lists every such tensor, harmless ones included.",
+    symptoms=("graph-growing",),
+)
+
+ZERO_LEARNING_RATE = Code(
+    "zero-learning-rate",
+    severity="warning",
+    stage="verify_step",
+    means="parameters with a gradient have a learning rate of 0 at every step.",
+    measured="the group's peak in a dry run of the scheduler. It is an error if that holds for every group, and "
+    "otherwise `info`.",
+    fix="check the optimizer's `lr`, and the factor that the scheduler multiplies it by.",
+    limits="your `step_fn` may set the rate. With a callback and no scheduler, the callback is taken to set it, and "
+    "the stages that need an update are skipped.",
+    symptoms=("learning-rate-vanished",),
+)
+
+WEIGHTS_UNCHANGED = Code(
+    "weights-unchanged",
+    severity="warning",
+    stage="verify_step",
+    means="there are gradients, but the optimizer does not step, or its steps round to nothing.",
+    measured="after one update, every parameter in the optimizer has the same checksum as before.",
+    fix="raise the learning rate. Keep the weights in float32, and get speed from `precision=bf16`.",
+    limits="an optimizer may use its first steps only to gather statistics.",
+    symptoms=POOR_FIT,
+)
+
+STEP_WARNING = Code(
+    "step-warning",
+    severity="info",
+    stage="verify_step",
+    means="the step gives a Python warning, which is easily missed in a log. It is always `info`.",
+    measured="the first three distinct warnings of the real step, less deprecation and resource warnings.",
+    fix="as the warning says.",
+    limits="many warnings are harmless.",
+)
+
+
+@check("verify_step", cost=3)
 def verify_step(lab: Lab) -> Results:
     phases = {name: {"status": "skipped", "summary": "not reached"} for name in _PHASES}
-
-    def record(phase: str, status: StageStatus, summary: str) -> None:
-        phases[phase] = {"status": status, "summary": summary}
-        if status == "failed":
-            lab.blocker = f"{phase} fails"
-
     yield Note(details={"phases": phases})
-    first = lab.first
-    if first.error is not None:
-        in_loss = bool(first.loss_calls) or isinstance(first.error, NonFiniteError)
-        if in_loss:
-            record("forward", "passed", "it runs")
-        record("loss" if in_loss else "forward", "failed", f"{type(first.error).__name__}: {first.error}")
-        if isinstance(first.error, LabelError):
-            yield out_of_range(lab, first, first.error)
+    problem = ""
+    for result in _whole_step(lab):
+        if isinstance(result, tuple):
+            phase, status, summary = result
+            phases[phase] = {"status": status, "summary": summary}
+            if status == "failed":
+                lab.blocker, problem = f"{phase} fails", summary
+        elif (
+            problem not in ("", _NO_CHANGE)
+            and result.code in lab.config.checks.ignore
+            and result.code not in FAILED_STEP
+        ):
+            # The cause is silenced, but its symptom is still there.
+            code = NON_FINITE_LOSS if problem.startswith(NonFiniteError.__name__) else EXCEPTION
+            yield lab.skippable(code.finding(f"The step cannot run: {problem}", result.where, help=result.help))
         else:
-            yield lab.failure([first.batch], first.error)
-    else:
+            yield result
+    yield Note(lab.blocker or ", ".join(phase["summary"] for phase in phases.values()), inconclusive=bool(problem))
+
+
+def _whole_step(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus, str]]:
+    """Findings, and between them each phase with its status and summary."""
+    first = lab.first
+    if first.error is None:
         shape = first.main.predictor.shape if first.main else first.layers[-1].shape if first.layers else ()
-        record("forward", "passed", f"output {list(shape)}")
-        record("loss", "passed", f"loss {first.value:.4g}")
-        for result in _backward_and_update(lab):
-            if isinstance(result, tuple):
-                record(*result)
-            else:
-                yield result
-    yield Note(lab.blocker or ", ".join(phase["summary"] for phase in phases.values()))
+        yield "forward", "passed", f"output {list(shape)}"
+        yield "loss", "passed", f"loss {first.value:.4g}"
+        yield from _backward_and_update(lab)
+        return
+    if in_loss := bool(first.loss_calls) or isinstance(first.error, NonFiniteError):
+        yield "forward", "passed", "it runs"
+    yield "loss" if in_loss else "forward", "failed", f"{type(first.error).__name__}: {first.error}"
+    if isinstance(first.error, LabelError):
+        yield out_of_range(lab, first, first.error)
+    else:
+        yield lab.failure([first.batch], first.error)
 
 
 def _backward_and_update(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus, str]]:
@@ -81,7 +138,7 @@ def _backward_and_update(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus,
     yield "update", "passed", f"{len(changed)} change"
     for finding in (*check_optimizer(lab), *_unchanged(lab, [p for p in program.optimized if p not in changed])):
         if finding.severity == "error":
-            yield "update", "failed", "the update changes no weight"
+            yield "update", "failed", _NO_CHANGE
         yield finding
     if lab.blocker is None and (failure := _second_step(lab, window)):
         yield "backward", "failed", "the second step fails"
@@ -98,20 +155,20 @@ def _unchanged(lab: Lab, still: list[Tensor]) -> Iterator[Finding]:
     if stopped.issuperset(lab.program.optimized) and lab.has_callbacks and lab.program.scheduler is None:
         lab.blocker = "the learning rate is 0 until a callback sets it"
     elif stopped.intersection(pushed):
-        yield Finding(
-            "zero-learning-rate", "error" if stopped.issuperset(lab.program.optimized) else "info", lab.stage,
+        yield ZERO_LEARNING_RATE.finding(
             f"The learning rate of {listed(names) or 'the optimizer'} is 0 at every step, so nothing there can learn.",
-            names, help="Check the optimizer's lr, and the factor that the scheduler multiplies it by.",
-        )  # fmt: skip
+            names,
+            severity="error" if stopped.issuperset(lab.program.optimized) else "info",
+            help="Check the optimizer's lr, and the factor that the scheduler multiplies it by.",
+        )
     elif pushed and nothing_moves:
         dtype = str(pushed[0].dtype).removeprefix("torch.")
-        yield Finding(
-            "weights-unchanged", "warning", lab.stage,
+        yield WEIGHTS_UNCHANGED.finding(
             f"The gradients are there, but an update at learning rate {lab.rates.peak:.3g} changes no weight: "
             f"the optimizer does not step, or its steps round to nothing in {dtype}.",
             evidence={"optimizer": type(lab.program.optimizer).__name__, "clip_norm": lab.config.clip_norm},
             help="Raise the learning rate. Keep weights in float32, and get speed from precision=bf16.",
-        )  # fmt: skip
+        )
 
 
 def _second_step(lab: Lab, window: Sequence[Batch]) -> Finding | None:
@@ -142,13 +199,13 @@ def _kept_graph(lab: Lab, error: Exception, batch: Batch) -> Finding | None:
     ]
     if not holders or not any(sign in str(error) for sign in signs) or lab.attempt([batch]) is not None:
         return None
-    return Finding(
-        "state-not-detached", "error", lab.stage,
+    return STATE_NOT_DETACHED.finding(
         f"{listed(holders)} is kept from one batch to the next without being detached, so the second backward "
         "pass runs into the graph of the first.",
-        holders, evidence={"error": str(error).partition(".")[0]},
+        holders,
+        evidence={"error": str(error).partition(".")[0]},
         help="Store it as tensor.detach(), which keeps the values and drops their history.",
-    )  # fmt: skip
+    )
 
 
 def _python_warnings(lab: Lab) -> Iterator[Finding]:
@@ -158,8 +215,8 @@ def _python_warnings(lab: Lab) -> Iterator[Finding]:
         if not issubclass(warning.category, DeprecationWarning | PendingDeprecationWarning | ResourceWarning)
     }
     for text, warning in list(relevant.items())[:_MOST_WARNINGS]:
-        yield Finding(
-            "step-warning", "info", lab.stage, f"The step gives a {warning.category.__name__}: {text}",
+        yield STEP_WARNING.finding(
+            f"The step gives a {warning.category.__name__}: {text}",
             [f"{short_path(warning.filename)}:{warning.lineno}"],
             help="Python shows a warning once, where it is easily missed.",
-        )  # fmt: skip
+        )

@@ -1,7 +1,5 @@
 """Which batches the scan reads: all of them, or a sample spread over the dataset."""
 
-from __future__ import annotations
-
 import itertools
 import random
 from typing import Any, NamedTuple
@@ -14,19 +12,18 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from trainkit.data import Batch, IndexedSource, Source
-from trainkit.data.source import length
+from trainkit.data import Batch, IndexedSource, Source, length
 
 
-class Budget(NamedTuple):
+class Limits(NamedTuple):
     samples: int
     batches: int
     bytes: int
 
 
-WHOLE = Budget(100_000, 10_000, 512 << 20)
-SAMPLED = Budget(16_384, 2048, 256 << 20)  # a scan that cannot be complete gains little by being long
-STREAM = Budget(1024, 64, 32 << 20)  # what is read from a stream stays in memory until it is trained on
+WHOLE = Limits(100_000, 10_000, 512 << 20)
+SAMPLED = Limits(16_384, 2048, 256 << 20)  # a scan that cannot be complete gains little by being long
+STREAM = Limits(1024, 64, 32 << 20)  # what is read from a stream stays in memory until it is trained on
 
 
 def plan(source: IndexedSource) -> tuple[list[Batch], bool]:

@@ -1,7 +1,5 @@
 """Reads a split's batches as arrays, until they or a budget run out."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -9,9 +7,8 @@ from contextlib import closing
 from torch.utils.data import default_collate
 
 from trainkit.analysis.arrays import Rows, rows_of, sample_ids
-from trainkit.data import Batch, IndexedSource, Source
-from trainkit.data.source import length
-from trainkit.preflight.scan.plan import SAMPLED, STREAM, WHOLE, Budget, plan
+from trainkit.data import Batch, IndexedSource, Source, length
+from trainkit.preflight.scan.plan import SAMPLED, STREAM, WHOLE, Limits, plan
 
 _MOST_ERRORS = 100
 
@@ -38,10 +35,10 @@ class Reader:
         return len(self._tried) or self.read
 
     def __iter__(self) -> Iterator[Rows]:
-        (budget, loaded), errors, spent = self._open(), 0, 0
+        (limits, loaded), errors, spent = self._open(), 0, 0
         with closing(loaded):
             for count, batch in enumerate(loaded):
-                if count >= budget.batches or self.read >= budget.samples or spent >= budget.bytes:
+                if count >= limits.batches or self.read >= limits.samples or spent >= limits.bytes:
                     self.limit = "size"
                     return
                 if errors >= _MOST_ERRORS or (count and time.monotonic() > self._deadline):
@@ -55,7 +52,7 @@ class Reader:
                     spent += sum(array.nbytes for array in rows.fields.values())
                     yield rows
 
-    def _open(self) -> tuple[Budget, Generator[Batch, None, None]]:
+    def _open(self) -> tuple[Limits, Generator[Batch, None, None]]:
         source = self.source
         if isinstance(source, IndexedSource):
             tickets, whole = plan(source)

@@ -1,7 +1,5 @@
 """The data scan: reads each split once, shows every batch to the checks, and gathers what they find."""
 
-from __future__ import annotations
-
 import itertools
 import time
 import warnings
@@ -13,18 +11,13 @@ import numpy as np
 
 from trainkit.analysis.arrays import Rows
 from trainkit.analysis.roles import find_roles
-from trainkit.checks.data import augmentation, duplicates, leak, order, overlap, scale, signal, targets
-from trainkit.checks.data.non_finite import NonFinite
-from trainkit.checks.data.ranges import Range
-from trainkit.checks.data.shapes import Shapes
-from trainkit.checks.data.unloadable import Unloadable
-from trainkit.data import Source
-from trainkit.data.classes import class_names
-from trainkit.engine.step import Step
-from trainkit.findings import Finding, Severity, Stage, StageStatus
-from trainkit.findings.wording import first_line
+from trainkit.data import Source, class_names
+from trainkit.engine import Step
+from trainkit.findings import Finding, Severity, Stage, explain_away, first_line, rules
+from trainkit.preflight.results import Note, in_stage, stage_of, with_status
 from trainkit.preflight.scan.reading import Reader
-from trainkit.preflight.scan.survey import STAGE, Survey, split_name
+from trainkit.preflight.scan.survey import Survey, split_name
+from trainkit.preflight.scan.unloadable import Unloadable
 
 _MOST_CLASSES = 1000
 
@@ -36,113 +29,73 @@ class Watcher(Protocol):
     def findings(self) -> list[Finding]: ...
 
 
-def scan_data(
-    train: Source,
-    val: Source | None,
-    *,
-    seconds: float,
-    classes: int | None = None,
-    tolerate_bad: bool = False,
-    step: Step | None = None,
-) -> tuple[Stage, list[Finding]]:
-    """Reseeds the global generators and runs `step` without updates, so call it where that is undone.
+def scan_data(train: Source, val: Source | None, *, seconds: float, **options: Any) -> tuple[Stage, list[Finding]]:
+    """The scan outside preflight, with the options of `Scan`."""
+    started, scan = time.monotonic(), Scan(**options)
+    stage = stage_of("data scan", [scan.run(train, val, seconds)], started)
+    findings, _ = explain_away(in_stage(stage.name, scan.findings), lambda symptom, suspects: suspects[0])
+    return with_status(stage, findings), findings
+
+
+class Scan:
+    """It reseeds the global generators and runs `step` without updates, so use it in a sandbox.
 
     With `step`, the scan sees what each field is for and tries suspect batches on it. Without, it guesses,
     and takes `classes` as the range of the labels. `tolerate_bad` is for a run that skips failed steps.
     """
-    started = time.monotonic()
-    scan = _Scan(step, classes, "warning" if tolerate_bad else "error")
-    if val is not None and val.loader is train.loader:  # too plain to be an accident
-        val = None
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        ours = scan.read(train, seconds * (1 if val is None else 0.7))
-        theirs = None if val is None else scan.read(val, seconds - (time.monotonic() - started), ours)
-        if ours is not None and ours.ids:
-            scan.judge(ours, theirs if theirs and theirs.ids else None)
-    details: dict[str, Any] = {"coverage": {r.source.split: _coverage(r) for r in scan.readers}}
-    if ours is not None and (counts := _class_counts(ours)):
-        details["class_counts"] = counts
-    summary = "; ".join([*map(_covered, scan.readers), *scan.unfinished])
-    return Stage(STAGE, scan.status(), summary, time.monotonic() - started, details), scan.findings
 
-
-class _Scan:
-    def __init__(self, step: Step | None, classes: int | None, severity: Severity) -> None:
-        self._step, self._classes, self._severity = step, classes, severity
-        self.readers: list[Reader] = []
+    def __init__(self, step: Step | None = None, classes: int | None = None, tolerate_bad: bool = False) -> None:
+        self._step, self._classes = step, classes
+        self._severity: Severity = "warning" if tolerate_bad else "error"
+        self._readers: list[Reader] = []
+        self._unfinished: list[str] = []
         self.findings: list[Finding] = []
-        self.unfinished: list[str] = []
 
-    def read(self, source: Source, seconds: float, train: Survey | None = None) -> Survey | None:
+    def run(self, train: Source, val: Source | None, seconds: float) -> Note:
+        started = time.monotonic()
+        if val is not None and val.loader is train.loader:  # too plain to be an accident
+            val = None
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            ours = self._read(train, seconds * (1 if val is None else 0.7))
+            theirs = val and self._read(val, seconds - (time.monotonic() - started), ours)
+            for reads, surveys in (("training", [ours]), ("splits", [ours, theirs])):
+                if all(survey and survey.ids for survey in surveys):
+                    for rule in rules("data scan", reads):
+                        self._run(rule.function, *surveys)
+        details: dict[str, Any] = {"coverage": {reader.source.split: _coverage(reader) for reader in self._readers}}
+        if ours is not None and (counts := _class_counts(ours)):
+            details["class_counts"] = counts
+        cut_short = any(reader.limit == "time" for reader in self._readers) or not self._readers[0].read
+        summary = "; ".join([*map(_covered, self._readers), *self._unfinished])
+        return Note(summary, details, inconclusive=cut_short or bool(self._unfinished))
+
+    def _read(self, source: Source, seconds: float, train: Survey | None = None) -> Survey | None:
         unloadable = Unloadable(source, self._severity)
-        self.readers.append(reader := Reader(source, seconds, unloadable.salvage))
+        self._readers.append(reader := Reader(source, seconds, unloadable.salvage))
         batches, survey, watchers = iter(reader), None, list[Watcher]()
         if (first := next(batches, None)) is not None:
             roles = find_roles(first, self._step, self._classes, training=source.split == "train")
-            survey = Survey(reader, roles, self._step, first, train)
-            watchers = self._watchers(survey)
+            survey = Survey(reader, roles, self._step, first, train, self._severity)
+            watchers = [watcher for rule in rules("data scan", "batches") for watcher in rule.function(survey)]
             for rows in itertools.chain([first], batches):
                 survey.see(rows)
-                watchers = [watcher for watcher in watchers if self._show(watcher, rows)]
+                watchers = [watcher for watcher in watchers if self._run(watcher.see, rows)]
         earlier = len(self.findings)
-        for check in (unloadable.findings, *(watcher.findings for watcher in watchers)):
-            self._run(check)
+        for report in (unloadable.findings, *(watcher.findings for watcher in watchers)):
+            self._run(report)
         # One field may reach several losses or tables, and is still one cause.
         distinct = {(f.code, f.severity, *f.where[:1]): f for f in reversed(self.findings[earlier:])}
         self.findings[earlier:] = reversed(distinct.values())
         return survey
 
-    def judge(self, train: Survey, val: Survey | None) -> None:
-        """The checks of a split as a whole. A cause that is found rules out the checks of its symptoms."""
-        repeats = self._run(augmentation.repeated_randomness, train)
-        self._run(order.sorted_classes, train)
-        if self._run(scale.constant_inputs, train):
-            return
-        self._run(scale.unscaled_inputs, train)
-        conflicting = not repeats and self._run(duplicates.duplicates, train)
-        if not conflicting:
-            self._run(signal.no_signal, train)
-        self._run(leak.leaked_target, train)
-        if val is not None:
-            for check in (overlap.overlap, overlap.unseen_classes, scale.validation_scale):
-                self._run(check, train, val)
-
-    def status(self) -> StageStatus:
-        severities = {finding.severity for finding in self.findings}
-        if severities & {"error", "warning"}:
-            return "failed" if "error" in severities else "warning"
-        cut_short = any(reader.limit == "time" for reader in self.readers) or not self.readers[0].read
-        return "inconclusive" if cut_short or self.unfinished else "passed"
-
-    def _watchers(self, survey: Survey) -> list[Watcher]:
-        watchers: list[Watcher] = [Shapes(survey), NonFinite(survey, self._severity)]
-        for use in survey.roles.uses:
-            if use.kind != "value":
-                watchers.append(Range(survey, use))
-            if use.ignored is not None:
-                watchers.append(targets.Ignored(survey, use, self._severity))
-        if survey.source.split == "train" and survey.roles.target is not None:
-            watchers.append(targets.Constant(survey, survey.roles.target))
-        return watchers
-
-    def _show(self, watcher: Watcher, rows: Rows) -> bool:
-        """Returns whether the check can go on."""
+    def _run(self, work: Callable[..., list[Finding] | None], *arguments: Any) -> bool:
+        """Returns whether it ran to its end. A bug in one check must not stop the others."""
         try:
-            watcher.see(rows)
+            self.findings += work(*arguments) or ()
         except Exception as error:
-            self.unfinished.append(f"{type(watcher).__name__} could not run ({first_line(error)})")
+            self._unfinished.append(f"{work.__qualname__} could not run ({first_line(error)})")
             return False
         return True
-
-    def _run(self, check: Callable[..., list[Finding]], *surveys: Survey) -> bool:
-        """Returns whether the check raised an alarm."""
-        try:
-            found = check(*surveys)
-        except Exception as error:
-            self.unfinished.append(f"{check.__qualname__} could not run ({first_line(error)})")
-            return False
-        self.findings += found
-        return any(finding.severity != "info" for finding in found)
 
 
 def _coverage(reader: Reader) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """Small fixed-size descriptions of the first samples' inputs, for the checks that need statistics."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 

@@ -10,21 +10,22 @@ import numpy as np
 
 from trainkit.analysis.arrays import Array, Rows, arrays
 from trainkit.analysis.roles import Roles, failure_of
-from trainkit.data import Batch, IndexedSource, Source
-from trainkit.data.files import file_of
-from trainkit.engine.step import Step
-from trainkit.findings.wording import listed
+from trainkit.data import Batch, IndexedSource, Source, file_of
+from trainkit.engine import Step
+from trainkit.findings import Severity, listed
 from trainkit.preflight.scan.reading import Reader, keeps_rows
 from trainkit.preflight.scan.sketch import Sketch
 
-STAGE = "data scan"
 MOST_NAMED = 1000
 _WIDEST_TARGET = 32
 
 
 class Survey:
-    def __init__(self, reader: Reader, roles: Roles, step: Step | None, first: Rows, train: Survey | None) -> None:
+    def __init__(
+        self, reader: Reader, roles: Roles, step: Step | None, first: Rows, train: Survey | None, severity: Severity
+    ) -> None:
         self.reader, self.source, self.roles, self.step = reader, reader.source, roles, step
+        self.severity = severity  # of a sample that would make a step fail
         self.by_row = by_row = _fields_by_row(self.source, first)
         self.inputs = [name for name in roles.inputs if name in by_row]
         self.target = roles.target if roles.target and roles.target.field in by_row else None

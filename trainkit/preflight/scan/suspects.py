@@ -1,7 +1,5 @@
 """Collects the samples that fail a test, and names them by dataset index."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,24 +1,11 @@
 """Samples that cannot be read, and samples that cannot be collated with the rest."""
 
-from __future__ import annotations
+from typing import Any
 
-from collections import Counter
-from typing import Any, NamedTuple
-
-from trainkit.checks.data.shapes import misshapen
 from trainkit.data import Batch, IndexedSource, Source
-from trainkit.failure.blame import other_indices
-from trainkit.failure.loading import _forms
-from trainkit.findings import Finding, Severity
-from trainkit.findings.wording import first_line
-from trainkit.preflight.scan.survey import STAGE, files, in_order, or_skip, split_name, subject
-
-
-class Misfit(NamedTuple):
-    rows: list[int]
-    field: str
-    found: str
-    usual: str | None  # None if the samples agree on nothing
+from trainkit.failure.loading import MISSHAPEN_SAMPLE, UNREADABLE_SAMPLE, Misfit, find_misfit
+from trainkit.findings import Finding, Severity, first_line
+from trainkit.preflight.scan.survey import files, in_order, or_skip, split_name, subject
 
 
 class Unloadable:
@@ -45,7 +32,7 @@ class Unloadable:
         rest = [index for index, error in zip(indices, errors, strict=True) if not error]
         if not rest or (bad and (batch := source.fetch(rest, batch.epoch, batch.number)).error is None):
             return batch if rest else None
-        if (misfit := _misfit(source, batch)) is None:
+        if (misfit := find_misfit(source, batch)) is None:
             self._unexplained.append((batch.number, first_line(batch.error)))
             return None
         self._misfit = self._misfit if self._misfit and self._misfit.usual is None else misfit
@@ -71,32 +58,24 @@ class Unloadable:
         else:
             number, error = min(self._unexplained)
             what = f"batch {number + 1} of the {split_name(source)} data"
-        return Finding(
-            "unreadable-sample",
-            self._severity,
-            STAGE,
+        return UNREADABLE_SAMPLE.finding(
             f"Loading {what} raises {error.rstrip('.')}.",
-            where=files(source, samples),
-            samples=samples,
+            files(source, samples),
+            samples,
+            severity=self._severity,
             evidence={"unreadable samples": len(samples), "other failed batches": len(self._unexplained)},
             help=f"Repair or remove them, or fix the code that loads them.{or_skip(source, samples)}",
         )
 
 
-def _misfit(source: IndexedSource, batch: Batch) -> Misfit | None:
-    """The field on which the samples agree best short of wholly, since a collate_fn may pad the others."""
-    own = batch.indices or []
-    forms = _forms(source, own + other_indices(source, batch, 8), batch.epoch, batch.number)
-    verdicts = []
-    for field in dict.fromkeys(name for form in forms for name in form or ()):
-        found = [(form or {}).get(field, "missing") for form in forms]
-        if len(set(found[: len(own)])) > 1:
-            usual, count = Counter(found).most_common(1)[0]
-            verdicts.append((count, usual != "missing", field, found[: len(own)], usual))
-    if not verdicts:
-        return None
-    count, _, field, found, usual = max(verdicts, key=lambda verdict: verdict[:2])
-    if count <= len(forms) / 2:
-        return Misfit([], field, ", then ".join(list(dict.fromkeys(found))[:3]), None)
-    rows = [row for row, form in enumerate(found) if form != usual]
-    return Misfit(rows, field, found[rows[0]], usual)
+def misshapen(
+    source: Source, severity: Severity, field: str, samples: list[Any], found: str, usual: str | None
+) -> Finding:
+    if usual is None:
+        message = f"The {split_name(source)} samples cannot be collated, because {field} varies: {found}."
+        hint = "Resize or crop them in the dataset, or pad them in a collate_fn."
+    else:
+        message = f"In {subject(source, samples)}, {field} is {found}; in the others it is {usual}."
+        hint = f"Convert them to the same shape and dtype as the others.{or_skip(source, samples)}"
+    where, evidence = [field, *files(source, samples)], {"found": found, "usual": usual}
+    return MISSHAPEN_SAMPLE.finding(message, where, samples, severity=severity, evidence=evidence, help=hint)

@@ -1,6 +1,4 @@
-"""Finds the file behind a sample, in datasets that keep a list of their files."""
-
-from __future__ import annotations
+"""What a dataset can say about its samples: their files, and the names of their classes."""
 
 import bisect
 import os
@@ -11,6 +9,8 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from trainkit.data.source import length
+
+_MOST_WRAPPERS = 10
 
 
 def file_of(dataset: Any, index: Any) -> str | None:
@@ -47,3 +47,12 @@ def _file_in(entry: Any, folders: list[Any]) -> str | None:
                 if os.path.isfile(path):
                     return path
     return None
+
+
+def class_names(dataset: Any) -> list[str]:
+    """Its `classes`, looking through Subset, ConcatDataset and other wrappers. Empty if it has none."""
+    for _ in range(_MOST_WRAPPERS):
+        if isinstance(classes := getattr(dataset, "classes", None), list | tuple | np.ndarray):
+            return [str(name) for name in classes]
+        dataset = dataset.datasets[0] if isinstance(dataset, ConcatDataset) else getattr(dataset, "dataset", None)
+    return []

@@ -1,0 +1,77 @@
+"""One bug gives one finding, and two bugs give two."""
+
+import torch
+import torch.nn.functional as F
+from checks.programs import Net, alarms, blobs, loader, preflight, program
+from torch import nn
+
+# The mechanisms of tests/cases, in a form that can be combined, each with the code that names it.
+BUGS = {
+    "wrong_width": "exception",
+    "raw_clinical_features": "unscaled-input",
+    "silent_clip_peak_normalised": "non-finite-sample",
+    "added_rows_labelled_minus_one": "label-out-of-range",
+    "class_sorted_without_shuffle": "sorted-by-class",
+    "validation_overlaps_training": "validation-overlap",
+    "softmax_before_cross_entropy": "activation-twice",
+    "relu_on_logits": "activation-on-logits",
+    "detached_features": "graph-cut",
+    "layers_in_plain_list": "unregistered-layer",
+    "embedding_resized_after_optimizer": "stale-optimizer",
+    "copy_pasted_norm_leaves_others_unused": "unused-parameters",
+    "functional_dropout_stays_on": "dropout-in-eval",
+    "pairwise_distance_sqrt_of_zero": "non-finite-gradient",
+    "hard_coded_batch_size": "short-last-batch",
+    "weight_decay_far_too_large": "weight-decay-too-high",
+    "transformer_learning_rate_too_high": "learning-rate-too-high",
+    "epoch_schedule_stepped_per_batch": "schedule-decays-early",
+}
+
+
+def build(*bugs):
+    has = set(bugs).__contains__
+    torch.manual_seed(0)
+    x, y = blobs(count=330)
+    if has("raw_clinical_features"):
+        x = 300 * x + 1000
+    (x, val_x), (y, val_y) = x.split([266, 64]), y.split([266, 64])
+    if has("validation_overlaps_training"):
+        val_x, val_y = x[100:164].clone(), y[100:164].clone()
+    if has("silent_clip_peak_normalised"):
+        x[5:25:4] = torch.nan
+    if has("added_rows_labelled_minus_one"):
+        y[40:60:4] = -1
+    order = y.argsort(stable=True) if has("class_sorted_without_shuffle") else torch.arange(len(y))
+
+    def forward(m, x):
+        h = m.first(x).tanh()
+        h = h.detach() if has("detached_features") else h
+        h = m.second[0](h).relu()
+        h = F.dropout(h, 0.1, training=m.training or has("functional_dropout_stays_on"))
+        scores = m.head(h) + (torch.zeros(16, 1) if has("hard_coded_batch_size") else 0)
+        if has("pairwise_distance_sqrt_of_zero"):
+            scores = scores + (h - h).square().sum(1, keepdim=True).sqrt()
+        scores = scores.softmax(1) if has("softmax_before_cross_entropy") else scores
+        return scores.relu() if has("relu_on_logits") else scores
+
+    second = [nn.Linear(24 if has("wrong_width") else 32, 32)]
+    second = second if has("layers_in_plain_list") else nn.ModuleList(second)
+    model = Net(forward, first=nn.Linear(8, 32), second=second, head=nn.Linear(32, 4))
+    if has("copy_pasted_norm_leaves_others_unused"):
+        model.norm = nn.LayerNorm(32)
+    rate = 30.0 if has("transformer_learning_rate_too_high") else 0.01
+    optimizer = torch.optim.Adam(model.parameters(), rate, weight_decay=50.0 * has("weight_decay_far_too_large"))
+    if has("embedding_resized_after_optimizer"):
+        model.head = nn.Linear(32, 4)
+    decay = 0.5 if has("epoch_schedule_stepped_per_batch") else 1.0
+    return program(
+        model,
+        optimizer=optimizer,
+        scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, decay),
+        train_loader=loader((x[order], y[order]), shuffle=not has("class_sorted_without_shuffle")),
+        val_loader=loader((val_x, val_y)),
+    )
+
+
+def codes(*bugs, **checks):
+    return sorted(finding.code for finding in alarms(preflight(build(*bugs), checks=checks)))

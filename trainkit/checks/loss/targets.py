@@ -1,0 +1,140 @@
+"""Targets that the loss function cannot take, or that the model cannot reach."""
+
+import math
+
+from trainkit.analysis.operations import BINARY, REGRESSING
+from trainkit.analysis.terms import Term
+from trainkit.checks.loss.common import TOLERANCE, about, each_term, within
+from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, Finding, check
+from trainkit.preflight import Lab, Results
+
+_RANGES = {
+    "sigmoid": (0, 1),
+    "softmax": (0, 1),
+    "tanh": (-1, 1),
+    "relu": (0, math.inf),
+    "softplus": (0, math.inf),
+}
+
+
+IMPOSSIBLE_ALIGNMENT = Code(
+    "impossible-alignment",
+    severity="warning",
+    stage="verify_step",
+    means="`ctc_loss` cannot align its inputs with its targets.",
+    measured="a target has the blank's index within its length, or `zero_infinity` has made the first loss 0.",
+    fix="give the blank an index of its own, and each input at least a time step for each label.",
+    limits="the first batch may be the only one whose inputs are all too short.",
+    symptoms=(
+        *POOR_FIT,
+        *WEAK_GRADIENT,
+        "exploding-gradient",
+        "first-loss-too-high",
+        "step-warning",
+        "weights-unchanged",
+    ),
+)
+
+TARGETS_NOT_PROBABILITIES = Code(
+    "targets-not-probabilities",
+    severity="warning",
+    stage="verify_step",
+    means="a loss that takes soft targets gets other values, such as 0 and 255.",
+    measured="a target of binary cross-entropy, `kl_div` or soft cross-entropy is over 0.02 outside 0 to 1, or a row "
+    'of cross-entropy\'s sums to over 1.2. Losses with `reduction="none"` or `log_target` are left out.',
+    fix="scale the targets to 0 to 1. For several labels a sample, use `binary_cross_entropy_with_logits`.",
+    limits="the targets may be counts or carry weights on purpose.",
+    symptoms=(
+        *POOR_FIT,
+        *WEAK_GRADIENT,
+        "exploding-gradient",
+        "first-loss-too-high",
+        "step-warning",
+        "weights-unchanged",
+    ),
+)
+
+TARGET_OUT_OF_REACH = Code(
+    "target-out-of-reach",
+    severity="warning",
+    stage="verify_step",
+    means="the final activation cannot produce the targets.",
+    measured="in a regression, 10% of the targets or more lie outside the range of a final `sigmoid`, `softmax`, "
+    "`tanh`, `relu` or `softplus`, by over a quarter of their deviation plus 0.02. Or `softmax` feeds "
+    "`binary_cross_entropy` while a sample has several labels.",
+    fix="remove or change the activation, or scale the targets to its range.",
+    limits="noisy targets may stray outside a range that the true values keep.",
+    symptoms=(
+        *POOR_FIT,
+        *WEAK_GRADIENT,
+        "exploding-gradient",
+        "first-loss-too-high",
+        "step-warning",
+        "weights-unchanged",
+    ),
+)
+
+
+@check("verify_step")
+def check_targets(lab: Lab) -> Results:
+    yield from each_term(lab, _targets, _output_range, _alignment)
+
+
+def _targets(term: Term) -> Finding | None:
+    target, sums = term.target, None
+    if term.has_labels or term.reduction == "none" or term.op.settings.get("log_target"):
+        return None
+    if term.name == "cross_entropy" and target.shape == term.prediction.shape:
+        sums = target.sum(term.class_axis)
+    elif term.name not in BINARY | {"kl_div"}:
+        return None
+    if within(target, 0, 1, TOLERANCE) and (sums is None or within(sums, 0, 1, 0.2)):
+        return None
+    given = (
+        "rows that sum to more than 1"
+        if within(target, 0, 1)
+        else f"values from {target.min():.3g} to {target.max():.3g}"
+    )
+    return TARGETS_NOT_PROBABILITIES.finding(
+        f"{term.name} expects its targets to be probabilities, but gets {given}.",
+        help="Scale the targets to 0 to 1. For several labels a sample, use binary_cross_entropy_with_logits.",
+        **about(term),
+    )
+
+
+def _output_range(term: Term) -> Finding | None:
+    last, target = term.predictor.origin(), term.target.float()
+    if (
+        term.name == "binary_cross_entropy"
+        and last.name == "softmax"
+        and target.ndim > 1
+        and not any(within(target.sum(axis), 0, 1, TOLERANCE) for axis in range(1, target.ndim))
+    ):
+        problem = "makes the outputs sum to 1, but a sample can have several labels"
+    elif term.name in REGRESSING and last.name in _RANGES and not term.labeller.learned and term.reduction != "none":
+        (low, high), margin = _RANGES[last.name], 0.25 * target.std().nan_to_num().item() + TOLERANCE
+        if ((target < low - margin) | (target > high + margin)).float().mean() < 0.1:
+            return None
+        span = f"{target.min():.3g} to {target.max():.3g}"
+        problem = f"keeps the outputs within {low} to {high}, but the targets run from {span}"
+    else:
+        return None
+    return TARGET_OUT_OF_REACH.finding(
+        f"The final {last.name} {problem}.",
+        help="Remove or change the final activation, or scale the targets to its range.",
+        **about(term, last),
+    )
+
+
+def _alignment(term: Term) -> Finding | None:
+    if term.name != "ctc_loss":
+        return None
+    if (term.target == (blank := term.op.settings.get("blank", 0))).any():
+        problem = f"The targets of ctc_loss use {blank} as a label, but that is its blank"
+        hint = "Give the blank an index of its own, and leave padding out of target_lengths."
+    elif term.value == 0 and term.op.settings.get("zero_infinity"):
+        problem = "Every input of ctc_loss is too short for its target, and zero_infinity hides that as a loss of 0"
+        hint = "Give it scores shaped [time, batch, classes], with at least a time step for each label."
+    else:
+        return None
+    return IMPOSSIBLE_ALIGNMENT.finding(f"{problem}.", help=hint, **about(term))

@@ -1,0 +1,84 @@
+"""Decides whether one finding really explains another: by trying its cure, or else by the data's flow."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from trainkit.analysis.graph import Op
+from trainkit.analysis.places import lies_in
+from trainkit.engine import Program
+from trainkit.findings import CODES, POOR_FIT, Finding, Rule, listed, logger, share_samples
+from trainkit.preflight.budget import OutOfTime
+from trainkit.preflight.lab import Lab
+
+
+def find_cause(lab: Lab, finders: Mapping[int, Rule], symptom: Finding, suspects: list[Finding]) -> Finding | None:
+    """`finders` has the check that gave each finding, by the finding's id."""
+    if shared := next((suspect for suspect in suspects if share_samples(suspect, symptom)), None):
+        return shared  # the step was seen to pass without those samples
+
+    def goes_away(finding: Finding, causes: list[Finding]) -> bool:
+        return _goes_away(lab, finders[id(finding)], finding, causes)
+
+    # A repeated scan would read the data as it is, and an `info` is not worth an experiment.
+    testable = symptom.severity != "info" and symptom.stage != "data scan"
+    curable = [suspect for suspect in suspects if testable and CODES[suspect.code].cure]
+    needs_cure = symptom.severity == "error" or CODES[symptom.code].needs_cure
+    try:
+        # Each cure alone, and then all together, for a symptom that has several causes.
+        for tried in [*([suspect] for suspect in curable), *([curable] if len(curable) > 1 else [])]:
+            if goes_away(symptom, tried):
+                return tried[0]
+        # A cure that works and leaves the symptom clears its suspect. One that does not work shows nothing.
+        cleared = [s for s in curable if s.stage == "data scan" or needs_cure or goes_away(s, [s])]
+    except (Exception, OutOfTime):  # with no verdict, only an error is too grave to leave to the data's flow
+        logger.debug("A cure could not be tried", exc_info=True)
+        needs_cure = symptom.severity == "error"
+        cleared = curable if needs_cure else []
+    for suspect in suspects:
+        same_place = not set(suspect.where).isdisjoint(symptom.where)
+        if suspect not in cleared and (same_place or (not needs_cure and _linked(lab, suspect, symptom))):
+            return suspect
+    return None
+
+
+def _goes_away(lab: Lab, rule: Rule, symptom: Finding, causes: Sequence[Finding]) -> bool:
+    """Repeats the check that found the symptom, with the causes undone."""
+
+    def start_cured() -> Program:
+        lab.reset()
+        program = lab.program
+        for cause in causes:
+            program = CODES[cause.code].cure(program, cause.where)  # type: ignore[misc]
+        return program
+
+    cured = Lab(
+        lab.step.alone(phases=start_cured().phases), (lab.steps_per_epoch, lab.total_steps), start_cured, lab.budget
+    )
+    cured.sampled = lab.sampled
+    if symptom.stage != "overfit sweep":  # some checks are only as severe as the sweep's verdict
+        cured.learns = lab.learns
+    found = [result for result in rule.function(cured) if isinstance(result, Finding) and result.severity != "info"]
+    if cured.blocker or any(finding.code == symptom.code for finding in found):
+        return False
+    if symptom.code == "cannot-overfit":  # the sweep can judge the optimizer's settings only now
+        undone = {"measured without": listed(cause.code for cause in causes)}
+        lab.uncovered += [replace(f, evidence=f.evidence | undone) for f in found if f.code in POOR_FIT]
+    return True
+
+
+def _linked(lab: Lab, one: Finding, other: Finding) -> bool:
+    """Whether data flows from the place of one to that of the other. A finding with no place is about the whole."""
+    first, second = _ops(lab, one), _ops(lab, other)
+    if not first or not second:
+        return True
+    return not first.isdisjoint(lab.first.descendants(second)) or not second.isdisjoint(lab.first.descendants(first))
+
+
+def _ops(lab: Lab, finding: Finding) -> set[Op]:
+    """The operations that lie where the finding points, or take a field or a parameter that it names."""
+    return {
+        op
+        for op in (lab.first.ops if lab.sampled[0] else ())
+        for name in (op.place.module or op.place.location, *(source.label for source in op.inputs))
+        if name and lies_in(name, finding.where)
+    }
