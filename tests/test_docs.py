@@ -80,6 +80,7 @@ def file_name(block):
     return found and found[1]
 
 
+@pytest.mark.slow
 @each_page
 def test_the_examples_run(page):
     blocks = BLOCK.findall(read(page))

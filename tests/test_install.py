@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from processes import TIMEOUT
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 SHIPPED = {"trainkit": "trainkit", "recipes": "trainkit/recipes", "configs": "trainkit/configs"}

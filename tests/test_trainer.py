@@ -168,6 +168,7 @@ def test_precision_belongs_to_its_trainer():
     assert [seen(p) for p in ("bf16", "no", "fp16")] == [{torch.bfloat16}, {torch.float32}, {torch.float16}]
 
 
+@pytest.mark.slow
 def test_a_compiled_model_trains_under_the_users_own_names():
     compiled, eager = linear(X[:8], config={"compile": True}), linear(X[:8])
     compiled.fit()

@@ -74,6 +74,7 @@ class Trainer:
 
     def fit(self) -> None:
         """Trains to `max_steps` or `epochs`. Raises TrainingFailure, or Interrupted after a signal."""
+        # Imported here, so that importing the trainer stays light.
         from trainkit.failure.guard import Guard
         from trainkit.report import refreshed
 
@@ -82,9 +83,7 @@ class Trainer:
         if self.config.replay is not None:
             raise SettingsError("replay is set: call trainer.replay(path) instead of fit")
         if self.config.explain is not None:
-            raise SettingsError(
-                f"explain is for the command line: python -m trainkit.run explain={self.config.explain}"
-            )
+            raise SettingsError("explain is set, which is only for the command line")
         session = self._session
         with session.opened():
             if self.config.debug and not hasattr(self, "preflight"):

@@ -4,6 +4,8 @@ from checks.bugs import BUGS
 from checks.programs import alarms, preflight
 from checks.zoo import ZOO
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", BUGS)
 def test_a_bug_gets_one_finding_with_its_cause_and_place(name):

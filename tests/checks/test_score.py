@@ -6,6 +6,8 @@ from checks import scoring
 
 from trainkit import Trainer
 
+pytestmark = pytest.mark.slow
+
 # Only time shows these, so it is the Babysitter that names them.
 IN_TRAINING = {"meters_keep_the_graph"}
 

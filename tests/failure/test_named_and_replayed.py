@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 
 from trainkit import TrainingFailure
 
+pytestmark = pytest.mark.slow
+
 # arguments, code, samples, what the finding says, the arguments that mend it
 FAILURES = {
     "nan": ("data.fault=nan", "non-finite-sample", [37], ["batch[0]", "body.0", "points/37.csv"], None),

@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from trainkit import TrainingFailure
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("fault", ["data.fault=nan", "data.fault=unreadable", "data.fault=zero model.bug=sqrt"])

@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 import trainkit
 from trainkit.parallel.ranks import join
 
+pytestmark = pytest.mark.slow
+
 LAUNCH_FILES = Path(trainkit.__file__).parents[1] / "configs" / "launch"
 
 

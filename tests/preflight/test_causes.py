@@ -1,9 +1,15 @@
 """One bug gives one finding, and two bugs give two."""
 
+import itertools
+
+import pytest
 import torch
 import torch.nn.functional as F
-from checks.programs import Net, alarms, blobs, loader, preflight, program
+from checks.programs import Net, alarms, blobs, loader, preflight, program, stage, trainer
+from helpers import assert_identical
 from torch import nn
+
+from trainkit import DebugTrainer, Trainer
 
 # The mechanisms of tests/cases, in a form that can be combined, each with the code that names it.
 BUGS = {
@@ -75,3 +81,79 @@ def build(*bugs):
 
 def codes(*bugs, **checks):
     return sorted(finding.code for finding in alarms(preflight(build(*bugs), checks=checks)))
+
+
+# With these no step runs, so only the checks that need none can find a second bug.
+STOPS_THE_STEP = {"wrong_width", "pairwise_distance_sqrt_of_zero"}
+NEEDS_NO_STEP = {*list(BUGS)[1:6], "epoch_schedule_stepped_per_batch"}
+# A rate counts as too high only if the model learns nothing at it, and fits at a lower one. Beside most other
+# bugs the sweep sees neither, so there is no second finding to rank.
+RATE = "transformer_learning_rate_too_high"
+TWO_ACTIVATIONS = {"softmax_before_cross_entropy", "relu_on_logits"}  # the ReLU of a probability does nothing
+PAIRS = [
+    pair
+    for pair in itertools.combinations(BUGS, 2)
+    if RATE not in pair and set(pair) != TWO_ACTIVATIONS
+    if STOPS_THE_STEP.isdisjoint(pair) or not NEEDS_NO_STEP.isdisjoint(pair)
+]
+PAIRS += [("softmax_before_cross_entropy", RATE), ("silent_clip_peak_normalised", RATE)]
+
+
+def test_no_bug_gives_no_finding():
+    assert codes() == []
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_one_bug_gives_one_finding(bug):
+    assert codes(bug) == [BUGS[bug]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pair", PAIRS, ids="+".join)
+def test_two_bugs_give_two_findings(pair):
+    assert codes(*pair) == sorted(BUGS[bug] for bug in pair)
+
+
+@pytest.mark.parametrize("ignore", [[], ["unscaled-input"]])
+def test_a_crash_is_not_hidden_by_an_unrelated_warning(ignore):
+    report = preflight(build("wrong_width", "raw_clinical_features"), checks={"ignore": ignore})
+    expected = [("exception", "error"), ("unscaled-input", "warning")][: 2 - len(ignore)]
+    assert [(finding.code, finding.severity) for finding in alarms(report)] == expected and not report.ok
+
+
+def overflowing():
+    """Here the raw inputs really are why the step fails."""
+    x, y = blobs()
+    return program(
+        Net(lambda m, x: m.head(m.first(x).exp()), first=nn.Linear(8, 8), head=nn.Linear(8, 4)), (500 * x, y)
+    )
+
+
+def test_a_cause_that_its_cure_proves_takes_the_crash_s_place_and_severity():
+    report = preflight(overflowing())
+    assert [(finding.code, finding.severity) for finding in alarms(report)] == [("unscaled-input", "error")]
+    assert "see unscaled-input" in stage(report, "verify_step").summary
+
+
+def test_silencing_a_cause_brings_back_its_symptoms():
+    report = preflight(overflowing(), checks={"ignore": ["unscaled-input"]})
+    assert [finding.code for finding in alarms(report)] == ["non-finite-loss"] and not report.ok
+    assert codes("raw_clinical_features", ignore=["unscaled-input"]) == ["saturated-units"]
+
+
+def test_a_step_that_cannot_run_is_an_error_even_if_its_cause_is_silenced():
+    x, y = blobs()
+    report = preflight(program(data=(x, y + 4)), checks={"ignore": ["label-out-of-range"]})
+    assert [finding.code for finding in alarms(report)] == ["exception"] and not report.ok
+
+
+def test_trying_cures_leaves_no_trace():
+    def weights(kind):
+        torch.manual_seed(0)
+        run = trainer(
+            build("softmax_before_cross_entropy", "embedding_resized_after_optimizer", RATE), kind, max_steps=5
+        )
+        run.fit()
+        return run.model.state_dict()
+
+    assert_identical(weights(DebugTrainer), weights(Trainer))

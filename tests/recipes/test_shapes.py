@@ -21,6 +21,8 @@ from trainkit.recipes.drawn_shapes import DrawnShapes
 from trainkit.recipes.image_folder import read_image, read_splits
 from trainkit.run import main
 
+pytestmark = pytest.mark.slow
+
 
 def shapes(run_dir, *settings):
     return main(["recipe=shapes", f"run_dir={run_dir}", "report=false", "verbose=0", *settings])

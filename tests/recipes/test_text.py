@@ -10,6 +10,8 @@ from helpers import assert_identical, assert_same_run, findings, lines
 from trainkit.recipes.text import read_blocks
 from trainkit.run import main
 
+pytestmark = pytest.mark.slow
+
 WORDS = [
     "the",
     "a",

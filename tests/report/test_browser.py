@@ -15,6 +15,8 @@ from trainkit import write_report
 from trainkit.data.source import Batch
 from trainkit.report.samples import save_samples
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.skipif(shutil.which("chromium") is None, reason="needs chromium on PATH")
 
 MARKUP = "\"'><img src=x><script>document.title='ran'</script>{{7*7}}$x$三角形"

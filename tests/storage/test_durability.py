@@ -18,6 +18,8 @@ from trainkit import TrainingFailure
 from trainkit.run import main
 from trainkit.storage import codec, store
 
+pytestmark = pytest.mark.slow
+
 LONG = [RECIPE, "run_dir=run", "resume=auto", "max_steps=1e6", "checkpoint.every=10"]
 
 

@@ -66,6 +66,7 @@ class Run:
     def rerun(self, within: AbstractContextManager[Any] | None = None) -> bool:
         """Repeats the forward pass of this step's first batch, inside `within`, and leaves no trace of it.
 
+        Register hooks in `within`, or what they collect is undone too.
         Returns False where it cannot: on several ranks the user's step may hold a collective.
         """
         if self._step is None or not self.batches or not self._ranks.is_alone:

@@ -25,8 +25,8 @@ class Step:
     def __init__(self, program: Program, config: Config, strategy: Strategy, scaler: Any = None) -> None:
         assert config.seed is not None
         self.program, self.config, self.strategy = program, config, strategy
-        self.seed, self.device = config.seed, strategy.ranks.device
-        self.scaler = scaler or torch.amp.GradScaler(self.device.type) if config.precision == "fp16" else None
+        self.seed, self.clip_norm, self.device = config.seed, config.clip_norm, strategy.ranks.device
+        self.scaler = (scaler or torch.amp.GradScaler(self.device.type)) if config.precision == "fp16" else None
         self.activity = "forward"  # what it is doing, or was when it raised: load, forward, backward or update
         self.batch: Batch | None = None  # the batch that it is, or was, working on
         self._optimizers, self._groups = program.optimizers, 0
@@ -36,55 +36,54 @@ class Step:
         self,
         batches: Sequence[Batch],
         size: int | None = None,
-        before_update: Callable[[], None] | None = None,
+        before_update: Callable[[], None] = lambda: None,
         update: bool = True,
     ) -> dict[str, float]:
-        """Trains on this rank's `batches`, of `size` on all ranks, and returns the metrics.
+        """Trains on this rank's `batches`, out of `size` on all ranks, and returns the metrics.
 
         After an fp16 overflow there are none, and nothing was updated. Anything else that is unsound raises BadStep.
         """
         metrics: dict[str, float] = {}
         size = size or len(batches)
         for phase in self.program.phases:
-            own, grads, norm = self._backward(phase, batches, size)
+            own, norm = self._backward(phase, batches, size)
             shares = self.strategy.gather(own)
             totals = Totals.merged(shares)
             loss, count = totals["loss"]
             if math.isfinite(loss + norm):
-                if (
-                    count != size and count and grads
-                ):  # `_backward` divided by the batches, since the counts were not known yet
-                    torch._foreach_mul_(grads, size / count)
+                if count not in (0, size) and norm:  # the mean is over the counts, which only now are known
+                    torch._foreach_mul_(_gradients(phase), size / count)
                     norm *= size / count
-                if before_update is not None:
-                    before_update()
+                before_update()
                 rate = float(phase.optimizers[0].param_groups[0].get("lr") or 0)
                 metrics |= totals.means(phase.prefix) | {f"{phase.prefix}lr": rate, f"{phase.prefix}grad_norm": norm}
                 if update:
                     self._update(phase, norm)
-            elif not (math.isfinite(loss) and self.scaler and self.scaler.get_scale() > 1):
+            elif not (self.scaler and math.isfinite(loss) and self.scaler.get_scale() > 1):  # or it is overflow
                 raise rejection(self, batches, shares, norm)
             if self.scaler:  # after an overflow, this lowers the scale
                 self.scaler.update()
-        for scheduler in self._schedulers if metrics and update else ():
-            scheduler.step()
+        if metrics and update:
+            for scheduler in self._schedulers:
+                scheduler.step()
         return metrics
 
     def forward(
         self, batch: Batch, purpose: str = "train/model", phase: Phase | None = None, last: bool = True
     ) -> Outcome:
         """The loss of one batch. Seeding the generators from its position is what makes a step repeatable."""
-        self.batch, self.activity, program = batch, "load", self.program
+        self.batch, self.activity = batch, "load"
         if batch.error is not None:
             raise batch.error
         self.activity = "forward"
         reseed(self.seed, purpose, batch.epoch, batch.number, self.device)
+        program = self.program
         model = program.model if program.compiled is None else program.compiled
         return self.strategy.forward((phase or program.phases[0]).objective, model, batch.data, last)
 
     def zero_grad(self) -> None:
         if (groups := sum(len(optimizer.param_groups) for optimizer in self._optimizers)) != self._groups:
-            self._parameters, self._groups = self.program.parameters, groups  # listing them anew is slow
+            self._parameters, self._groups = self.program.parameters, groups  # a callback has added a group
         for parameter in self._parameters:
             parameter.grad = None
 
@@ -93,12 +92,12 @@ class Step:
         program = replace(self.program, compiled=None, **changes)
         return Step(program, self.config, Strategy(Ranks(self.device)), self.scaler)
 
-    def _backward(self, phase: Phase, batches: Sequence[Batch], size: int) -> tuple[Totals, list[Tensor], float]:
-        """Returns this rank's totals, the gradients and their norm."""
+    def _backward(self, phase: Phase, batches: Sequence[Batch], size: int) -> tuple[Totals, float]:
+        """Leaves the gradients unscaled. Returns this rank's losses and metrics, and the gradients' norm."""
         self.zero_grad()
         totals, measured = Totals(), []
         if any(batch.error is not None for batch in batches):
-            totals["loss"], batches = (math.nan, 1), ()  # which tells the other ranks
+            totals["loss"], batches = (math.nan, 1), ()  # a NaN loss makes every rank drop the step
         for batch in batches:
             loss, metrics, count, *_ = self.forward(batch, phase=phase, last=batch is batches[-1])
             self.activity = "backward"
@@ -118,12 +117,12 @@ class Step:
             norm = float(self.strategy.grad_norm(grads, exact=True))
         for (name, _, count), number in zip(measured, numbers, strict=True):
             totals.add(name, number * count, count)
-        return totals, grads, norm
+        return totals, norm
 
     def _update(self, phase: Phase, norm: float) -> None:
-        self.activity, limit = "update", self.config.clip_norm
-        if limit is not None and norm > limit:
-            torch._foreach_mul_(_gradients(phase), limit / (norm + 1e-6))
+        self.activity = "update"
+        if self.clip_norm is not None and norm > self.clip_norm:
+            torch._foreach_mul_(_gradients(phase), self.clip_norm / (norm + 1e-6))
         for optimizer in phase.optimizers:
             optimizer.step()
 

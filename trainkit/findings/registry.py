@@ -69,7 +69,7 @@ class Code:
         symptoms = ", ".join(f"`{code}`" for code in sorted(self.symptoms))
         return {
             "Means": self.means,
-            "Severity": f"`{self.severity}`, unless this entry says otherwise.",
+            "Severity": f"`{self.severity}`, as a rule.",
             "Measured": self.measured,
             "Fix": self.fix,
             "Can be wrong": self.limits,
