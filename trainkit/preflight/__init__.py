@@ -1,16 +1,22 @@
-"""The machinery that runs the checks, and all of it that a check needs."""
+"""Runs the checks before training starts. A check imports what it needs from here."""
 
 from trainkit.preflight.budget import OutOfTime
 from trainkit.preflight.fitting import Fit, Goal, fit
-from trainkit.preflight.influence import changed, few_rows, side_by_side
+from trainkit.preflight.influence import changed, compare_outputs, observe_small_batch
 from trainkit.preflight.lab import LONGEST_WARM_UP, Lab
 from trainkit.preflight.results import Note, Results, in_stage
 from trainkit.preflight.sampling import Row, Sampler
-from trainkit.preflight.scan.plan import is_reshuffled, plain_sampler
-from trainkit.preflight.scan.reading import keeps_rows
-from trainkit.preflight.scan.survey import Survey, files, in_order, or_skip, split_name, subject
-from trainkit.preflight.scan.suspects import Suspects
-from trainkit.preflight.scan.unloadable import misshapen
+from trainkit.preflight.scan.bad_samples import (
+    Suspects,
+    describe_samples,
+    misshapen_finding,
+    sample_files,
+    skip_hint,
+    split_name,
+    unique_indices,
+)
+from trainkit.preflight.scan.reading import is_reshuffled, keeps_row_order, plain_sampler
+from trainkit.preflight.scan.survey import Survey
 
 __all__ = [
     "LONGEST_WARM_UP",
@@ -25,17 +31,17 @@ __all__ = [
     "Survey",
     "Suspects",
     "changed",
-    "few_rows",
-    "files",
+    "compare_outputs",
+    "describe_samples",
     "fit",
-    "in_order",
     "in_stage",
     "is_reshuffled",
-    "keeps_rows",
-    "misshapen",
-    "or_skip",
+    "keeps_row_order",
+    "misshapen_finding",
+    "observe_small_batch",
     "plain_sampler",
-    "side_by_side",
+    "sample_files",
+    "skip_hint",
     "split_name",
-    "subject",
+    "unique_indices",
 ]

@@ -10,7 +10,7 @@ _QUIET_SECONDS = 5.0
 
 
 class OutOfTime(BaseException):
-    """The stage's share of `checks.budget` is spent. Not an Exception, which would pass for a failed step."""
+    """The stage's share of `checks.budget` is spent. Not an Exception, or it would be caught as a failed step."""
 
 
 class Budget:
@@ -18,7 +18,7 @@ class Budget:
         self.seconds, self.stage = seconds, ""
         self._started = self._shown = time.monotonic()
         self._deadline = self._started + seconds
-        self._paces: dict[tuple[str, int], float] = {}
+        self._fastest: dict[tuple[str, int], float] = {}  # the fastest time so far, by kind of work and number of rows
 
     def begin(self, stage: str, share: float) -> None:
         """Gives the stage a share of what is left."""
@@ -31,19 +31,19 @@ class Budget:
         return max(0.0, self._deadline - time.monotonic())
 
     def estimate(self, kind: str, rows: int) -> float:
-        """The fastest that such work has been, which leaves out start-up costs."""
-        similar = [pace * rows / size for (name, size), pace in self._paces.items() if name == kind]
-        return self._paces.get((kind, rows), min(similar, default=0.0))
+        """The seconds that this work should take. It goes by the fastest time so far, to leave out start-up costs."""
+        similar = [seconds * rows / size for (name, size), seconds in self._fastest.items() if name == kind]
+        return self._fastest.get((kind, rows), min(similar, default=0.0))
 
     @contextmanager
     def spend(self, kind: str, rows: int, essential: bool = False) -> Iterator[None]:
-        """Times some work on `rows` samples. Raises OutOfTime in its place if it would not end in time."""
+        """Times some work on `rows` samples. Raises OutOfTime first if it is not essential and would overrun."""
         rows, started = max(rows, 1), time.monotonic()
         if not essential and self.estimate(kind, rows) >= self.left:
             raise OutOfTime
         yield
         took = time.monotonic() - started
-        self._paces[kind, rows] = min(took, self._paces.get((kind, rows), took))
+        self._fastest[kind, rows] = min(took, self._fastest.get((kind, rows), took))
         self._show_progress()
 
     def _show_progress(self) -> None:

@@ -15,31 +15,32 @@ from trainkit.preflight.budget import OutOfTime
 
 Verdict = Literal["fits", "levels off", "stuck", "diverges", "inconclusive", "skipped"]
 
-FITTED = 0.8  # of the way from the loss of a model that ignores its input, to that of a perfect one
+_FITTED = 0.8  # the progress (see `Goal.progress`) at which a model counts as fitting its data
 _PATIENCE = 50  # steps without progress
 
 
 @dataclass(frozen=True)
 class Goal:
-    """The losses that a run is measured by. Those of a custom loss are unknown, and taken as `initial` and 0."""
+    """The reference losses that progress is measured against."""
 
-    initial: float
-    chance: float
-    floor: float
-    known: bool
+    initial: float  # before training
+    chance: float  # of the best model that ignores its input
+    floor: float  # of a perfect model
+    known: bool  # False for a custom loss, whose `chance` and `floor` are guesses
 
     @classmethod
     def of(cls, passes: Sequence[Observation]) -> Goal:
-        initial = statistics.fmean(seen.value for seen in passes)
-        terms = [term for seen in passes if (term := seen.main)]
-        # The term's bounds are the loss's own only if other terms add little to it.
+        initial = statistics.fmean(trace.value for trace in passes)
+        terms = [term for trace in passes if (term := trace.main)]
+        # The main term's bounds hold for the whole loss only if the other terms add under 10% to it.
         if len(terms) == len(passes) and (found := bounds(terms)):
             share = statistics.fmean(term.value * (term.weight or 0) for term in terms)
             mean = statistics.fmean(term.mean for term in terms)
             if mean > 0 and abs(initial - share) <= 0.1 * initial:
                 floor, chance = (bound * share / mean + initial - share for bound in found)
-                # A constant fits one sample, and a pretrained model starts out better than any constant.
-                useful = chance - floor > 1e-3 * abs(chance) and chance < initial and len(terms[0].target.shape) > 0
+                # `chance` is no use if a constant output already fits the batch, as it does a single sample,
+                # or if the model starts out better than that, as a pretrained one does.
+                useful = chance - floor > 1e-3 * abs(chance) and chance < initial and terms[0].target.ndim > 0
                 return cls(initial, chance if useful else initial, floor, True)
         return cls(initial, initial, min(0.0, 2 * initial), False)
 
@@ -48,6 +49,7 @@ class Goal:
         return self.chance - self.floor
 
     def progress(self, loss: float) -> float:
+        """0 at the loss of a model that ignores its input, and 1 at that of a perfect one."""
         return (self.chance - loss) / self.gap if math.isfinite(loss) else -math.inf
 
 
@@ -61,6 +63,7 @@ class Fit:
 
     @property
     def final(self) -> float:
+        """The loss at the end. Unless the model fitted, it is the mean of the last fifth, which evens out noise."""
         if self.verdict == "diverges" and self.error is not None:
             return math.inf
         last = self.losses[-1:] if self.verdict == "fits" else self.losses[-max(1, len(self.losses) // 5) :]
@@ -71,7 +74,7 @@ class Fit:
         return self.goal.progress(self.final)
 
 
-def fit(steps: Iterator[float], goal: Goal, per_epoch: int, epochs: int, enough: float = FITTED) -> Fit:
+def fit(steps: Iterator[float], goal: Goal, per_epoch: int, epochs: int, enough: float = _FITTED) -> Fit:
     """Stops as soon as the loss has fallen far enough, or has stopped falling."""
     result, best, waited = Fit(goal), math.inf, 0
     try:

@@ -1,4 +1,4 @@
-"""Changes part of a batch and sees what else changes, for the checks on leaks."""
+"""Compares forward passes on slightly different batches, to see which inputs influence which outputs."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,13 +12,13 @@ from trainkit.data import Batch
 from trainkit.preflight.lab import Lab
 
 
-def few_rows(lab: Lab) -> Observation:
+def observe_small_batch(lab: Lab) -> Observation:
     """An eval pass on a handful of rows. Their count is prime, so that it is not mistaken for another axis."""
-    batch = lab.probes[0]
+    batch = lab.probe_batches[0]
     taken = {size for op in lab.first.ops for size in op.shape[1:]}
     count = next((n for n in (7, 5, 11, 13) if not any(size % n == 0 for size in taken)), 7)
-    seen = lab.observe(lab.sampler.head(batch, count), in_eval=True, whole=True)
-    return seen if seen.error is None else lab.observe(batch, in_eval=True, whole=True)
+    trace = lab.observe(lab.sampler.head(batch, count), in_eval=True, whole=True)
+    return trace if trace.error is None else lab.observe(batch, in_eval=True, whole=True)
 
 
 def changed(lab: Lab, before: Tensor, after: Tensor) -> Tensor:
@@ -28,23 +28,25 @@ def changed(lab: Lab, before: Tensor, after: Tensor) -> Tensor:
     before, after = before.nan_to_num(0, 0, 0), after.nan_to_num(0, 0, 0)
     exact = lab.config.precision == "no" and all(p.element_size() > 2 for p in lab.names)
     rounding = 1e-5 if exact and lab.step.device.type == "cpu" else 4 * torch.finfo(torch.bfloat16).eps
-    return (before - after).abs() > rounding * before.abs().clamp(max=1e4).mean().clamp(min=1e-30) * 4
+    typical = before.abs().clamp(max=1e4).mean().clamp(min=1e-30)  # capped, since a mask may fill in -1e9
+    return (before - after).abs() > rounding * typical * 4
 
 
-def side_by_side(lab: Lab, *variants: Batch) -> Iterator[tuple[Op, list[Tensor]]]:
+def compare_outputs(lab: Lab, *variants: Batch) -> Iterator[tuple[Op, list[Tensor]]]:
     """Each operation that leads to the loss, in order, with its output on every one of these batches."""
     passes = [lab.observe(batch, in_eval=True, essential=True, outputs=True) for batch in variants]
-    keyed = [_by_call(seen) for seen in passes]
+    keyed = [_by_call(trace) for trace in passes]
     for key, (op, output) in keyed[0].items():
         outputs = [calls[key][1] for calls in keyed if key in calls]
         if op in passes[0].upstream and [o.shape for o in outputs] == [output.shape] * len(passes):
             yield op, outputs
 
 
-def _by_call(seen: Observation) -> dict[object, tuple[Op, Tensor]]:
+def _by_call(trace: Observation) -> dict[object, tuple[Op, Tensor]]:
+    """Keys each output by operation, place and repeat, so that it can be matched across passes."""
     counts: Counter[object] = Counter()
     found: dict[object, tuple[Op, Tensor]] = {}
-    for op, output in seen.outputs.items():
+    for op, output in trace.outputs.items():
         counts[op.name, op.place] += 1
         found[op.name, op.place, counts[op.name, op.place]] = op, output
     return found

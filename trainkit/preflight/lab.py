@@ -1,4 +1,4 @@
-"""What a check gets: the real step, real batches and scratch state."""
+"""The Lab, which every check gets: it runs experiments with the user's real step on real batches."""
 
 import itertools
 import warnings
@@ -19,8 +19,8 @@ from trainkit.preflight.budget import Budget, OutOfTime
 from trainkit.preflight.rates import Rates, dry_run
 from trainkit.preflight.sampling import Sampler
 
-LONGEST_WARM_UP = 30  # experiments hurry through a longer one
-_BATCHES, _SAMPLES = 8, 32  # the least that are sampled
+LONGEST_WARM_UP = 30  # steps; experiments shorten a longer warm-up to this
+_MIN_BATCHES, _MIN_SAMPLES = 8, 32
 
 
 STEP_FAILS = Code(
@@ -36,7 +36,7 @@ STEP_FAILS = Code(
 
 
 class Lab:
-    """Every check starts from the state that training will start from, and may spoil it."""
+    """A check may change the model and optimizer freely: `reset` puts back the state that training starts from."""
 
     def __init__(
         self, step: Step, planned: tuple[int | None, int | None], reset: Callable[[], Any], budget: Budget
@@ -45,61 +45,54 @@ class Lab:
         self.steps_per_epoch, self.total_steps = planned
         self.reset, self.budget, self.sampler = reset, budget, Sampler(step.program.train)
         self.names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
-        self.initial = {parameter: fingerprint(parameter) for parameter in step.program.parameters}
+        self.initial_fingerprints = {parameter: fingerprint(parameter) for parameter in step.program.parameters}
         self.scratch = step.alone(schedulers=())  # for experiments, which set the learning rate themselves
         self.warnings: list[warnings.WarningMessage] = []  # those of real steps, not of experiments
         self.has_callbacks = False  # the user's own, which no check runs
         self.blocker: str | None = None  # why no check can run the step
-        self.uncovered: list[Finding] = []  # bad settings that showed only once another bug was undone
-        self.learns: bool | None = None  # the overfit sweep's verdict, which confirms or clears suspects
+        self.uncovered: list[Finding] = []  # bad settings that showed only after another bug was undone
+        self.learns: bool | None = None  # the overfit sweep's verdict, which sets the severity of some findings
 
     @cached_property
     def sampled(self) -> tuple[list[Batch], Batch | None]:
         """Batches from across the epoch, and its short last batch."""
-        return self.sampler.spread(max(_BATCHES, _SAMPLES // (self.program.train.batch_size or _SAMPLES)))
+        return self.sampler.spread(max(_MIN_BATCHES, _MIN_SAMPLES // (self.program.train.batch_size or _MIN_SAMPLES)))
 
     @cached_property
-    def tried(self) -> list[Observation]:
-        """A forward pass on each sampled batch; of a slow model, on as few as it takes to get one through."""
+    def passes(self) -> list[Observation]:
+        """A forward pass on each sampled batch. For a slow model it stops at the first pass that works."""
         found: list[Observation] = []
         with suppress(OutOfTime):
             for batch in self.sampled[0]:
-                worked = any(seen.error is None for seen in found)
-                if (
-                    worked
-                    and self.budget.estimate("forward", self.sampler.size(batch)) > self.config.checks.budget / 100
-                ):
+                seconds = self.budget.estimate("forward", self.sampler.size(batch))
+                if seconds > self.config.checks.budget / 100 and any(trace.error is None for trace in found):
                     break
-                with self.listening():
+                with self.recording_warnings():
                     found.append(self.observe(batch, essential=not found))
         return found
 
     @property
     def observations(self) -> list[Observation]:
-        return [seen for seen in self.tried if seen.error is None]
+        return [trace for trace in self.passes if trace.error is None]
 
     @property
     def first(self) -> Observation:
         """The first forward pass that worked, or failing that the first."""
-        return (self.observations or self.tried)[0]
-
-    @property
-    def batches(self) -> list[Batch]:
-        """The sampled batches, less any that are known to fail."""
-        failed = [seen.batch for seen in self.tried if seen.error is not None]
-        return [b for b in self.sampled[0] if b.error is None and not any(b is bad for bad in failed)]
+        return (self.observations or self.passes)[0]
 
     @property
     def batch_size(self) -> int:
         return self.sampler.size(self.first.batch)
 
     @cached_property
-    def probes(self) -> list[Batch]:
-        """Those batches; for a slow model, their first rows, if it accepts so few."""
+    def probe_batches(self) -> list[Batch]:
+        """The batches for experiments: the sampled ones, less any that failed. A slow model gets two rows of each."""
+        failed = {id(trace.batch) for trace in self.passes if trace.error is not None}
+        usable = [batch for batch in self.sampled[0] if batch.error is None and id(batch) not in failed]
         if self.budget.estimate("forward", self.batch_size) < self.config.checks.budget / 100:
-            return self.batches
-        small = [self.sampler.head(batch, 2) for batch in self.batches]
-        return small if self.observe(small[0], essential=True).error is None else self.batches
+            return usable
+        small = [self.sampler.head(batch, 2) for batch in usable]
+        return small if self.observe(small[0], essential=True).error is None else usable
 
     @cached_property
     def rates(self) -> Rates:
@@ -110,7 +103,7 @@ class Lab:
         return rates
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def recording_warnings(self) -> Iterator[None]:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             yield
@@ -138,11 +131,7 @@ class Lab:
         return metrics[f"{self.program.phases[0].prefix}loss"]
 
     def train_on(
-        self,
-        windows: Sequence[Sequence[Batch]],
-        factor: float = 1.0,
-        essential: bool = False,
-        **settings: float,
+        self, windows: Sequence[Sequence[Batch]], factor: float = 1.0, essential: bool = False, **settings: float
     ) -> Iterator[float]:
         """Trains from the starting state for ever, and yields each loss.
 
@@ -169,7 +158,7 @@ class Lab:
             return error.with_traceback(None)
         return None
 
-    def failure(
+    def explain_failure(
         self,
         window: Sequence[Batch],
         error: Exception,
@@ -178,15 +167,12 @@ class Lab:
     ) -> Finding:
         """Why a real step failed. `reset` goes back to the state in which it did."""
         source = self.program.val if validating else self.program.train
-        found = explain(self.step, window, source, reset or self.reset, validating)
-        if found is None:
-            found = STEP_FAILS.finding(
-                f"A step raised {type(error).__name__}: {error}",
-                samples=[index for batch in window for index in batch.indices or ()],
-                help="It did not happen again on the same batch, so look for state outside the model.",
-            )
-        return found
+        return explain(self.step, window, source, reset or self.reset, validating) or STEP_FAILS.finding(
+            f"A step raised {type(error).__name__}: {error}",
+            samples=[index for batch in window for index in batch.indices or ()],
+            help="It did not happen again on the same batch, so look for state outside the model.",
+        )
 
-    def skippable(self, finding: Finding) -> Finding:
-        """A failure of some batches only, which does not stop a run that has on_failure=skip."""
+    def downgrade_if_skipped(self, finding: Finding) -> Finding:
+        """With on_failure=skip, a failure of only some batches does not stop the run, so it is only a warning."""
         return replace(finding, severity="warning") if self.config.on_failure == "skip" else finding

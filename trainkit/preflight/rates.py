@@ -5,15 +5,13 @@ from dataclasses import dataclass
 
 from trainkit.engine import Program, follows_validation, learning_rates
 
-_MOST_STEPS = 200_000
-_IF_UNKNOWN = 1000
+_MAX_STEPS = 200_000
+_DEFAULT_STEPS = 1000  # if the run's length is unknown; this many are also tried however long they take
 
 
 @dataclass(frozen=True)
 class Rates:
-    """`curve` has the highest rate of any group at each step, and runs past the end while that still rises."""
-
-    curve: list[float]
+    curve: list[float]  # the highest rate of any group at each step; it runs past the run's end while still rising
     peaks: list[float]  # of each parameter group
     error: Exception | None = None  # what the scheduler raised after the last step in `curve`
 
@@ -34,9 +32,9 @@ def dry_run(program: Program, steps: int | None, seconds: float) -> Rates:
     schedulers = [scheduler for scheduler in program.schedulers if not follows_validation(scheduler)]
     if not schedulers:
         return Rates(curve, peaks)
-    while len(curve) < _MOST_STEPS and (len(curve) < _IF_UNKNOWN or time.monotonic() < deadline):
-        rising = len(curve) < 2 or curve[-1] > curve[-2] or (not max(peaks) and len(curve) < _IF_UNKNOWN)
-        if len(curve) > (steps or _IF_UNKNOWN) and not rising:
+    while len(curve) < _MAX_STEPS and (len(curve) < _DEFAULT_STEPS or time.monotonic() < deadline):
+        rising = len(curve) < 2 or curve[-1] > curve[-2] or (not max(peaks) and len(curve) < _DEFAULT_STEPS)
+        if len(curve) > (steps or _DEFAULT_STEPS) and not rising:
             break
         try:
             for scheduler in schedulers:

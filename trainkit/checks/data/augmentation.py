@@ -1,5 +1,6 @@
 """Randomness that repeats: across workers, across epochs, or from one sample to the next."""
 
+import math
 import random
 import zlib
 from typing import Any
@@ -54,27 +55,30 @@ def repeated_randomness(survey: Survey) -> list[Finding]:
     source = survey.source
     if not isinstance(source, IndexedSource):
         return _repeated_stream(survey)
-    owned = list(own_generators({"dataset": source.dataset, "collate_fn": source.loader.collate_fn}))
-    if repeats := _repeats_in_workers(source, survey.first, bool(owned)):
-        owner = f"the generator {owned[0]}" if owned else "the dataset's random generator"
+    generators = list(own_generators({"dataset": source.dataset, "collate_fn": source.loader.collate_fn}))
+    if repeats := _repeats_in_workers(source, survey.first, bool(generators)):
+        owner = f"the generator {generators[0]}" if generators else "the dataset's random generator"
         message = f"Each loader worker starts from an identical copy of {owner}, so augmentations repeat {repeats}."
         hint = (
             "Draw from the global generators, which trainkit seeds for each batch. "
             "Or seed this one in worker_init_fn, from get_worker_info().seed."
         )
-    elif library := _fixed_seed(source, survey.ids):
+    elif library := _reseeded_library(source, survey.ids):
         repeats = "in every sample"
         message = f"Loading a sample reseeds {library} with a constant, so augmentations repeat {repeats}."
         hint = "Remove the call that sets the seed: trainkit seeds each batch."
     else:
         return []
     evidence = {"repeats": repeats, "workers": source.loader.num_workers}
-    where = owned[:4] or ["train_loader"]
+    where = generators[:4] or ["train_loader"]
     return [AUGMENTATION_REPEATS.finding(message, where, evidence=evidence, help=hint)]
 
 
 def _repeats_in_workers(source: IndexedSource, first: Batch, owns_generator: bool) -> str | None:
-    """Has each worker fetch one batch again and again with the same global seeds. What varies is private."""
+    """Says where the dataset's own generator repeats itself, if it does: across workers, epochs or both.
+
+    Each worker fetches one batch many times with the same global seeds, so whatever varies comes from that generator.
+    """
     workers, ticket = source.loader.num_workers, first._replace(data=None)
     if not workers:
         return None
@@ -82,7 +86,7 @@ def _repeats_in_workers(source: IndexedSource, first: Batch, owns_generator: boo
         again = source.fetch(first.indices or [], first.epoch, first.number)
         if again.error is None and _digest(again) == _digest(first):
             return None
-    rounds = max(3, -(-_DRAWS // len(first.indices or [0])))
+    rounds = max(3, math.ceil(_DRAWS / len(first.indices or [0])))
 
     def drawn(epoch: int) -> list[tuple[int, ...]]:
         source.set_epoch(epoch)
@@ -100,15 +104,18 @@ def _repeats_in_workers(source: IndexedSource, first: Batch, owns_generator: boo
     return " and ".join(f"across {name}" for name, repeats in found.items() if repeats) or None
 
 
-def _fixed_seed(source: IndexedSource, ids: list[Any]) -> str | None:
-    """Each fetch starts from other seeds, so the generators can end in one state only by being reseeded."""
+def _reseeded_library(source: IndexedSource, ids: list[Any]) -> str | None:
+    """The library whose global generator the dataset reseeds with a constant, if any.
+
+    Each fetch starts from a different seed, so the next draws can be equal only if the dataset set the seed.
+    """
     indices = list({repr(index): index for index in ids[:8] if index is not None}.values())[:3]
     draws = []
     for number, index in enumerate(indices if source.order.batched else ()):
         source.fetch([index], 0, number)
         draws.append((random.random(), np.random.random(), torch.rand((), dtype=torch.float64).item()))
     libraries = zip(("Python's random", "NumPy", "torch"), zip(*draws, strict=True), strict=False)
-    return next((name for name, values in libraries if len(values) > 1 == len(set(values))), None)
+    return next((name for name, values in libraries if len(values) > 1 and len(set(values)) == 1), None)
 
 
 def _repeated_stream(survey: Survey) -> list[Finding]:
@@ -130,4 +137,5 @@ def _repeated_stream(survey: Survey) -> list[Finding]:
 
 
 def _digest(batch: Batch) -> int:
+    # Unlike `batches.digest`, this also covers the NumPy arrays that a collate function may return.
     return hash(tuple(zlib.crc32(array.tobytes()) for array in arrays(batch.data).values()))

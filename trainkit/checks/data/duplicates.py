@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, Finding, check
-from trainkit.preflight import Survey, files, subject
+from trainkit.preflight import Survey, describe_samples, sample_files
 
-_WORTH_SAYING = 0.01
-_CONFLICTING = 0.1
-_LEVELS = 16  # a column with more distinct values than this is a measurement, not a category
+_MIN_DUPLICATES = 0.01  # of the samples, for a finding
+_MIN_CONFLICTS = 0.1  # of the samples, for a finding
+_MAX_CATEGORIES = 16  # a column with more distinct values than this is a measurement, not a category
 
 
 DUPLICATE_SAMPLES = Code(
@@ -17,8 +17,8 @@ DUPLICATE_SAMPLES = Code(
     severity="info",
     stage="data scan",
     means="some training samples have the same input as another. It is always `info`.",
-    measured="by digest; reported from 1% of samples. A sample that the sampler draws twice counts once.",
-    fix="none after oversampling, or where few inputs are possible. Otherwise remove the copies.",
+    measured="by a hash of each input, and reported from 1% of the samples. A sample that the sampler draws twice counts once.",
+    fix="remove the copies, unless they come from oversampling or few inputs are possible.",
     limits="random augmentation hides duplicates.",
     about_learning=False,
 )
@@ -40,9 +40,10 @@ def is_continuous(survey: Survey) -> bool:
     """Whether two samples could not have equal inputs by chance, as two short rows of categories could."""
     for name in survey.sketch.floats:
         rows = np.array(list({row.tobytes(): row for row in survey.sketch.values(name)}.values()))
+        # From about 64 columns, estimate the chance that two different samples agree in all of them.
         counts = [np.unique(column, return_counts=True)[1] for column in rows.T[:: 1 + rows.shape[1] // 64]]
         chance = np.prod([np.square(count / len(rows)).sum() for count in counts])
-        if max(map(len, counts)) >= min(len(rows), _LEVELS + 1) and chance * len(survey.ids) < 1e-3:
+        if max(map(len, counts)) >= min(len(rows), _MAX_CATEGORIES + 1) and chance * len(survey.ids) < 1e-3:
             return True
     return False
 
@@ -50,45 +51,45 @@ def is_continuous(survey: Survey) -> bool:
 @check("data scan", reads="training")
 def duplicates(survey: Survey) -> list[Finding]:
     groups = defaultdict(list)
-    for position in survey.once if survey.digests else ():
+    for position in survey.unique_positions if survey.digests else ():
         groups[survey.digests[position]].append(position)
-    count = len(survey.once)
+    count = len(survey.unique_positions)
     copies = len({repr(index) for index in survey.ids}) if survey.ids[:1] != [None] else count
     copies -= len(set(survey.digests))
-    if len(groups) < 2 or copies < max(1, _WORTH_SAYING * count):
+    if len(groups) < 2 or copies < max(1, _MIN_DUPLICATES * count):
         return []
     repeated = [group for group in groups.values() if len(group) > 1]
     if conflict := _conflict(survey, repeated):
         return [conflict]
-    samples = survey.named(position for group in repeated for position in group[1:])
+    samples = survey.indices_at(position for group in repeated for position in group[1:])
     return [
         DUPLICATE_SAMPLES.finding(
             f"Of {count:,} training samples, {copies:,} are exact duplicates of another's input.",
-            [*survey.inputs, *files(survey.source, samples)],
+            [*survey.inputs, *sample_files(survey.source, samples)],
             samples,
-            evidence={"share": copies / count, "threshold": _WORTH_SAYING},
+            evidence={"share": copies / count, "threshold": _MIN_DUPLICATES},
             help="This is normal after oversampling, or with few possible inputs. Otherwise remove them.",
         )
     ]
 
 
 def _conflict(survey: Survey, groups: list[list[int]]) -> Finding | None:
-    """Copies whose labels agree no more than strangers' do. Annotators who disagree still do better."""
+    """Copies whose labels agree little more than random pairs do. Noisy annotators agree more often than that."""
     labels = survey.labels
     if labels is None or not groups or np.isnan(labels).any():
         return None
-    mixed = [position for group in groups if len(set(labels[group])) > 1 for position in group]
-    if len(mixed) < max(8, _CONFLICTING * len(survey.once)):
+    conflicting = [position for group in groups if len(set(labels[group])) > 1 for position in group]
+    if len(conflicting) < max(8, _MIN_CONFLICTS * len(survey.unique_positions)):
         return None
     agreement = float(np.mean([_agreement(labels[group].tolist()) for group in groups]))
     chance = _agreement(labels.tolist())
     if agreement > chance + (1 - chance) / 4 or not is_continuous(survey):
         return None
-    samples = survey.named(mixed)
+    samples = survey.indices_at(conflicting)
     return CONFLICTING_LABELS.finding(
-        f"The same inputs occur with different labels: {subject(survey.source, samples, len(mixed))} "
+        f"The same inputs occur with different labels: {describe_samples(survey.source, samples, len(conflicting))} "
         "are duplicates whose labels disagree.",
-        [*survey.inputs, *files(survey.source, samples)],
+        [*survey.inputs, *sample_files(survey.source, samples)],
         samples,
         evidence={"agreement of copies": agreement, "agreement by chance": chance},
         help="Look for a wrong index, a buffer that __getitem__ reuses, or a blank returned for bad files.",
@@ -96,4 +97,5 @@ def _conflict(survey: Survey, groups: list[list[int]]) -> Finding | None:
 
 
 def _agreement(labels: list[float]) -> float:
+    """The share of pairs that have the same label."""
     return sum(n * (n - 1) for n in Counter(labels).values()) / (len(labels) * (len(labels) - 1))

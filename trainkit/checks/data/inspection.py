@@ -1,5 +1,6 @@
 """Batch inspection: the fields, the labels, and the batches that an epoch reaches only at its end."""
 
+import itertools
 from collections import Counter
 from dataclasses import asdict, replace
 
@@ -10,7 +11,7 @@ from trainkit.failure.exceptions import LABEL_OUT_OF_RANGE
 from trainkit.findings import Code, Finding, check, listed
 from trainkit.preflight import Lab, Note, Results, Sampler
 
-_MOST_CLASSES = 1000  # beyond which they are a vocabulary, and counts from a few batches say nothing
+_MAX_CLASSES = 1000  # beyond which they are a vocabulary, and counts from a few batches say nothing
 
 
 NO_BATCHES = Code(
@@ -20,7 +21,7 @@ NO_BATCHES = Code(
     means="`train_loader` gives no batches.",
     measured="the first epoch has none.",
     fix="see whether the dataset is empty, or smaller than one batch with `drop_last=True`.",
-    limits="no.",
+    limits="never: there is nothing to train on.",
 )
 
 
@@ -39,13 +40,13 @@ def inspect_fields(lab: Lab) -> Results:
 
 @check("batch inspection", cost=1)
 def check_labels(lab: Lab) -> Results:
-    for seen in lab.tried:
-        if isinstance(seen.error, LabelError):
-            finding = out_of_range(lab, seen, seen.error)
-            yield lab.skippable(finding) if lab.observations else finding
+    for trace in lab.passes:
+        if isinstance(trace.error, LabelError):
+            finding = explain_pass(lab, trace, trace.error)
+            yield lab.downgrade_if_skipped(finding) if lab.observations else finding
             break
-    terms = [term for seen in lab.observations if (term := seen.main) and term.has_labels]
-    if terms and terms[0].labeller.fields and terms[0].classes <= _MOST_CLASSES:
+    terms = [term for trace in lab.observations if (term := trace.main) and term.has_labels]
+    if terms and terms[0].labeller.fields and terms[0].classes <= _MAX_CLASSES:
         counts = Counter(label for term in terms for label in term.target[term.counted].tolist())
         names = class_names(lab.program.train.dataset)
         if not len(names) == len(set(names)) == terms[0].classes:
@@ -58,10 +59,10 @@ def check_labels(lab: Lab) -> Results:
 
 @check("batch inspection", cost=1)
 def check_other_batches(lab: Lab) -> Results:
-    """One that fails while others work. If all fail, that is for verify_step to explain."""
-    for seen in lab.tried if lab.observations else ():
-        if seen.error is not None and not isinstance(seen.error, LabelError):
-            yield lab.skippable(lab.failure([seen.batch], seen.error))
+    """Reports a batch that fails while others work. If all fail, verify_step explains why."""
+    for trace in lab.passes if lab.observations else ():
+        if trace.error is not None and not isinstance(trace.error, LabelError):
+            yield lab.downgrade_if_skipped(lab.explain_failure([trace.batch], trace.error))
             return
 
 
@@ -73,7 +74,7 @@ def check_last_batch(lab: Lab) -> Results:
     if (error := lab.attempt([last])) is None:
         yield Note(f"the last batch of {lab.sampler.size(last)} works")
     elif lab.attempt([lab.first.batch]) is None:
-        finding = lab.skippable(lab.failure([last], error))
+        finding = lab.downgrade_if_skipped(lab.explain_failure([last], error))
         reached = not (lab.total_steps and lab.steps_per_epoch) or lab.total_steps >= lab.steps_per_epoch
         yield finding if reached else replace(finding, severity="warning")
 
@@ -84,24 +85,26 @@ def check_validation_batches(lab: Lab) -> Results:
         return
     first, last = Sampler(lab.program.val).spread(1)
     for batch in [*first, *([last] if last and lab.config.val_batches is None else [])]:
-        seen = lab.observe(batch, in_eval=True)
-        if isinstance(seen.error, LabelError):
-            yield lab.skippable(out_of_range(lab, seen, seen.error, "validation "))
-        elif seen.error is not None:
-            yield lab.skippable(lab.failure([batch], seen.error, validating=True))
-        if seen.error is not None:
+        trace = lab.observe(batch, in_eval=True)
+        if trace.error is not None:
+            yield lab.downgrade_if_skipped(explain_pass(lab, trace, trace.error, validating=True))
             return
 
 
-def out_of_range(lab: Lab, seen: Observation, error: LabelError, split: str = "") -> Finding:
-    term, indices = error.term, seen.batch.indices or []
-    by_row = len(indices) > 1 and error.outside.numel() % len(indices) == 0
-    rows = error.outside.reshape(len(indices), -1).any(1).nonzero().flatten().tolist() if by_row else []
+def explain_pass(lab: Lab, trace: Observation, error: Exception, validating: bool = False) -> Finding:
+    """Why a traced forward pass failed. A bad label was caught ahead of the loss, and needs no second run."""
+    if not isinstance(error, LabelError):
+        return lab.explain_failure([trace.batch], error, validating=validating)
+    term, indices = error.term, trace.batch.indices or []
+    samples = indices if len(indices) == 1 else []
+    if len(indices) > 1 and error.outside.numel() % len(indices) == 0:
+        samples = list(itertools.compress(indices, error.outside.reshape(len(indices), -1).any(1)))
     layer = term.predictor.nearest_layer()
     labels = listed(map(str, term.target[error.outside].unique().tolist()))
     return LABEL_OUT_OF_RANGE.finding(
-        f"A {split}batch has label {labels}, but the model's {term.classes} outputs allow 0 to {term.classes - 1}.",
+        f"A {'validation ' if validating else ''}batch has label {labels}, "
+        f"but the model's {term.classes} outputs allow 0 to {term.classes - 1}.",
         [*sorted(term.labeller.fields), *(layer.place.where() if layer else []), *term.op.place.where()],
-        [indices[row] for row in rows] if by_row else indices[:1] * (len(indices) == 1),
+        samples,
         help="Number the classes from 0, or give the last layer an output for each.",
     )

@@ -5,8 +5,8 @@ import numpy as np
 from trainkit.findings import Code, Finding, check
 from trainkit.preflight import Survey
 
-_ENOUGH, _OTHER_COLUMNS = 64, 3
-_SAME = 1 - 1e-7  # a correlation that leaves room for rounding alone
+_MIN_SAMPLES = 64
+_MIN_CORRELATION = 1 - 1e-7  # a correlation that leaves room for rounding alone
 
 
 TARGET_IN_INPUT = Code(
@@ -24,31 +24,32 @@ TARGET_IN_INPUT = Code(
 @check("data scan", reads="training")
 def leaked_target(survey: Survey) -> list[Finding]:
     sketch, targets = survey.sketch, survey.targets
-    if targets is None or survey.target is None or targets.shape[1] != 1 or sketch.size < _ENOUGH:
+    if targets is None or survey.target is None or targets.shape[1] != 1 or sketch.size < _MIN_SAMPLES:
         return []
     target = targets[: sketch.size, 0]
-    if not np.isfinite(target).all() or (target != np.median(target)).sum() < _ENOUGH / 4:
+    if not np.isfinite(target).all() or (target != np.median(target)).sum() < _MIN_SAMPLES / 4:
         return []
     for name in sorted(sketch.floats):
-        shape = next(iter(sketch.shapes[name]))
-        if not sketch.is_exact(name) or len(shape) not in (1, 2):
+        shape = sketch.exact_shape(name)
+        if len(shape) not in (1, 2):  # neither a table nor a sequence
             continue
         values = sketch.values(name).astype(np.float64)
         varying = (np.ptp(values, axis=0) > 0).nonzero()[0]
+        # With three columns or fewer, copying one may well be the task.
         # In a sequence only the last step counts: recalling an earlier one is a task in its own right.
-        columns = varying[varying >= values.shape[1] - shape[-1]] if len(varying) > _OTHER_COLUMNS else ()
+        columns = varying[varying >= values.shape[1] - shape[-1]] if len(varying) > 3 else ()
         for column in columns:
-            if (correlation := abs(float(np.corrcoef(values[:, column], target)[0, 1]))) < _SAME:
+            if (correlation := abs(float(np.corrcoef(values[:, column], target)[0, 1]))) < _MIN_CORRELATION:
                 continue
             # A rescaled copy of a real-valued target is also what a noiseless toy problem looks like.
-            plain = survey.labels is not None or np.allclose(values[:, column], target, rtol=1e-6)
+            certain = survey.labels is not None or np.allclose(values[:, column], target, rtol=1e-6)
             place = f"{name}[:, {'-1, ' * (len(shape) - 1)}{column % shape[-1]}]"
             return [
                 TARGET_IN_INPUT.finding(
                     f"The target leaks into the input: {place} is a copy of {survey.target.field}.",
                     [name, survey.target.field],
-                    severity="warning" if plain else "info",
-                    evidence={"correlation": correlation, "threshold": _SAME, "compared": sketch.size},
+                    severity="warning" if certain else "info",
+                    evidence={"correlation": correlation, "threshold": _MIN_CORRELATION, "compared": sketch.size},
                     help="Drop that column. In a forecast, end the window before the target.",
                 )
             ]

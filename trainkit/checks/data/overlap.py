@@ -13,11 +13,11 @@ from trainkit.checks.data.augmentation import is_random
 from trainkit.checks.data.duplicates import is_continuous
 from trainkit.data import IndexedSource, file_of
 from trainkit.findings import Code, Finding, check, listed
-from trainkit.preflight import Survey, files, in_order, plain_sampler
+from trainkit.preflight import Survey, plain_sampler, sample_files, unique_indices
 
-_SHARE, _COUNT = 0.02, 3  # public benchmarks have up to about this share, and are still of use
-_MOST_FILES = 8192
-_UNSEEN = 0.1
+_MIN_SHARE, _MIN_COUNT = 0.02, 3  # the least overlap for a warning; public benchmarks have up to about 2%
+_MAX_FILES = 8192
+_MIN_UNSEEN = 0.1  # the share of validation samples whose class training lacks
 
 
 VALIDATION_OVERLAP = Code(
@@ -37,9 +37,9 @@ VALIDATION_CLASS_UNSEEN = Code(
     severity="warning",
     stage="data scan",
     means="many validation samples have a class that training lacks, as when sorted data is split unshuffled.",
-    measured="over 10% of them, beyond what a long tail of rare classes explains.",
+    measured="over 10% of them do, beyond what a long tail of rare classes explains.",
     fix="shuffle before splitting, and number the classes once for both splits.",
-    limits="in zero-shot evaluation.",
+    limits="zero-shot evaluation uses new classes on purpose.",
     symptoms=("validation-mismatch",),
     about_learning=False,
 )
@@ -51,29 +51,29 @@ def overlap(train: Survey, val: Survey) -> list[Finding]:
     if len(set(train.digests)) < 2 or not val.digests or (train.ids[0] is None and not any(train.numbers)):
         return []
     ours, theirs = _contents(train, val), _contents(val, train)
-    seen = Counter(ours[position] for position in train.once)
-    shared = [position for position in val.once if theirs[position] in seen]
+    train_counts = Counter(ours[position] for position in train.unique_positions)
+    shared = [position for position in val.unique_positions if theirs[position] in train_counts]
     # Good-Turing: a fresh sample matches a training sample as often as those match one another.
-    chance = 1 - sum(count == 1 for count in seen.values()) / len(train.once)
-    if shared and chance and len(seen) > len(train.once) / 4 and is_continuous(train):
-        chance = 0  # these twins were copied, as by oversampling before the split
-    samples = val.named(shared)
-    if len(same := _same_origin(train, val)) > max(0, len(shared) - chance * len(val.once)):
-        shared, chance, samples = same, 0, in_order([val.ids[position] for position in same])
-    size, share = len(val.once), len(shared) / len(val.once)
-    noise = math.sqrt(chance * (1 - chance) * (1 / size + 2 / len(train.once)))
-    if share <= chance + 4 * noise:
+    chance = 1 - sum(count == 1 for count in train_counts.values()) / len(train.unique_positions)
+    if shared and chance and len(train_counts) > len(train.unique_positions) / 4 and is_continuous(train):
+        chance = 0  # such inputs cannot be equal by chance, so they were copied, as by oversampling
+    samples = val.indices_at(shared)
+    if len(same := _same_origin(train, val)) > max(0, len(shared) - chance * len(val.unique_positions)):
+        shared, chance, samples = same, 0, unique_indices([val.ids[position] for position in same])
+    size, share = len(val.unique_positions), len(shared) / len(val.unique_positions)
+    noise = math.sqrt(chance * (1 - chance) * (1 / size + 2 / len(train.unique_positions)))
+    if share <= chance + 4 * noise:  # within four standard errors of chance
         return []
     covered = min(1.0, train.reader.scanned / (train.reader.total or 1)) if train.reader.limit else 1.0
-    serious = len(shared) >= _COUNT and (share - chance) / covered >= _SHARE
+    serious = len(shared) >= _MIN_COUNT and (share - chance) / covered >= _MIN_SHARE
     return [
         VALIDATION_OVERLAP.finding(
             f"Validation overlaps training: {len(shared):,} of the {size:,} validation samples scanned "
             "are also in the training set.",
-            ["val_loader", *files(val.source, samples)],
+            ["val_loader", *sample_files(val.source, samples)],
             samples,
             severity="warning" if serious else "info",
-            evidence={"share": share, "share by chance": chance, "threshold": _SHARE},
+            evidence={"share": share, "share by chance": chance, "threshold": _MIN_SHARE},
             help="Split once, before any oversampling, and take both parts from the same shuffled list.",
         )
     ]
@@ -84,11 +84,11 @@ def unseen_classes(train: Survey, val: Survey) -> list[Finding]:
     target = train.target
     if train.labels is None or val.labels is None or train.reader.limit or not target or not target.size:
         return []
-    counts = Counter(train.labels[train.once].tolist())
+    counts = Counter(train.labels[train.unique_positions].tolist())
     labels = val.labels[(val.labels >= 0) & (val.labels < target.size)]
     unseen = labels[~np.isin(labels, train.labels)]
-    chance = sum(count == 1 for count in counts.values()) / len(train.once)
-    if len(counts) < 2 or len(unseen) < max(2 * _COUNT, (_UNSEEN + 2 * chance) * len(labels)):
+    chance = sum(count == 1 for count in counts.values()) / len(train.unique_positions)
+    if len(counts) < 2 or len(unseen) < max(2 * _MIN_COUNT, (_MIN_UNSEEN + 2 * chance) * len(labels)):
         return []
     classes = listed(f"{label:g}" for label in np.unique(unseen))
     return [
@@ -96,14 +96,14 @@ def unseen_classes(train: Survey, val: Survey) -> list[Finding]:
             f"{len(unseen):,} of {len(labels):,} validation samples have a class that is in no training "
             f"sample: {classes}.",
             [target.field],
-            evidence={"share": len(unseen) / len(labels), "threshold": _UNSEEN + 2 * chance},
+            evidence={"share": len(unseen) / len(labels), "threshold": _MIN_UNSEEN + 2 * chance},
             help="Shuffle before splitting, and number the classes once for both splits.",
         )
     ]
 
 
 def _contents(survey: Survey, other: Survey) -> list[Any]:
-    """An id, of a user for one, may recur with another target. That is another sample."""
+    """What identifies each sample. Discrete inputs, such as a user's id, rightly recur, so the target counts too."""
     if survey.sketch.floats or survey.targets is None or other.targets is None:
         return survey.digests
     if survey.targets.shape[1] != other.targets.shape[1]:
@@ -119,15 +119,15 @@ def _same_origin(train: Survey, val: Survey) -> list[int]:
     # One whole dataset on both sides may make a fresh sample at every call, whatever the index.
     whole = ours.dataset is theirs.dataset and plain_sampler(ours) and plain_sampler(theirs)
     if not whole and _origin(ours.dataset, 0)[0] == _origin(theirs.dataset, 0)[0]:
-        key, most = _origin, None
+        key, limit = _origin, None
     elif file_of(ours.dataset, train.ids[0]) and is_random(ours):
-        key, most = _file_digest, _MOST_FILES
+        key, limit = _file_digest, _MAX_FILES
     else:
         return []
-    known = Counter(key(ours.dataset, train.ids[position]) for position in train.once[:most])
+    known = Counter(key(ours.dataset, train.ids[position]) for position in train.unique_positions[:limit])
     if len(known) < known.total() / 2:  # many samples are cut from each file
         return []
-    return [p for p in val.once[:most] if (found := key(theirs.dataset, val.ids[p])) and found in known]
+    return [p for p in val.unique_positions[:limit] if (found := key(theirs.dataset, val.ids[p])) and found in known]
 
 
 def _origin(dataset: Any, index: Any) -> Any:

@@ -5,14 +5,24 @@ import numpy as np
 from trainkit.analysis import cures
 from trainkit.analysis.arrays import Array
 from trainkit.findings import FAILED_STEP, POOR_FIT, WEAK_GRADIENT, Code, Finding, Severity, check, listed
-from trainkit.preflight import Survey, files, or_skip, subject
+from trainkit.preflight import Survey, describe_samples, sample_files, skip_hint
 
 # Initialisers assume inputs of about 1. Raw pixels are about 100, and pixels divided by 255 twice 0.002.
 _LARGE, _TINY = 30.0, 3e-3
-_LARGE_OUTPUT = 5.0
-_EXTREME = 1000.0
-_MISMATCH = 3.0
-_ENOUGH = 16
+_LARGE_OUTPUT = 5.0  # of the first layer; below this, its weights make up for a large input
+_EXTREME = 1000.0  # times the usual largest value of a sample
+_MISMATCH = 3.0  # the ratio between the scales of the two splits
+_MIN_SAMPLES = 16
+_LARGE_INPUT_SYMPTOMS = (
+    *FAILED_STEP,
+    *POOR_FIT,
+    *WEAK_GRADIENT,
+    "dead-units",
+    "exploding-gradient",
+    "first-loss-too-high",
+    "saturated-units",
+    "weights-unchanged",
+)
 
 
 EXTREME_SAMPLE = Code(
@@ -24,16 +34,7 @@ EXTREME_SAMPLE = Code(
     "sample's. It is `info` if the model changes the field before its first layer.",
     fix="impute the value or convert its units.",
     limits="the value may be real.",
-    symptoms=(
-        *FAILED_STEP,
-        *POOR_FIT,
-        *WEAK_GRADIENT,
-        "dead-units",
-        "exploding-gradient",
-        "first-loss-too-high",
-        "saturated-units",
-        "weights-unchanged",
-    ),
+    symptoms=_LARGE_INPUT_SYMPTOMS,
     cure=cures.mend_fields(cures.standardised),
 )
 
@@ -47,16 +48,7 @@ UNSCALED_INPUT = Code(
     fix="subtract the training set's mean and divide by its deviation, for each column or channel.",
     limits="Adam trains some models well enough on raw values. Without a step, the scan cannot see a model that "
     "normalises inside.",
-    symptoms=(
-        *FAILED_STEP,
-        *POOR_FIT,
-        *WEAK_GRADIENT,
-        "dead-units",
-        "exploding-gradient",
-        "first-loss-too-high",
-        "saturated-units",
-        "weights-unchanged",
-    ),
+    symptoms=_LARGE_INPUT_SYMPTOMS,
     cure=cures.mend_fields(cures.standardised),
 )
 
@@ -65,7 +57,7 @@ CONSTANT_INPUT = Code(
     severity="warning",
     stage="data scan",
     means="every sample has the same input.",
-    measured="by a digest of each sample's inputs, over 16 samples or more. It is `info` if the targets are the same "
+    measured="by a hash of each sample's inputs, over 16 samples or more. It is `info` if the targets are the same "
     "too.",
     fix="check that `__getitem__` uses its index, and that no cast or clamp wipes the values out.",
     limits="a model may learn a distribution of targets from a dummy input.",
@@ -95,10 +87,10 @@ VALIDATION_SCALE_DIFFERS = Code(
 
 @check("data scan", reads="training")
 def constant_inputs(survey: Survey) -> list[Finding]:
-    count = len(survey.once)
-    if count < _ENOUGH or len(set(survey.digests)) != 1 or survey.inputs != survey.roles.inputs:
+    count = len(survey.unique_positions)
+    if count < _MIN_SAMPLES or len(set(survey.digests)) != 1 or survey.inputs != survey.roles.inputs:
         return []
-    # Copies of one sample are a deliberate test. Different targets for one input cannot be met.
+    # Copies of one sample are a deliberate test. One input with different targets cannot be learned.
     varied = survey.targets is None or len(np.unique(survey.targets, axis=0)) > 1
     return [
         CONSTANT_INPUT.finding(
@@ -113,14 +105,14 @@ def constant_inputs(survey: Survey) -> list[Finding]:
 
 @check("data scan", reads="training")
 def unscaled_inputs(survey: Survey) -> list[Finding]:
-    found = (_unscaled(survey, name) or _extreme(survey, name) for name in survey.inputs)
+    # These inputs reach a layer as numbers. With no traced step to tell, all floats are taken to.
+    numeric = survey.roles.entries if survey.roles.traced else survey.sketch.floats
+    found = (_unscaled(survey, name) or _extreme(survey, name) for name in survey.inputs if name in numeric)
     return [finding for finding in found if finding]
 
 
 def _unscaled(survey: Survey, name: str) -> Finding | None:
     peaks, entry = _peaks(survey, name), survey.roles.entries.get(name)
-    if entry is None and (survey.roles.traced or name not in survey.sketch.floats):
-        return None
     values = survey.sketch.values(name).astype(np.float64)
     size, peak = float(np.median(np.sqrt(np.square(values).mean(1)))), float(np.median(peaks))
     # The data says what is typical, and the trace whether the model rescales it before its first layer.
@@ -131,7 +123,7 @@ def _unscaled(survey: Survey, name: str) -> Finding | None:
     low, high = np.nanmin(_extents(survey, name)), np.nanmax(_extents(survey, name))
     message = f"The input {name} is not standardised: its values run from {low:.5g} to {high:.5g}"
     evidence: dict[str, object] = {"typical size": size, "threshold": _LARGE if large else _TINY}
-    if large and survey.sketch.is_exact(name) and len(next(iter(survey.sketch.shapes[name]))) == 1:
+    if large and len(survey.sketch.exact_shape(name)) == 1:  # a table
         evidence["large columns"] = (np.median(np.abs(values), 0) > _LARGE).nonzero()[0][:16].tolist()
     severity: Severity = "info" if entry and entry.normalised else "warning"
     if entry is not None:
@@ -145,43 +137,43 @@ def _unscaled(survey: Survey, name: str) -> Finding | None:
 
 def _extreme(survey: Survey, name: str) -> Finding | None:
     entry, peaks = survey.roles.entries.get(name), _peaks(survey, name)
-    if len(peaks) < 100 or (entry is None and (survey.roles.traced or name not in survey.sketch.floats)):
+    if len(peaks) < 100:  # too few for a 95th percentile
         return None
     usual = float(np.quantile(peaks, 0.95))
     positions = (peaks > _EXTREME * max(usual, 1.0)).nonzero()[0]
     # A heavy tail has values all the way up. A sentinel such as -9999 stands alone.
     if not len(positions) or peaks[positions].min() < 100 * np.delete(peaks, positions).max():
         return None
-    samples = survey.named(positions)
+    samples = survey.indices_at(positions)
     return EXTREME_SAMPLE.finding(
-        f"{name} reaches {peaks.max():.5g} in {subject(survey.source, samples, len(positions))}, "
+        f"{name} reaches {peaks.max():.5g} in {describe_samples(survey.source, samples, len(positions))}, "
         f"where other samples stay near {usual:.3g}.",
-        [name, *files(survey.source, samples)],
+        [name, *sample_files(survey.source, samples)],
         samples,
         severity="warning" if entry is None or entry.direct else "info",
         evidence={"times the 95th percentile": float(peaks.max()) / max(usual, 1.0), "threshold": _EXTREME},
-        help=f"Look for a code that means 'missing', or for other units.{or_skip(survey.source, samples)}",
+        help=f"Look for a code that means 'missing', or for other units.{skip_hint(survey.source, samples)}",
     )
 
 
 @check("data scan", reads="splits")
 def validation_scale(train: Survey, val: Survey) -> list[Finding]:
     for name in train.inputs:
-        if name not in train.sketch.floats & val.sketch.floats or min(len(train.ids), len(val.ids)) < _ENOUGH:
+        if name not in train.sketch.floats & val.sketch.floats or min(len(train.ids), len(val.ids)) < _MIN_SAMPLES:
             continue
-        if min(survey.sketch.values(name).shape[1] for survey in (train, val)) < 4:
+        if min(survey.sketch.values(name).shape[1] for survey in (train, val)) < 4:  # too few values to span
             continue
         spans = [np.diff(np.nan_to_num(_extents(survey, name)))[:, 0] for survey in (train, val)]
         small, large = sorted(spans, key=np.median)
         # Most samples of one split must lie beyond most of the other's, so that chance cannot do it.
         if np.median(large) > _MISMATCH * np.median(small) and np.quantile(large, 0.1) > np.quantile(small, 0.9):
-            ours, theirs = (float(np.median(span)) for span in spans)
+            train_span, val_span = (float(np.median(span)) for span in spans)
             return [
                 VALIDATION_SCALE_DIFFERS.finding(
-                    f"{name} is scaled differently for validation: a sample spans {theirs:.3g} there, "
-                    f"and {ours:.3g} in training.",
+                    f"{name} is scaled differently for validation: a sample spans {val_span:.3g} there, "
+                    f"and {train_span:.3g} in training.",
                     [name],
-                    evidence={"training span": ours, "validation span": theirs, "threshold ratio": _MISMATCH},
+                    evidence={"training span": train_span, "validation span": val_span, "threshold ratio": _MISMATCH},
                     help="Normalise both splits in the same way, with the training set's statistics.",
                 )
             ]

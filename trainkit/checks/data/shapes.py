@@ -1,24 +1,17 @@
 """Samples whose shape or dtype gets through the collate function, and then breaks the step."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from typing import Any
 
 from trainkit.analysis.arrays import Rows
 from trainkit.data import Batch, IndexedSource, batches
 from trainkit.findings import Finding, Severity, check
-from trainkit.preflight import Survey, in_order, keeps_rows, misshapen
+from trainkit.preflight import Survey, keeps_row_order, misshapen_finding, unique_indices
 
-Form = tuple[tuple[str, str], ...]
+Form = tuple[tuple[str, str], ...]  # each field's name, with its dtype and its shape for one sample
 
-_MOST_FORMS = 4  # more than these is data of varying length
-_MOST_BATCHES = 32
-
-
-@check("data scan", reads="batches")
-def watch_shapes(survey: Survey) -> list[Shapes]:
-    return [Shapes(survey)]
+_MAX_FORMS = 4  # more than these is data of varying length
+_MAX_BATCHES = 32
 
 
 class Shapes:
@@ -28,50 +21,52 @@ class Shapes:
         self._batches: dict[Form, list[Batch]] = defaultdict(list)  # only the first keeps its data
 
     def see(self, rows: Rows) -> None:
-        if len(self._counts) > _MOST_FORMS:
+        if len(self._counts) > _MAX_FORMS:
             return
         form = _form(rows.batch.data)
         self._counts[form] += 1
-        if len(kept := self._batches[form]) < _MOST_BATCHES:
+        if len(kept := self._batches[form]) < _MAX_BATCHES:
             kept.append(rows.batch._replace(data=None) if kept else rows.batch)
 
     def findings(self) -> list[Finding]:
         source = self._survey.source
-        if not 1 < len(self._counts) <= _MOST_FORMS or not isinstance(source, IndexedSource):
+        if not 1 < len(self._counts) <= _MAX_FORMS or not isinstance(source, IndexedSource):
             return []
         odd = self._odd_forms()
         good = [form for form, _ in self._counts.most_common() if form not in odd]
-        if not odd or not good or (usual := _alone(source, self._batches[good[0]][0])[0][1]) is None:
+        if not odd or not good or (usual := _sample_forms(source, self._batches[good[0]][0])[0][1]) is None:
             return []
-        forms = [pair for form in odd for batch in self._batches[form] for pair in _alone(source, batch)]
-        guilty = [(index, form) for index, form in forms if form not in (usual, None)]
-        if not guilty:  # the batch's size is to blame, and not a sample
+        forms = [pair for form in odd for batch in self._batches[form] for pair in _sample_forms(source, batch)]
+        flagged = [(index, form) for index, form in forms if form not in (usual, None)]
+        if not flagged:  # the batch's size is to blame, and not a sample
             return []
-        found, expected = dict(guilty[0][1] or ()), dict(usual)
+        found, expected = dict(flagged[0][1] or ()), dict(usual)
         field = next(name for name in expected | found if found.get(name) != expected.get(name))
         severity: Severity = "error" if self._survey.step else "warning"
-        samples = in_order([index for index, _ in guilty])
+        samples = unique_indices([index for index, _ in flagged])
         odd_form, usual_form = found.get(field, "missing"), expected.get(field, "missing")
-        return [misshapen(source, severity, field, samples, odd_form, usual_form)]
+        return [misshapen_finding(source, severity, field, samples, odd_form, usual_form)]
 
     def _odd_forms(self) -> list[Form]:
         if self._survey.step is not None:
             return [form for form, kept in self._batches.items() if self._survey.fails(kept[0])]
         # With no step to try them on, only rare forms count, and only where nothing pads.
         rare = [form for form, count in self._counts.items() if count <= self._counts.total() / 10]
-        return rare if keeps_rows(self._survey.source) else []
+        return rare if keeps_row_order(self._survey.source) else []
 
 
-def _alone(source: IndexedSource, batch: Batch) -> list[tuple[Any, Form | None]]:
+@check("data scan", reads="batches")
+def watch_shapes(survey: Survey) -> list[Shapes]:
+    return [Shapes(survey)]
+
+
+def _sample_forms(source: IndexedSource, batch: Batch) -> list[tuple[Any, Form | None]]:
     fetched = ((index, source.fetch([index], batch.epoch, batch.number)) for index in batch.indices or ())
     return [(index, None if one.error else _form(one.data)) for index, one in fetched]
 
 
 def _form(data: Any) -> Form:
     return tuple(
-        (
-            name,
-            f"{str(tensor.dtype).removeprefix('torch.')}{[] if tensor.is_nested else list(tensor.shape[1:])}",
-        )
+        (name, f"{str(tensor.dtype).removeprefix('torch.')}{[] if tensor.is_nested else list(tensor.shape[1:])}")
         for name, tensor in batches.tensors(data).items()
     )

@@ -13,18 +13,18 @@ from trainkit.checks.data.duplicates import is_continuous
 from trainkit.findings import Code, Finding, check, listed
 from trainkit.preflight import Survey
 
-_ENOUGH, _PER_CLASS = 128, 16
-_PERMUTATIONS = 48
+_MIN_SAMPLES, _MIN_PER_CLASS = 128, 16
+_PERMUTATIONS = 48  # shuffles of the targets, which show what a probe scores by chance
 # In deviations above the mean score of permuted targets. The scores have a chi-squared tail, so the best
 # of a dozen probes passes 4 by chance as often as one time in ten, and 6 about one time in fifty.
-_HINT, _SIGNAL = 4.0, 6.0
+_WEAK_SIGNAL, _CLEAR_SIGNAL = 4.0, 6.0
 _NEIGHBOURS = 8
-_CODE_WIDTH = 8
+_CODE_WIDTH = 8  # with more classes than this, each gets a random vector in place of a one-hot one
 # The spread within groups, against that of one Gaussian cloud. Points spread evenly along a line or a ring
 # give 0.69 in two or three groups; a cloud with more dimensions gives more.
 _TIGHT_FEW, _TIGHT_MANY = 0.65, 0.75
-_SIZES_MATCH = 0.15
-_SYMBOLS = 8
+_SIZES_MATCH = 0.15  # the share of samples by which the groups' sizes may differ from the classes'
+_SYMBOLS = 8  # a discrete input with fewer active values than this is a handful of symbols
 
 
 NO_SIGNAL = Code(
@@ -49,12 +49,12 @@ def no_signal(survey: Survey) -> list[Finding]:
     if targets is None or survey.target is None or survey.inputs != survey.roles.inputs:
         return []
     kept = np.isfinite(targets[:size]).all(1)
-    if kept.sum() < _ENOUGH or (labels is None and survey.target.kind == "class"):
+    if kept.sum() < _MIN_SAMPLES or (labels is None and survey.target.kind == "class"):
         return []
     targets, counts = targets[:size][kept], None
     if labels is not None:
         _, classes, counts = np.unique(labels[kept], return_inverse=True, return_counts=True)
-        if len(counts) < 2 or np.sort(counts)[-2] < _PER_CLASS:
+        if len(counts) < 2 or np.sort(counts)[-2] < _MIN_PER_CLASS:
             return []
         codes = np.eye(len(counts)) if len(counts) <= _CODE_WIDTH else rng.normal(size=(len(counts), _CODE_WIDTH))
         targets = codes[classes]
@@ -65,9 +65,9 @@ def no_signal(survey: Survey) -> list[Finding]:
     best = -np.inf
     shuffles = np.stack([targets, *(rng.permutation(targets) for _ in range(_PERMUTATIONS))], 1)
     for similarity in _similarities(views):
-        if (best := max(best, _score(similarity, shuffles))) > _SIGNAL:
+        if (best := max(best, _score(similarity, shuffles))) > _CLEAR_SIGNAL:
             return []
-    evidence = {"best probe's score": best, "threshold": _SIGNAL, "probed": len(targets)}
+    evidence = {"best probe's score": best, "threshold": _CLEAR_SIGNAL, "probed": len(targets)}
     inputs, field = listed(survey.inputs), survey.target.field
     tightness, limit = 1.0, _TIGHT_FEW if counts is None or len(counts) <= 3 else _TIGHT_MANY
     if counts is not None and not _few_symbols(survey):
@@ -78,7 +78,7 @@ def no_signal(survey: Survey) -> list[Finding]:
             f"The labels in {field} do not belong to their inputs: {inputs} falls into clear groups of the "
             "classes' sizes, yet carries no more signal about the labels than about shuffled ones."
         )
-    elif best > _HINT:
+    elif best > _WEAK_SIGNAL:
         return []
     else:
         message = f"Quick probes find no signal about {field} in {inputs}, as on a hard task."
@@ -88,7 +88,7 @@ def no_signal(survey: Survey) -> list[Finding]:
 
 
 def _few_symbols(survey: Survey) -> bool:
-    """Such inputs, as of modular arithmetic, fall into groups whatever the task."""
+    """Inputs made of a few symbols, as in modular arithmetic, fall into groups whatever the task."""
     values = survey.sketch.views()["values"]
     return np.median((values != np.median(values, 0)).sum(1)) < _SYMBOLS and not is_continuous(survey)
 
@@ -110,8 +110,8 @@ def _similarities(views: list[Array]) -> Iterator[Array]:
         yield neighbours
     for x in views:
         variances, axes = np.linalg.eigh(x.T @ x / len(x))
-        white = x @ axes / np.sqrt(variances.clip(0) + 0.01)  # a linear fit, which sees faint directions too
-        yield (products := white @ white.T)
+        whitened = x @ axes / np.sqrt(variances.clip(0) + 0.01)  # whitened, so low-variance directions count too
+        yield (products := whitened @ whitened.T)
         yield np.square(products)  # products of two features
 
 
@@ -125,8 +125,8 @@ def _score(similarity: Array, shuffles: Array) -> float:
 
 
 def _tightness(x: Array, counts: Array, rng: np.random.Generator) -> float:
-    """Looks for a group for each class, along the main axes. Gives 1 unless the groups' sizes match."""
-    if len(counts) > len(x) // _PER_CLASS or x.shape[1] < 2:
+    """How tightly the samples cluster into a group for each class. It is 1 if the sizes do not match the classes'."""
+    if len(counts) > len(x) // _MIN_PER_CLASS or x.shape[1] < 2:
         return 1.0
     points = x @ np.linalg.eigh(x.T @ x)[1][:, 1 - len(counts) :]
     spread, sizes = _k_means(points, len(counts), rng)
@@ -138,7 +138,7 @@ def _tightness(x: Array, counts: Array, rng: np.random.Generator) -> float:
 def _k_means(points: Array, k: int, rng: np.random.Generator) -> tuple[float, Array]:
     """The mean squared distance to the nearest of `k` centres, and how many points each has."""
     results = []
-    for _ in range(8):
+    for _ in range(8):  # restarts, each seeded as in k-means++
         centres = points[rng.integers(len(points), size=1)]
         while len(centres) < k:
             far = _distances(points, centres).min(1).astype(np.float64) + 1e-12

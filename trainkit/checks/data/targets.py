@@ -1,9 +1,8 @@
 """Targets that leave nothing to learn: all ignored, or all the same."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -13,10 +12,10 @@ from trainkit.analysis.arrays import Array, Fields, Rows
 from trainkit.analysis.roles import Use
 from trainkit.data import Batch, IndexedSource
 from trainkit.findings import FAILED_STEP, POOR_FIT, WEAK_GRADIENT, Code, Finding, Severity, check
-from trainkit.preflight import Survey, Suspects, is_reshuffled, split_name, subject
+from trainkit.preflight import Survey, Suspects, describe_samples, is_reshuffled, split_name
 
-_LIKELY = 0.01  # batches with no target in an epoch, as expected from the share of such samples
-_ENOUGH = 16
+_LIKELY = 0.01  # the expected number of batches with no target in an epoch, from which a warning is due
+_MIN_SAMPLES = 16
 
 
 ALL_TARGETS_IGNORED = Code(
@@ -44,15 +43,6 @@ CONSTANT_TARGET = Code(
 )
 
 
-@check("data scan", reads="batches")
-def watch_targets(survey: Survey) -> list[Ignored | Constant]:
-    ignored, target = (
-        [Ignored(survey, use) for use in survey.roles.uses if use.ignored is not None],
-        survey.roles.target,
-    )
-    return [*ignored, *([Constant(survey, target)] if target and survey.source.split == "train" else [])]
-
-
 class Ignored:
     """A sample with no target does no harm until a whole batch is made of them."""
 
@@ -74,8 +64,9 @@ class Ignored:
         survey, use, source = self._survey, self._use, self._survey.source
         if not self._suspects.count:
             return []
-        samples, count = self._suspects.named()
+        samples, count = self._suspects.indices_and_count()
         share = min(1.0, count / survey.reader.read)
+        # Scale up from the batches that were scanned to a whole epoch.
         per_epoch = max(1.0, (source.batches_per_epoch() or 0) / self._sizes.total())
         expected = per_epoch * sum(batches * share**size for size, batches in self._sizes.items())
         empty = self._empty
@@ -94,15 +85,11 @@ class Ignored:
         return [
             ALL_TARGETS_IGNORED.finding(
                 f"Every target in {use.field} is the ignored value {use.ignored} in "
-                f"{subject(source, samples, count)}, so {outcome}.",
+                f"{describe_samples(source, samples, count)}, so {outcome}.",
                 [use.field],
                 samples,
                 severity=severity,
-                evidence={
-                    "share of samples": share,
-                    "empty batches per epoch": expected,
-                    "threshold": _LIKELY,
-                },
+                evidence={"share of samples": share, "empty batches per epoch": expected, "threshold": _LIKELY},
                 help="Drop those samples. If truncation cut off their targets, truncate the other end.",
             )
         ]
@@ -119,19 +106,16 @@ class Constant:
         self._low, self._high = math.inf, -math.inf
 
     def see(self, rows: Rows) -> None:
-        if self._low >= self._high and self._use.field in rows.fields:
+        if self._low >= self._high and self._use.field in rows.fields:  # until two different values are seen
             values = self._use.of(rows.fields)
             if (values := values[np.isfinite(values) & (values != self._use.ignored)]).size:
-                self._low, self._high = (
-                    min(self._low, float(values.min())),
-                    max(self._high, float(values.max())),
-                )
+                self._low, self._high = (min(self._low, float(values.min())), max(self._high, float(values.max())))
 
     def findings(self) -> list[Finding]:
         survey, use, read = self._survey, self._use, self._survey.reader.read
         rows = survey.targets if use == survey.target else None
         same_rows = rows is not None and rows.shape[1] > 1 and (rows == rows[0]).all() and rows[0, 0] != use.ignored
-        if read < _ENOUGH or not (self._low == self._high or same_rows):
+        if read < _MIN_SAMPLES or not (self._low == self._high or same_rows):
             return []
         value = f"is {self._low:g}" if self._low == self._high else "is the same"
         message = f"The target {use.field} {value} in all {read:,} {split_name(survey.source)} samples"
@@ -146,3 +130,10 @@ class Constant:
         hint = "Check how targets are read and cast: masks scaled to 0..1 and then cast to long are all 0."
         evidence = {"distinct targets": 1, "scanned": read}
         return [CONSTANT_TARGET.finding(message, [use.field], severity=severity, evidence=evidence, help=hint)]
+
+
+@check("data scan", reads="batches")
+def watch_targets(survey: Survey) -> Iterator[Ignored | Constant]:
+    yield from (Ignored(survey, use) for use in survey.roles.uses if use.ignored is not None)
+    if survey.roles.target and survey.source.split == "train":
+        yield Constant(survey, survey.roles.target)

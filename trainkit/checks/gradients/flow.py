@@ -18,8 +18,8 @@ from trainkit.findings import Code, Finding, Severity, check, grouped, listed
 from trainkit.preflight import Lab, Note, Results
 
 _STEPS = 8  # layers behind a zero-initialised gate get their first gradient only after a few updates
-_BRANCHES = {"item", "tolist", "bool", "int", "index"}
-_ROUTES = _BRANCHES | {"nonzero", "where", "unique", "topk", "argmax"}
+_BRANCHES = {"item", "tolist", "bool", "int", "index"}  # they give Python a value that an `if` can test
+_ROUTES = _BRANCHES | {"nonzero", "where", "unique", "topk", "argmax"}  # they can pick an expert for each sample
 
 
 UNUSED_PARAMETERS = Code(
@@ -39,8 +39,8 @@ ZERO_GRADIENT = Code(
     severity="warning",
     stage="check_flow",
     means="the loss does not depend on a layer that it runs through.",
-    measured="a weight matrix's gradient is exactly zero in every step, and the loss is not 0. The cases that make "
-    "`unused-parameters` an `info` are left out, and so is a teacher.",
+    measured="a weight matrix's gradient is exactly zero in every step, and the loss is not 0. Left out are a teacher "
+    "model, an installed library's model, and layers that the data picks among, such as experts.",
     fix="look for a factor of zero, a mask or a clamp after it, or an input that is all zeros.",
     limits="a term's weight may ramp up from 0 later in the run.",
     symptoms=("cannot-overfit",),
@@ -51,9 +51,9 @@ VANISHING_GRADIENT = Code(
     severity="warning",
     stage="check_flow",
     means="the gradient fades before it reaches the first layers.",
-    measured="the first weight matrix's largest gradient is under 1e-7 in every step. It is `info` if all layers are "
-    "so and the model learns. `check_gradients` applies the limit to each layer, in one pass, and gives `info` for "
-    "exact zeros beside live layers.",
+    measured="the first weight matrix's largest gradient is under 1e-7 in every step. It is `info` if that holds for "
+    "all layers and the model learns. `check_gradients` applies the limit to each layer, in one pass, and gives `info` "
+    "for exact zeros if other layers do get a gradient.",
     fix="add normalisation or residual connections, or use an initialisation that suits the activation.",
     limits="Adam makes up for a small gradient, down to about its `eps`.",
     symptoms=("cannot-overfit",),
@@ -79,31 +79,33 @@ NO_GRADIENT = Code(
     measured="`.grad` is `None` although `requires_grad` is true, grouped under the fewest modules that cover them.",
     fix="call it after `backward` and before `zero_grad`. If you did, the layer is unused or detached, and "
     "`check_flow` says which.",
-    limits="for an expert or a head that this one batch did not reach.",
+    limits="this one batch may not have reached an expert or a head that others do.",
 )
 
 
 @check("check_flow", cost=1.5)
 def check_flow(lab: Lab) -> Results:
-    first, best = _over_steps(lab)
+    first, best = _gradients_over_steps(lab)
     rows = [{"name": g.name, "max": g.max, "norm": g.norm, "status": g.status} for g in best.values()]
     trainable = [gradient for gradient in best.values() if gradient.status != "frozen"]
     flowing = sum(gradient.status in ("ok", "exploding") for gradient in trainable)
     yield Note(f"gradients reach {flowing} of {len(trainable)} trainable tensors", {"parameters": rows})
-    held = set(lab.program.optimized)
+    optimized = set(lab.program.optimized)
     # A codebook or a moving average is updated by other means.
-    silent = [p for p in best if best[p].status == "none" and p in held and fingerprint(p) == lab.initial[p]]
+    no_gradient = [
+        p for p in best if best[p].status == "none" and p in optimized and fingerprint(p) == lab.initial_fingerprints[p]
+    ]
     # Only weights count from here on: a bias ahead of a normalisation rightly gets nothing but rounding noise.
-    zero = [p for p in best if best[p].status == "zero" and p.ndim > 1 and p in held and lab.first.value]
-    used = {p for seen in lab.observations for p in seen.uses}
-    yield from _never_called(lab, [p for p in silent if p not in used])
-    yield from _cut_off(lab, [p for p in silent if p in used], best)
+    zero = [p for p in best if best[p].status == "zero" and p.ndim > 1 and p in optimized and lab.first.value]
+    used = {p for trace in lab.observations for p in trace.uses}
+    yield from _never_called(lab, [p for p in no_gradient if p not in used])
+    yield from _cut_off(lab, [p for p in no_gradient if p in used])
     yield from _always_zero(lab, zero, best)
     weights = [p for p in lab.first.uses if p in best and p.ndim > 1 and p.requires_grad]
     if weights and first[weights[0]].status == best[weights[0]].status == "vanishing":
-        faint = [best[p] for p in itertools.takewhile(lambda p: best[p].max < VANISHING, weights)]
-        everywhere = len(faint) == len(weights)  # a tiny loss, which Adam makes up for
-        yield _vanishing(faint, list(best.values()), "info" if everywhere and lab.learns else "warning")
+        tiny = [best[p] for p in itertools.takewhile(lambda p: best[p].max < VANISHING, weights)]
+        everywhere = len(tiny) == len(weights)  # a tiny loss, which Adam makes up for
+        yield _vanishing(tiny, list(best.values()), "info" if everywhere and lab.learns else "warning")
     if huge := [gradient for gradient in first.values() if gradient.status == "exploding"]:
         # Large targets or a summed loss give large gradients too, and many optimizers do not mind.
         yield _exploding(huge, list(best.values()), "warning" if lab.learns is False else "info")
@@ -112,45 +114,45 @@ def check_flow(lab: Lab) -> Results:
 def judge_gradients(gradients: Sequence[Gradient]) -> list[Finding]:
     """What one backward pass shows by itself, without the step that made it."""
     found, names = [], [gradient.name for gradient in gradients]
-    having = {status: [g for g in gradients if g.status == status] for status in ("non-finite", "none", "exploding")}
-    if spoiled := grouped([g.name for g in having["non-finite"]], names):
+    if broken := grouped([g.name for g in gradients if g.status == "non-finite"], names):
         found.append(
             NON_FINITE_GRADIENT.finding(
-                f"The gradient of {listed(spoiled)} is NaN or infinite.",
-                spoiled,
+                f"The gradient of {listed(broken)} is NaN or infinite.",
+                broken,
                 help="Run verify_step, which names the operation that made it.",
             )
         )
-    if silent := grouped([g.name for g in having["none"]], names):
+    if no_gradient := grouped([g.name for g in gradients if g.status == "none"], names):
         found.append(
             NO_GRADIENT.finding(
-                f"No gradient reaches {listed(silent)}.",
-                silent,
+                f"No gradient reaches {listed(no_gradient)}.",
+                no_gradient,
                 help="Call backward first. If you did, these are unused or detached: check_flow says which.",
             )
         )
-    lively = {g.name.rpartition(".")[0] for g in gradients if g.max >= VANISHING}
-    faint = [g for g in gradients if g.status in ("vanishing", "zero") and g.name.rpartition(".")[0] not in lively]
-    if faint and not spoiled:
-        certain = any(g.status == "vanishing" for g in faint) or not lively  # zero may be a gate yet to open
-        found.append(_vanishing(faint, gradients, "warning" if certain else "info"))
-    if having["exploding"] and not spoiled:
-        found.append(_exploding(having["exploding"], gradients, "warning"))
+    healthy = {g.name.rpartition(".")[0] for g in gradients if g.max >= VANISHING}
+    tiny = [g for g in gradients if g.status in ("vanishing", "zero") and g.name.rpartition(".")[0] not in healthy]
+    if tiny and not broken:
+        certain = any(g.status == "vanishing" for g in tiny) or not healthy  # zeros may be behind a closed gate
+        found.append(_vanishing(tiny, gradients, "warning" if certain else "info"))
+    if not broken and (huge := [g for g in gradients if g.status == "exploding"]):
+        found.append(_exploding(huge, gradients, "warning"))
     return found
 
 
-def _over_steps(lab: Lab) -> tuple[dict[Tensor, Gradient], dict[Tensor, Gradient]]:
-    """Each parameter's gradient in the first step, and in the first step in which it was of any use."""
+def _gradients_over_steps(lab: Lab) -> tuple[dict[Tensor, Gradient], dict[Tensor, Gradient]]:
+    """Each parameter's gradient in the first step, and the largest that it gets until it stops vanishing."""
     first: dict[Tensor, Gradient] = {}
     best: dict[Tensor, Gradient] = {}
     with suppress(NonFiniteError):
-        for _ in itertools.islice(lab.train_on([[batch] for batch in lab.probes]), _STEPS):
+        for _ in itertools.islice(lab.train_on([[batch] for batch in lab.probe_batches]), _STEPS):
             now = dict(zip(lab.names, measure_gradients((n, p) for p, n in lab.names.items()), strict=True))
             first = first or now
             for parameter, gradient in now.items():
                 known = best.get(parameter)
                 if known is None or (known.max < VANISHING and gradient.status != "none" and gradient.max >= known.max):
                     best[parameter] = gradient
+            # Stop early once every parameter has a gradient, and no weight matrix's is vanishing.
             if all(
                 g.status != "none" and (g.max >= VANISHING or g.status == "frozen" or p.ndim < 2)
                 for p, g in best.items()
@@ -162,12 +164,14 @@ def _over_steps(lab: Lab) -> tuple[dict[Tensor, Gradient], dict[Tensor, Gradient
 def _never_called(lab: Lab, parameters: list[Tensor]) -> Iterator[Finding]:
     for severity, group in _by_severity(lab, parameters).items():
         names = lab.paths(group)
-        instead = listed(_called_repeatedly(lab, group))
+        if severity == "info":
+            message = f"No batch that was tried uses {listed(names)}, which may be as designed."
+        elif instead := _called_repeatedly(lab, group):
+            message = f"The forward pass never uses {listed(names)}, and calls {listed(instead)} several times instead."
+        else:
+            message = f"The forward pass never uses {listed(names)}, so they never learn."
         yield UNUSED_PARAMETERS.finding(
-            f"The forward pass never uses {listed(names)}"
-            + (f", and calls {instead} several times instead." if instead else ", so they never learn.")
-            if severity == "warning"
-            else f"No batch that was tried uses {listed(names)}, which may be as designed.",
+            message,
             names,
             severity=severity,
             evidence={"batches tried": len(lab.observations)},
@@ -175,17 +179,16 @@ def _never_called(lab: Lab, parameters: list[Tensor]) -> Iterator[Finding]:
         )
 
 
-def _cut_off(lab: Lab, parameters: list[Tensor], best: dict[Tensor, Gradient]) -> Iterator[Finding]:
+def _cut_off(lab: Lab, parameters: list[Tensor]) -> Iterator[Finding]:
     if not parameters or cuts.is_teacher(lab, parameters):
         return
-    seen = next(seen for seen in lab.observations if parameters[0] in seen.uses)
-    if cut := cuts.find_cut(seen, parameters):
-        nothing_trains = all(p.grad is None for p in lab.program.optimized)
+    trace = next(trace for trace in lab.observations if parameters[0] in trace.uses)
+    if cut := cuts.find_cut(trace, parameters):
         behind = {op.leaf for op in cut.ancestors()} if cut.grad_enabled else set(parameters)
-        starved = [p for p in parameters if p in behind]
+        affected = [p for p in parameters if p in behind]
         # That is how a pretrained backbone is often frozen, even though the optimizer holds it.
-        meant = (not cut.grad_enabled or cut.name == "detach") and looks_trained(lab.owners(starved))
-        yield cuts.cut_finding(lab, cut, starved, "error" if nothing_trains else "info" if meant else "warning")
+        deliberate = (not cut.grad_enabled or cut.name == "detach") and looks_trained(lab.owners(affected))
+        yield cuts.cut_finding(lab, cut, affected, cuts.untrained_severity(lab, bool(deliberate)))
         return
     for severity, group in _by_severity(lab, parameters).items():
         names = lab.paths(group)
@@ -201,10 +204,10 @@ def _always_zero(lab: Lab, parameters: list[Tensor], best: dict[Tensor, Gradient
     if not parameters or cuts.is_teacher(lab, parameters):
         return
     owners = lab.owners(parameters)
-    starved: list[Tensor] = [p for m in owners for p in m.parameters(recurse=False) if best[p].status == "zero"]
+    affected: list[Tensor] = [p for m in owners for p in m.parameters(recurse=False) if best[p].status == "zero"]
     if (cut := cuts.find_cut(lab.first, parameters)) and cut in lab.first.upstream:
-        yield cuts.cut_finding(lab, cut, starved, "warning")
-    elif group := _by_severity(lab, starved).get("warning"):
+        yield cuts.cut_finding(lab, cut, affected, "warning")
+    elif group := _by_severity(lab, affected).get("warning"):
         names = lab.paths(group)
         yield ZERO_GRADIENT.finding(
             f"The gradient of {listed(names)} is exactly zero in every step, so the loss does not depend on it.",
@@ -215,20 +218,20 @@ def _always_zero(lab: Lab, parameters: list[Tensor], best: dict[Tensor, Gradient
 
 
 def _by_severity(lab: Lab, parameters: list[Tensor]) -> dict[Severity, list[Tensor]]:
-    """Idle parameters are as designed among experts or heads that the data picks, and in a library's model."""
+    """Unused parameters are only `info` among experts or heads that the data picks, and in a library's model."""
     ops = [op for op in lab.first.ops if op.fields]
-    varies = len({frozenset(p for p in seen.uses if p in lab.names) for seen in lab.observations}) > 1
+    varies = len({frozenset(p for p in trace.uses if p in lab.names) for trace in lab.observations}) > 1
     if varies or any(op.name in _BRANCHES and not op.learned and op.place.module is not None for op in ops):
         return {"info": parameters} if parameters else {}
     routed = any(op.name in _ROUTES and op.place.module is not None for op in ops)
     choices = (nn.ModuleDict, nn.ModuleList) if routed else nn.ModuleDict
-    idle, excused = set(parameters), set[Tensor]()
+    unused, may_be_unused = set(parameters), set[Tensor]()
     for module in lab.model.modules():
-        if _is_from_library(module) or (isinstance(module, choices) and not idle.issuperset(module.parameters())):
-            excused.update(module.parameters())
+        if _is_from_library(module) or (isinstance(module, choices) and not unused.issuperset(module.parameters())):
+            may_be_unused.update(module.parameters())
     groups: dict[Severity, list[Tensor]] = {}
     for parameter in parameters:
-        groups.setdefault("info" if parameter in excused else "warning", []).append(parameter)
+        groups.setdefault("info" if parameter in may_be_unused else "warning", []).append(parameter)
     return groups
 
 
@@ -239,7 +242,7 @@ def _is_from_library(module: nn.Module) -> bool:
 
 
 def _called_repeatedly(lab: Lab, unused: list[Tensor]) -> list[str]:
-    """Modules of the same kind as the unused ones that run more than once: the mark of a pasted line."""
+    """Modules of the same kind as the unused ones that run more than once: a sign of a copy-paste slip."""
     kinds = {type(module) for module in lab.owners(unused)}
     return [
         name
@@ -248,14 +251,14 @@ def _called_repeatedly(lab: Lab, unused: list[Tensor]) -> list[str]:
     ]
 
 
-def _vanishing(faint: Sequence[Gradient], gradients: Sequence[Gradient], severity: Severity) -> Finding:
-    names = _modules(faint, gradients)
+def _vanishing(tiny: Sequence[Gradient], gradients: Sequence[Gradient], severity: Severity) -> Finding:
+    names = _modules(tiny, gradients)
     return VANISHING_GRADIENT.finding(
         f"The gradient vanishes before it reaches {listed(names)}.",
         names,
         severity=severity,
         evidence={
-            "largest there": max(g.max for g in faint),
+            "largest there": max(g.max for g in tiny),
             "limit": VANISHING,
             "largest anywhere": max(g.max for g in gradients),
         },

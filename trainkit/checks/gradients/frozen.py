@@ -14,7 +14,7 @@ FROZEN_AT_INIT = Code(
     stage="check_flow",
     means="layers are frozen with their random initial weights.",
     measured="frozen layers on the way to the loss do not look trained. A single one that is not the head is `info`. "
-    "Teachers, and models with an adapter beside a frozen layer, are left out.",
+    "Teacher models, and models with an adapter such as LoRA beside a frozen layer, are left out.",
     fix="load the pretrained weights before freezing, or call `requires_grad_(True)`.",
     limits="random features may be the design, and trained layers may have zero biases.",
     symptoms=POOR_FIT,
@@ -24,33 +24,34 @@ FROZEN_AT_INIT = Code(
 
 @check("check_flow")
 def check_frozen(lab: Lab) -> Results:
-    seen, held = lab.first, set(lab.program.optimized)
-    unmoved = {p for p in lab.names if not p.requires_grad}
-    unmoved |= {
+    trace, optimized = lab.first, set(lab.program.optimized)
+    frozen = {p for p in lab.names if not p.requires_grad}
+    # Running under no_grad, outside the optimizer, freezes a parameter too.
+    frozen |= {
         p
-        for p, ops in seen.uses.items()
-        if p in lab.names and p not in held and not any(op.requires_grad for op in ops)
+        for p, ops in trace.uses.items()
+        if p in lab.names and p not in optimized and not any(op.requires_grad for op in ops)
     }
-    layers = [op for op in seen.layers if all(w in unmoved for w in op.weights if w.ndim > 1)]
+    layers = [op for op in trace.layers if all(w in frozen for w in op.weights if w.ndim > 1)]
     # An adapter such as LoRA is a trainable layer that shares its input with a frozen one.
-    adapted = {_input_of(op) for op in seen.layers if op not in layers}
+    adapted = {_input_of(op) for op in trace.layers if op not in layers}
     if any(_input_of(op) in adapted for op in layers):
         return
-    random = {op: owners for op in layers if looks_trained(owners := lab.owners(op.weights)) is False}
-    if not random or looks_trained(lab.owners(unmoved & seen.uses.keys())) is not False:
-        return
-    parameters = [p for p in lab.names if p in unmoved and p in seen.uses]
-    if is_teacher(lab, parameters):
+    untrained = {op: owners for op in layers if looks_trained(owners := lab.owners(op.weights)) is False}
+    parameters = [p for p in lab.names if p in frozen and p in trace.uses]
+    if not untrained or looks_trained(lab.owners(parameters)) is not False or is_teacher(lab, parameters):
         return
     # One fixed random layer is a known design, as in random features or a reservoir, unless it is the head.
-    deliberate = len({module for owners in random.values() for module in owners}) == 1 and seen.layers[-1] not in random
+    deliberate = (
+        len({module for owners in untrained.values() for module in owners}) == 1 and trace.layers[-1] not in untrained
+    )
     names = lab.paths(parameters)
     yield FROZEN_AT_INIT.finding(
         f"The weights of {listed(names)} are frozen but were never trained or loaded, so they keep their random "
         "initial values.",
         names,
         severity="info" if deliberate else "warning",
-        evidence={"frozen layers": len(layers), "as initialised": len(random)},
+        evidence={"frozen layers": len(layers), "as initialised": len(untrained)},
         help="Load the pretrained weights before freezing, or call requires_grad_(True) to train them.",
     )
 

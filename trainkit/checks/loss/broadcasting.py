@@ -5,7 +5,8 @@ import math
 from trainkit.analysis import cures
 from trainkit.analysis.graph import Op
 from trainkit.analysis.operations import CASTS, REGRESSING
-from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, check
+from trainkit.checks.loss.common import LOSS_SYMPTOMS
+from trainkit.findings import Code, check
 from trainkit.preflight import Lab, Results
 
 LOSS_BROADCASTS = Code(
@@ -17,24 +18,16 @@ LOSS_BROADCASTS = Code(
     "side must be learned and the other data, and the step must not have added the extra axis itself.",
     fix="give both the same shape, with `squeeze(-1)` on the output or `unsqueeze(-1)` on the target.",
     limits="a pairwise loss may rely on the shapes as they come.",
-    symptoms=(
-        *POOR_FIT,
-        *WEAK_GRADIENT,
-        "exploding-gradient",
-        "first-loss-too-high",
-        "samples-mixed",
-        "step-warning",
-        "weights-unchanged",
-    ),
+    symptoms=(*LOSS_SYMPTOMS, "samples-mixed"),
     cure=cures.change_arguments(REGRESSING | {"sub", "mul"}, cures.same_shape),
 )
 
 
 @check("verify_step")
 def check_broadcasting(lab: Lab) -> Results:
-    seen = lab.first
-    for op in seen.ops:
-        if op.name not in REGRESSING | {"sub", "mul"} or len(op.inputs) < 2 or op not in seen.upstream:
+    trace = lab.first
+    for op in trace.ops:
+        if op.name not in REGRESSING | {"sub", "mul"} or len(op.inputs) < 2 or op not in trace.upstream:
             continue
         first, second = op.inputs[:2]
         shapes = op.input_shapes[:2]
@@ -58,13 +51,13 @@ def _is_accident(op: Op, first: Op, second: Op) -> bool:
     after_the_model = op.place.module is None or op.name == "sub"
     data = second if first.learned else first
     longer = max(first, second, key=lambda side: len(side.shape)).origin(CASTS)
-    widened = bool(longer.inputs) and len(longer.shape) > len(longer.inputs[0].shape)
+    axis_added = bool(longer.inputs) and len(longer.shape) > len(longer.inputs[0].shape)
     return (
         after_the_model
         and first.learned != second.learned
         and bool(data.fields)
         and len(first.shape) != len(second.shape)
-        and not widened
+        and not axis_added
     )
 
 

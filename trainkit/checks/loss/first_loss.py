@@ -17,8 +17,7 @@ FIRST_LOSS_TOO_HIGH = Code(
     means="a classifier starts out confidently wrong, because its logits are far too large.",
     measured="with C classes, the first loss is over ln C + 10 and over 2 ln C. Losses with class weights, and logits "
     "made of normalised vectors, are left out.",
-    fix="as the message says: initialise the output layer, or the embedding tied to it, smaller, or normalise what "
-    "reaches it.",
+    fix="give the output layer, or the embedding tied to it, smaller initial weights, or normalise what reaches it.",
     limits="a trained model may be confidently wrong on new labels, and recover.",
     symptoms=(*POOR_FIT, *WEAK_GRADIENT, "exploding-gradient"),
     cure=cures.reinitialise,
@@ -37,18 +36,15 @@ def check_first_loss(lab: Lab) -> Results:
     limit = expected + max(_CONFIDENTLY_WRONG, expected)
     if not term.mean > limit or layer is None:
         return
-    # Margin and contrastive losses scale cosines up on purpose.
+    # Margin and contrastive losses scale cosines up on purpose, so look for a norm among the last operations.
     if any(op.name in ("normalize", "norm", "vector_norm") for op in term.predictor.ancestors()[:32]):
         return
     weight = next(w for w in layer.weights if w.ndim > 1)
     names = [name for name, p in lab.model.named_parameters(remove_duplicate=False) if p is weight]
     modules = [name.rpartition(".")[0] or name for name in names]
     scale, usual = weight.detach().float().std().item(), 1 / math.sqrt(weight[0].numel())
-    if scale < 3 * usual:
-        cause, hint = (
-            "What reaches the output layer is too large",
-            "Normalise it, or scale the earlier weights down.",
-        )
+    if scale < 3 * usual:  # the output layer's own weights are of an ordinary size
+        cause, hint = ("What reaches the output layer is too large", "Normalise it, or scale the earlier weights down.")
     elif len(modules) > 1:
         cause = f"The output layer {modules[-1]} shares the weights of {modules[0]}, whose initial scale is {scale:.2g}"
         hint = f"Initialise the shared weights with a standard deviation of about {usual / 3:.1g}."

@@ -8,12 +8,13 @@ from torch import Tensor
 from trainkit.analysis import cures
 from trainkit.analysis.operations import BINARY, CASTS, CLASSIFYING, CONVOLUTIONS, DROPOUTS, MOVES, REGRESSING, RESHAPES
 from trainkit.analysis.terms import Term
-from trainkit.checks.loss.common import TOLERANCE, about, each_term, within
-from trainkit.findings import FAILED_STEP, POOR_FIT, WEAK_GRADIENT, Code, Finding, check
+from trainkit.checks.loss.common import LOSS_SYMPTOMS, TOLERANCE, each_term, term_details, within
+from trainkit.findings import FAILED_STEP, Code, Finding, check
 from trainkit.preflight import Lab, Note, Results
 
 _RECTIFIERS = {"relu", "leaky_relu", "gelu", "silu", "elu", "selu", "softplus", "mish", "hardswish"}
-_SQUASHES = {"sigmoid", "tanh", "softmax", "hardsigmoid"}
+_TO_PROBABILITIES = {"sigmoid", "softmax", "hardsigmoid"}
+_SQUASHES = _TO_PROBABILITIES | {"tanh"}
 _LOG_PROBABILITIES = {"nll_loss", "kl_div", "ctc_loss"}
 
 
@@ -27,17 +28,12 @@ LOSS_ARGUMENTS_SWAPPED = Code(
     fix="pass the model's output first.",
     limits="a reverse cross-entropy swaps them on purpose.",
     symptoms=(
-        *POOR_FIT,
-        *WEAK_GRADIENT,
+        *LOSS_SYMPTOMS,
         "activation-on-logits",
         "activation-twice",
-        "exploding-gradient",
-        "first-loss-too-high",
         "not-log-probabilities",
         "not-probabilities",
-        "step-warning",
         "targets-not-probabilities",
-        "weights-unchanged",
     ),
 )
 
@@ -53,19 +49,14 @@ WRONG_CLASS_AXIS = Code(
     "For one output, use `binary_cross_entropy_with_logits`.",
     limits="a ranking loss may take the batch for its classes on purpose.",
     symptoms=(
-        *POOR_FIT,
-        *WEAK_GRADIENT,
+        *LOSS_SYMPTOMS,
         "activation-on-logits",
         "activation-twice",
-        "exploding-gradient",
-        "first-loss-too-high",
         "graph-cut",
         "label-out-of-range",
         "not-log-probabilities",
         "samples-mixed",
-        "step-warning",
         "targets-not-probabilities",
-        "weights-unchanged",
     ),
 )
 
@@ -78,15 +69,8 @@ ACTIVATION_TWICE = Code(
     "ahead of a sigmoid. For cross-entropy, scores that are not negative and sum to 1 count too.",
     fix="remove the activation, and pass raw logits.",
     limits="the scores may be bounded on purpose.",
-    symptoms=(
-        *POOR_FIT,
-        *WEAK_GRADIENT,
-        "exploding-gradient",
-        "first-loss-too-high",
-        "step-warning",
-        "weights-unchanged",
-    ),
-    cure=cures.skip({*_SQUASHES, "log_softmax"} - {"tanh"}),
+    symptoms=LOSS_SYMPTOMS,
+    cure=cures.skip({*_TO_PROBABILITIES, "log_softmax"}),
 )
 
 ACTIVATION_ON_LOGITS = Code(
@@ -96,17 +80,9 @@ ACTIVATION_ON_LOGITS = Code(
     means="an activation or dropout after the last layer distorts the logits.",
     measured="where raw logits are due, the last operation is a rectifier such as ReLU or GELU, `tanh`, or active "
     "dropout.",
-    fix="remove it.",
+    fix="remove the activation or the dropout, and pass raw logits.",
     limits="some published models end in a ReLU, and still train.",
-    symptoms=(
-        *POOR_FIT,
-        *WEAK_GRADIENT,
-        "dead-units",
-        "exploding-gradient",
-        "first-loss-too-high",
-        "step-warning",
-        "weights-unchanged",
-    ),
+    symptoms=(*LOSS_SYMPTOMS, "dead-units"),
     cure=cures.skip({*_RECTIFIERS, *DROPOUTS, "tanh"}),
 )
 
@@ -119,14 +95,7 @@ NOT_LOG_PROBABILITIES = Code(
     "a squashing function.",
     fix="apply `log_softmax` to the raw scores, in place of any `softmax`.",
     limits="`nll_loss` may be used only to pick out the target's score.",
-    symptoms=(
-        *POOR_FIT,
-        *WEAK_GRADIENT,
-        "exploding-gradient",
-        "first-loss-too-high",
-        "step-warning",
-        "weights-unchanged",
-    ),
+    symptoms=LOSS_SYMPTOMS,
 )
 
 NOT_PROBABILITIES = Code(
@@ -137,22 +106,14 @@ NOT_PROBABILITIES = Code(
     measured="its input has a value outside 0 to 1. PyTorch raises on that, which makes this an error.",
     fix="use `binary_cross_entropy_with_logits`.",
     limits="the input may be a probability that rounding took past 1. Clamp it then.",
-    symptoms=(
-        *FAILED_STEP,
-        *POOR_FIT,
-        *WEAK_GRADIENT,
-        "exploding-gradient",
-        "first-loss-too-high",
-        "step-warning",
-        "weights-unchanged",
-    ),
+    symptoms=(*FAILED_STEP, *LOSS_SYMPTOMS),
     cure=cures.change_arguments({"binary_cross_entropy"}, lambda scores, target: (scores.sigmoid(), target)),
 )
 
 
 @check("verify_step")
 def check_predictions(lab: Lab) -> Results:
-    yield from each_term(lab, _swapped, _class_axis, _logits, _normalisation)
+    yield from each_term(lab, _swapped, _class_axis, _activation_on_logits, _normalisation)
     if not lab.first.loss_calls and lab.first.error is None:
         yield Note("a custom loss")
 
@@ -165,7 +126,7 @@ def _swapped(term: Term) -> Finding | None:
     return LOSS_ARGUMENTS_SWAPPED.finding(
         f"{term.name} gets the target as its first argument and the model's output as its second.",
         help="Pass the model's output first, and the target second.",
-        **about(term),
+        **term_details(term),
     )
 
 
@@ -179,6 +140,7 @@ def _class_axis(term: Term) -> Finding | None:
         problem = "gets a single class, whose probability is always 1, so the loss is always 0"
     elif len(shape) > 1 and (layer.name == "linear" or layer.name in CONVOLUTIONS):
         axis = -1 if layer.name == "linear" else 1
+        # Axis 1 has the right size. It holds the classes only if as many values follow it as follow the layer's.
         if layer.shape[axis] != shape[1] or math.prod(layer.shape[axis:][1:]) == math.prod(shape[2:]):
             return None
         problem = (
@@ -190,50 +152,42 @@ def _class_axis(term: Term) -> Finding | None:
         f"{term.name} {problem}.",
         help="Give it scores shaped [batch, classes, ...]: move axes with transpose or permute, never with view. "
         "For one output, use binary_cross_entropy_with_logits.",
-        **about(term, layer),
+        **term_details(term, layer),
     )
 
 
-def _logits(term: Term) -> Finding | None:
-    """Wherever raw scores are due: in the loss itself, or in the log_softmax or sigmoid ahead of it."""
+def _activation_on_logits(term: Term) -> Finding | None:
+    """An activation where raw scores are due: in the loss itself, or in the log_softmax or sigmoid ahead of it."""
     last, applied = term.predictor.origin(), "sigmoid" if term.name in BINARY else "softmax"
-    if last.name == (
-        "sigmoid" if term.name == "binary_cross_entropy" else "log_softmax"
-    ) and term.name not in BINARY - {"binary_cross_entropy"}:
+    expected_last = "sigmoid" if term.name == "binary_cross_entropy" else "log_softmax"
+    if last.name == expected_last and term.name != "binary_cross_entropy_with_logits":
         last = last.inputs[0].origin()
     elif term.name not in ("cross_entropy", "binary_cross_entropy_with_logits"):
         return None
-    name = (
-        "softmax"
-        if term.name == "cross_entropy" and _are_probabilities(term.prediction, term.class_axis)
-        else last.name
-    )
-    if name in _SQUASHES - {"tanh"} or (name == "log_softmax" and applied == "sigmoid"):
+    name = last.name
+    if term.name == "cross_entropy" and _are_probabilities(term.prediction, term.class_axis):
+        name = "softmax"  # however it was written
+    if name in _TO_PROBABILITIES or (name == "log_softmax" and applied == "sigmoid"):
         again = "again" if name == applied else "on top"
         return ACTIVATION_TWICE.finding(
             f"The model applies {name}, and {term.name} applies {applied} {again}, so the scores are squeezed "
             "into a narrow range and the loss cannot fall far.",
             help=f"Remove the {name}, and pass raw logits.",
-            **about(term, last),
+            **term_details(term, last),
         )
-    if (
-        name in _RECTIFIERS
-        or name == "tanh"
-        or (name in DROPOUTS and last.settings.get("training") and last.settings.get("p"))
-    ):
-        effect = (
-            "zeroes logits at random"
-            if name in DROPOUTS
-            else "confines the logits to -1 to 1"
-            if name == "tanh"
-            else "clips the negative logits, and a class whose logit goes negative stops learning"
-        )
-        return ACTIVATION_ON_LOGITS.finding(
-            f"A {name} after the last layer {effect}.",
-            help=f"Remove the {name}: {term.name} needs the last layer's raw output.",
-            **about(term, last),
-        )
-    return None
+    if name in _RECTIFIERS:
+        effect = "clips the negative logits, and a class whose logit goes negative stops learning"
+    elif name == "tanh":
+        effect = "confines the logits to -1 to 1"
+    elif name in DROPOUTS and last.settings.get("training") and last.settings.get("p"):
+        effect = "zeroes logits at random"
+    else:
+        return None
+    return ACTIVATION_ON_LOGITS.finding(
+        f"A {name} after the last layer {effect}.",
+        help=f"Remove the {name}: {term.name} needs the last layer's raw output.",
+        **term_details(term, last),
+    )
 
 
 def _normalisation(term: Term) -> Finding | None:
@@ -249,12 +203,12 @@ def _normalisation(term: Term) -> Finding | None:
             and last.shape != tuple(scores.shape)
             and term.predictor.origin(MOVES - {"getitem"}) is not last
         ):
-            return None  # a slice of the classes
+            return None  # the loss gets a slice of the classes, which need not sum to 1
         return WRONG_CLASS_AXIS.finding(
             f"log_softmax normalises over the wrong axis: over the classes that {term.name} reads, the "
             "probabilities do not sum to 1.",
             help="Set dim to the axis of the classes.",
-            **about(term, last),
+            **term_details(term, last),
         )
     if (
         term.name in _LOG_PROBABILITIES
@@ -265,13 +219,13 @@ def _normalisation(term: Term) -> Finding | None:
         return NOT_LOG_PROBABILITIES.finding(
             f"{term.name} expects log-probabilities but gets {given}, with no log_softmax.",
             help="Apply log_softmax to the raw scores, in place of any softmax.",
-            **about(term, last),
+            **term_details(term, last),
         )
     if term.name == "binary_cross_entropy" and not within(scores, 0, 1):
         return NOT_PROBABILITIES.finding(
             "binary_cross_entropy expects probabilities but gets raw scores, with no sigmoid.",
             help="Use binary_cross_entropy_with_logits.",
-            **about(term, last),
+            **term_details(term, last),
         )
     return None
 

@@ -4,17 +4,11 @@ import math
 
 from trainkit.analysis.operations import BINARY, REGRESSING
 from trainkit.analysis.terms import Term
-from trainkit.checks.loss.common import TOLERANCE, about, each_term, within
-from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, Finding, check
+from trainkit.checks.loss.common import LOSS_SYMPTOMS, TOLERANCE, each_term, term_details, within
+from trainkit.findings import Code, Finding, check
 from trainkit.preflight import Lab, Results
 
-_RANGES = {
-    "sigmoid": (0, 1),
-    "softmax": (0, 1),
-    "tanh": (-1, 1),
-    "relu": (0, math.inf),
-    "softplus": (0, math.inf),
-}
+_RANGES = {"sigmoid": (0, 1), "softmax": (0, 1), "tanh": (-1, 1), "relu": (0, math.inf), "softplus": (0, math.inf)}
 
 
 IMPOSSIBLE_ALIGNMENT = Code(
@@ -25,14 +19,7 @@ IMPOSSIBLE_ALIGNMENT = Code(
     measured="a target has the blank's index within its length, or `zero_infinity` has made the first loss 0.",
     fix="give the blank an index of its own, and each input at least a time step for each label.",
     limits="the first batch may be the only one whose inputs are all too short.",
-    symptoms=(
-        *POOR_FIT,
-        *WEAK_GRADIENT,
-        "exploding-gradient",
-        "first-loss-too-high",
-        "step-warning",
-        "weights-unchanged",
-    ),
+    symptoms=LOSS_SYMPTOMS,
 )
 
 TARGETS_NOT_PROBABILITIES = Code(
@@ -44,14 +31,7 @@ TARGETS_NOT_PROBABILITIES = Code(
     'of cross-entropy\'s sums to over 1.2. Losses with `reduction="none"` or `log_target` are left out.',
     fix="scale the targets to 0 to 1. For several labels a sample, use `binary_cross_entropy_with_logits`.",
     limits="the targets may be counts or carry weights on purpose.",
-    symptoms=(
-        *POOR_FIT,
-        *WEAK_GRADIENT,
-        "exploding-gradient",
-        "first-loss-too-high",
-        "step-warning",
-        "weights-unchanged",
-    ),
+    symptoms=LOSS_SYMPTOMS,
 )
 
 TARGET_OUT_OF_REACH = Code(
@@ -64,14 +44,7 @@ TARGET_OUT_OF_REACH = Code(
     "`binary_cross_entropy` while a sample has several labels.",
     fix="remove or change the activation, or scale the targets to its range.",
     limits="noisy targets may stray outside a range that the true values keep.",
-    symptoms=(
-        *POOR_FIT,
-        *WEAK_GRADIENT,
-        "exploding-gradient",
-        "first-loss-too-high",
-        "step-warning",
-        "weights-unchanged",
-    ),
+    symptoms=LOSS_SYMPTOMS,
 )
 
 
@@ -98,7 +71,7 @@ def _targets(term: Term) -> Finding | None:
     return TARGETS_NOT_PROBABILITIES.finding(
         f"{term.name} expects its targets to be probabilities, but gets {given}.",
         help="Scale the targets to 0 to 1. For several labels a sample, use binary_cross_entropy_with_logits.",
-        **about(term),
+        **term_details(term),
     )
 
 
@@ -112,7 +85,8 @@ def _output_range(term: Term) -> Finding | None:
     ):
         problem = "makes the outputs sum to 1, but a sample can have several labels"
     elif term.name in REGRESSING and last.name in _RANGES and not term.labeller.learned and term.reduction != "none":
-        (low, high), margin = _RANGES[last.name], 0.25 * target.std().nan_to_num().item() + TOLERANCE
+        low, high = _RANGES[last.name]
+        margin = 0.25 * target.std().nan_to_num().item() + TOLERANCE  # room for noise in the targets
         if ((target < low - margin) | (target > high + margin)).float().mean() < 0.1:
             return None
         span = f"{target.min():.3g} to {target.max():.3g}"
@@ -122,7 +96,7 @@ def _output_range(term: Term) -> Finding | None:
     return TARGET_OUT_OF_REACH.finding(
         f"The final {last.name} {problem}.",
         help="Remove or change the final activation, or scale the targets to its range.",
-        **about(term, last),
+        **term_details(term, last),
     )
 
 
@@ -137,4 +111,4 @@ def _alignment(term: Term) -> Finding | None:
         hint = "Give it scores shaped [time, batch, classes], with at least a time step for each label."
     else:
         return None
-    return IMPOSSIBLE_ALIGNMENT.finding(f"{problem}.", help=hint, **about(term))
+    return IMPOSSIBLE_ALIGNMENT.finding(f"{problem}.", help=hint, **term_details(term))

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from trainkit.analysis.graph import Op
 from trainkit.analysis.operations import CASTS
-from trainkit.checks.loss.common import about
-from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, check
+from trainkit.checks.loss.common import LOSS_SYMPTOMS, term_details
+from trainkit.findings import Code, check
 from trainkit.preflight import Lab, Results
 
 _DETACHES = {"detach", "data"}
@@ -20,14 +20,7 @@ LOSS_MAXIMISED = Code(
     measured="one term is the whole loss, within 0.1%, and either it is negated or the optimizer has `maximize=True`.",
     fix="minimise the loss as it is.",
     limits="unlearning and adversarial attacks ascend on purpose.",
-    symptoms=(
-        *POOR_FIT,
-        *WEAK_GRADIENT,
-        "exploding-gradient",
-        "first-loss-too-high",
-        "step-warning",
-        "weights-unchanged",
-    ),
+    symptoms=LOSS_SYMPTOMS,
 )
 
 LOSS_TERM_DETACHED = Code(
@@ -40,14 +33,7 @@ LOSS_TERM_DETACHED = Code(
     "at a threshold, at detached weights or at `autograd.grad` without `create_graph`.",
     fix="add the term itself, from continuous scores, and detach only the copy that is logged.",
     limits="a detached loss may serve as a weight or a baseline for another.",
-    symptoms=(
-        *POOR_FIT,
-        *WEAK_GRADIENT,
-        "exploding-gradient",
-        "first-loss-too-high",
-        "step-warning",
-        "weights-unchanged",
-    ),
+    symptoms=LOSS_SYMPTOMS,
 )
 
 
@@ -76,17 +62,17 @@ def check_term_weights(lab: Lab) -> Results:
         yield LOSS_TERM_DETACHED.finding(
             f"The {cut.name} term is detached before it joins the loss, so it shows in the total but trains nothing.",
             help="Add the term itself, and detach only the copy that is logged.",
-            **about(cut),
+            **term_details(cut),
         )
 
 
 @check("verify_step")
 def check_summands(lab: Lab) -> Results:
     """A part of the loss that depends on the weights, and yet has no gradient."""
-    seen = lab.first
-    if not seen.loss.requires_grad or any(map(_is_straight_through, seen.upstream)):
+    trace = lab.first
+    if not trace.loss.requires_grad or any(map(_is_straight_through, trace.upstream)):
         return
-    for summand in _summands(seen.loss):
+    for summand in _summands(trace.loss):
         if not summand.requires_grad and (cut := _accidental_cut(summand)):
             cause, hint = f"{cut.name} is not differentiable", "Compute it from the continuous scores."
             if cut.name == "grad":
@@ -116,10 +102,10 @@ def _summands(loss: Op) -> Iterator[Op]:
 def _accidental_cut(summand: Op) -> Op | None:
     """`no_grad` and a detached activation show that a constant was meant, as for a teacher or a codebook."""
     cuts = [op for op in summand.ancestors() if not op.requires_grad and any(s.requires_grad for s in op.inputs)]
-    meant = any(not op.grad_enabled or (op.name in _DETACHES and summand.fields) for op in cuts)
-    return None if meant else next(iter(cuts), None)
+    deliberate = any(not op.grad_enabled or (op.name in _DETACHES and summand.fields) for op in cuts)
+    return None if deliberate else next(iter(cuts), None)
 
 
 def _is_straight_through(op: Op) -> bool:
-    """Whether this is `x - x.detach()` of one number, which lends its gradient to a term that has none."""
+    """Whether this is a scalar `x - x.detach()`, the straight-through trick that gives a term a gradient."""
     return op.name == "sub" and not op.shape and any(source.name in _DETACHES for source in op.inputs)

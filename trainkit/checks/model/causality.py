@@ -1,6 +1,5 @@
 """A model that predicts the next item of a sequence must see the items before it, and not the answer."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,10 +11,7 @@ from trainkit.analysis.operations import REGRESSING
 from trainkit.analysis.terms import Term
 from trainkit.data import Batch, batches
 from trainkit.findings import Code, Finding, check
-from trainkit.preflight import Lab, Note, Results, changed, few_rows, side_by_side
-
-_SHIFTS = (1, 2, 0)
-
+from trainkit.preflight import Lab, Note, Results, changed, compare_outputs, observe_small_batch
 
 SEES_THE_FUTURE = Code(
     "sees-the-future",
@@ -58,69 +54,75 @@ class _Task:
     field: str
     axis: int
     shift: int
-    time_first: bool  # how the loss lays the positions out
+    time_first: bool  # whether the loss gets its targets as [time, batch]
 
 
 @check("model", cost=0.6)
 def check_causality(lab: Lab) -> Results:
-    term = lab.first.main
-    if term is None or not (term.has_labels or term.name in REGRESSING) or not next(_tasks(lab.first), None):
+    """Changes the input at one position, and looks at which predictions change with it."""
+    if _find_task(lab.first) is None:
         return
-    base = few_rows(lab)
-    task = next(_tasks(base), None) if base.error is None else None
+    base = observe_small_batch(lab)
+    task = _find_task(base) if base.error is None else None
     if task is None or base.main is None or _is_autoencoder(base, task):
         return
     term, rows = base.main, len(batches.tensors(base.batch.data)[task.field])
-    counted = _by_position(term.counted, task, rows).any(-1) if term.has_labels else None
-    length = _by_position(term.target, task, rows).shape[1]
-    # Near the middle, and where the loss counts most rows: a prompt may rightly be read in both directions.
-    at = max(
-        range(1, length - 1),
-        key=lambda t: (0 if counted is None else int(counted[:, t].sum()), -abs(2 * t - length)),
-    )
-    watched = torch.ones(rows, dtype=torch.bool) if counted is None else counted[:, at]
+    counted = _counted(term, task, rows).any(-1)
+    length = counted.shape[1]
+    # Test where the loss counts most rows, since a prompt may rightly be read both ways, and then near the middle.
+    at = max(range(1, length - 1), key=lambda t: (int(counted[:, t].sum()), -abs(2 * t - length)))
 
-    def notices(positions: slice) -> bool:
-        seen = lab.observe(_altered(base.batch, task, positions), in_eval=True, whole=True)
-        if seen.error or seen.main is None or seen.main.prediction.shape != term.prediction.shape:
+    def depends_on(positions: slice) -> bool:
+        trace = lab.observe(_altered(base.batch, task, positions), in_eval=True, whole=True)
+        if trace.error or trace.main is None or trace.main.prediction.shape != term.prediction.shape:
             return False
-        moved = changed(lab, term.prediction, seen.main.prediction)
+        moved = changed(lab, term.prediction, trace.main.prediction)
         moved = moved.any(term.class_axis) if term.has_labels else moved
-        return bool(_by_position(moved, task, rows)[watched, at].any(-1).float().mean() > 0.5)
+        return bool(_by_position(moved, task, rows)[counted[:, at], at].any(-1).float().mean() > 0.5)
 
     answer = at + task.shift
-    if not notices(slice(answer, answer + 1)):
-        if task.shift == 2 and len(base.terms) == 1 and not notices(slice(at + 1, at + 2)):
-            yield _shifted_twice(lab, term, task)
+    where = [*term.op.place.where(), *sorted({task.field, *term.labeller.fields})]
+    if not depends_on(slice(answer, answer + 1)):
+        if task.shift == 2 and len(base.terms) == 1 and not depends_on(slice(at + 1, at + 2)):
+            yield LABELS_SHIFTED_TWICE.finding(
+                "The labels are shifted twice, so each position is trained to predict the token after the next one.",
+                where,
+                help="Shift once. A Hugging Face model shifts its labels itself, so give it labels=input_ids.",
+            )
         else:
             yield Note("no position sees its future")
     elif task.shift:
         yield _sees_future(lab, base, task, at)
-    elif not notices(slice(answer + 1, None)) and notices(slice(0, answer)):
-        yield _not_shifted(lab, term, task)  # causal, so it is no autoencoder
+    elif not depends_on(slice(answer + 1, None)) and depends_on(slice(0, answer)):  # causal, so no autoencoder
+        yield LABELS_NOT_SHIFTED.finding(
+            "The labels are not shifted: each position's target is its own input token, so the model learns to copy.",
+            where,
+            help="Compare logits[:, :-1] with tokens[:, 1:].",
+        )
 
 
-def _is_autoencoder(seen: Observation, task: _Task) -> bool:
-    """Its encoder is meant to read the whole sequence, beside a decoder that reads one item less."""
-    readers = [op for op in seen.layers if any(task.field in s.fields and not s.learned for s in op.inputs)]
+def _is_autoencoder(trace: Observation, task: _Task) -> bool:
+    """An encoder may read the whole sequence. The signs are layers that read two lengths of it, or a VAE's noise."""
+    readers = [op for op in trace.layers if any(task.field in s.fields and not s.learned for s in op.inputs)]
     return len({op.input_shapes[0] for op in readers}) > 1 or any(
-        op.name.startswith(("randn", "normal")) for op in seen.upstream
+        op.name.startswith(("randn", "normal")) for op in trace.upstream
     )
 
 
-def _tasks(seen: Observation) -> Iterator[_Task]:
-    """The ways in which the target is a field that the model reads, moved along by a position or two."""
-    term, fields = seen.main, batches.tensors(seen.batch.data)
-    if term is None:
-        return
-    for shift in _SHIFTS if term.has_labels else _SHIFTS[:1]:
+def _find_task(trace: Observation) -> _Task | None:
+    """Looks for an input field that equals the target once it is moved along by up to two positions."""
+    term, fields = trace.main, batches.tensors(trace.batch.data)
+    if term is None or not (term.has_labels or term.name in REGRESSING):
+        return None
+    for shift in (1, 2, 0) if term.has_labels else (1,):
         for name in sorted(term.predictor.fields & fields.keys()):
             field = fields[name].cpu()
             if field.ndim < 2 or field.is_floating_point() == term.has_labels or term.target.numel() % len(field):
                 continue
             for axis, time_first in ((1, False), (1, True)) if term.has_labels else ((1, False), (-1, False)):
                 if _matches(term, field, task := _Task(name, axis, shift, time_first)):
-                    yield task
+                    return task
+    return None
 
 
 def _matches(term: Term, field: Tensor, task: _Task) -> bool:
@@ -131,14 +133,18 @@ def _matches(term: Term, field: Tensor, task: _Task) -> bool:
     length = min(target.shape[1], source.shape[1])
     if length < 3 or target.shape[2] != source.shape[2] or target.shape[1] > field.shape[task.axis]:
         return False
-    compared = torch.ones_like(target, dtype=torch.bool)
-    compared = (_by_position(term.counted, task, len(field)) if term.has_labels else compared)[:, :length]
+    compared = _counted(term, task, len(field))[:, :length]
     wanted, given = target[:, :length][compared], source[:, :length][compared]
     return len(wanted.unique()) > 1 and len(wanted) >= 8 and torch.equal(wanted, given.to(wanted.dtype))
 
 
+def _counted(term: Term, task: _Task, rows: int) -> Tensor:
+    """Which targets the loss does not ignore, by position."""
+    return _by_position(term.counted if term.has_labels else torch.ones_like(term.target, dtype=torch.bool), task, rows)
+
+
 def _by_position(values: Tensor, task: _Task, rows: int) -> Tensor:
-    """As [row, position, feature]."""
+    """Reshapes to [row, position, feature]."""
     if task.time_first:
         return values.reshape(-1, rows, 1).transpose(0, 1)
     if values.ndim < 3:
@@ -147,7 +153,7 @@ def _by_position(values: Tensor, task: _Task, rows: int) -> Tensor:
 
 
 def _altered(batch: Batch, task: _Task, positions: slice) -> Batch:
-    """With other values at these positions. Tokens are swapped for others of the batch, so they stay valid."""
+    """The batch with other values at these positions. Tokens are swapped for others in it, so they stay valid."""
     data = batches.clone(batch.data)
     field = batches.tensors(data)[task.field]
     part = field.movedim(task.axis, 1)[:, positions]
@@ -162,38 +168,22 @@ def _altered(batch: Batch, task: _Task, positions: slice) -> Batch:
 def _sees_future(lab: Lab, base: Observation, task: _Task, at: int) -> Finding:
     answer, culprit = at + task.shift, None
     length = batches.tensors(base.batch.data)[task.field].shape[task.axis]
-    for op, (before, after) in side_by_side(lab, base.batch, _altered(base.batch, task, slice(answer, answer + 1))):
+    for op, (before, after) in compare_outputs(lab, base.batch, _altered(base.batch, task, slice(answer, answer + 1))):
         axes = [axis for axis, size in enumerate(op.shape) if size in (length, length - task.shift)]
         if op.learned and len(axes) == 1 and changed(lab, before, after).narrow(axes[0], 0, at + 1).any():
             culprit = op
             break
     return SEES_THE_FUTURE.finding(
-        f"{_why(culprit)}, so each position can read the future item that it has to predict.",
+        f"{_describe_cause(culprit)}, so each position can read the future item that it has to predict.",
         [*(culprit.place.where() if culprit else []), task.field],
         evidence={"experiment": f"changing input {answer} changes the prediction of it, at position {at}"},
         help="Pass is_causal=True or a causal mask, pad convolutions on the left only, and run RNNs one way.",
     )
 
 
-def _why(culprit: Op | None) -> str:
+def _describe_cause(culprit: Op | None) -> str:
     if culprit is None:
         return "The model is not causal"
     if "attention" in culprit.name or culprit.name in ("matmul", "bmm", "einsum"):
         return "Attention has no causal mask, or a wrong one"
     return f"{culprit.name} is not causal"
-
-
-def _not_shifted(lab: Lab, term: Term, task: _Task) -> Finding:
-    return LABELS_NOT_SHIFTED.finding(
-        "The labels are not shifted: each position's target is its own input token, so the model learns to copy.",
-        [*term.op.place.where(), *sorted({task.field, *term.labeller.fields})],
-        help="Compare logits[:, :-1] with tokens[:, 1:].",
-    )
-
-
-def _shifted_twice(lab: Lab, term: Term, task: _Task) -> Finding:
-    return LABELS_SHIFTED_TWICE.finding(
-        "The labels are shifted twice, so each position is trained to predict the token after the next one.",
-        [*term.op.place.where(), *sorted({task.field, *term.labeller.fields})],
-        help="Shift once. A Hugging Face model shifts its labels itself, so give it labels=input_ids.",
-    )

@@ -1,4 +1,4 @@
-"""What depth does to the signal: whether it fades, grows without bound, or is never bent."""
+"""Problems of deep stacks: a signal that fades or explodes from layer to layer, and missing activations."""
 
 import itertools
 import os
@@ -9,7 +9,7 @@ from trainkit.analysis.operations import CONVOLUTIONS, DROPOUTS, MOVES
 from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, Severity, check
 from trainkit.preflight import Lab, Results
 
-_SUSPECT, _CERTAIN = 1e3, 1e5  # the factor from the first layer to the last
+_SUSPECT_FACTOR, _CERTAIN_FACTOR = 1e3, 1e5  # the factor from the first layer to the last
 _LINEAR = MOVES | DROPOUTS | CONVOLUTIONS | {"linear", "add", "cat", "mean", "batch_norm", "source", "field"}
 
 
@@ -32,7 +32,9 @@ SIGNAL_EXPLODES = Code(
     severity="warning",
     stage="model",
     means="the initial weights are too large, so the signal grows from layer to layer.",
-    measured="as for `signal-vanishes`, with growth of over 25% a layer and 1,000-fold in all.",
+    measured="over four or more layers before the head, the differences between samples grow 1,000-fold, and by over "
+    "25% at more than 70% of the layers. It is a warning if the model does not learn, or past 1e5 unless it is known "
+    "to learn. Otherwise it is `info`.",
     fix="add normalisation or residual connections, or initialise with `nn.init.kaiming_normal_`.",
     limits="a final normalisation may make the growth harmless.",
     symptoms=(*POOR_FIT, *WEAK_GRADIENT, "exploding-gradient", "first-loss-too-high", "saturated-units"),
@@ -54,30 +56,30 @@ NO_ACTIVATION = Code(
 @check("model")
 def check_signal(lab: Lab) -> Results:
     """The signal is how much a layer's output differs between samples, which leaves the biases out."""
-    seen = lab.first
-    layers = [op for op in seen.layers[:-1] if op in seen.spreads]  # a head may start small on purpose
-    spreads = [seen.spreads[op] for op in layers]
-    live = list(itertools.takewhile(bool, spreads))
-    if len(live) < 4:
+    trace = lab.first
+    layers = [op for op in trace.layers[:-1] if op in trace.spreads]  # a head may start small on purpose
+    spreads = list(itertools.takewhile(bool, (trace.spreads[op] for op in layers)))  # up to the first that is 0
+    if len(spreads) < 4:
         return
-    gains = [after / before for before, after in itertools.pairwise(live)]
-    factor = max(live[-2:]) / live[0] if live[-1] < live[0] else min(live[-2:]) / live[0]
+    gains = [after / before for before, after in itertools.pairwise(spreads)]
+    # Take the milder of the last two layers, so that one odd layer does not decide.
+    factor = max(spreads[-2:]) / spreads[0] if spreads[-1] < spreads[0] else min(spreads[-2:]) / spreads[0]
     steady = sum(gain < 0.8 if factor < 1 else gain > 1.25 for gain in gains) > 0.7 * len(gains)
     size = max(factor, 1 / factor)
-    if not steady or size < _SUSPECT:
+    if not steady or size < _SUSPECT_FACTOR:
         return
-    severity: Severity = "warning" if lab.learns is False or (size > _CERTAIN and not lab.learns) else "info"
+    severity: Severity = "warning" if lab.learns is False or (size > _CERTAIN_FACTOR and not lab.learns) else "info"
     evidence = {
-        "first layer": live[0],
-        "last layer": live[-1],
-        "gain per layer": (live[-1] / live[0]) ** (1 / len(gains)),
+        "first layer": spreads[0],
+        "last layer": spreads[-1],
+        "gain per layer": (spreads[-1] / spreads[0]) ** (1 / len(gains)),
     }
     hint = "Add normalisation or residual connections, or initialise with nn.init.kaiming_normal_."
     if factor < 1:
         yield SIGNAL_VANISHES.finding(
             f"With this initialisation the signal shrinks at each of {len(layers)} layers and vanishes, by a factor "
             f"of {size:.0e} in all, and the gradient with it: the output hardly depends on the input.",
-            _stack(layers),
+            _where(layers),
             severity=severity,
             evidence=evidence,
             help=hint,
@@ -86,7 +88,7 @@ def check_signal(lab: Lab) -> Results:
         yield SIGNAL_EXPLODES.finding(
             f"The initial weights are too large: the signal grows at each of {len(layers)} layers, by a factor of "
             f"{size:.0e} in all.",
-            _stack(layers),
+            _where(layers),
             severity=severity,
             evidence=evidence,
             help=hint,
@@ -105,13 +107,13 @@ def check_nonlinearity(lab: Lab) -> Results:
     if all(op.name in _LINEAR or "avg_pool" in op.name for op in ops) and stacked:
         yield NO_ACTIVATION.finding(
             f"There is no activation between the model's {len(chain)} layers, so together they are one linear map.",
-            _stack(chain),
+            _where(chain),
             help="Put a ReLU or GELU between them, and use its result: x = F.relu(x).",
         )
 
 
-def _stack(layers: list[Op]) -> list[str]:
+def _where(layers: list[Op]) -> list[str]:
     """The module that holds these layers, and the first and last of them."""
     paths = [op.place.module or "" for op in layers]
     common = os.path.commonprefix([path.split(".") for path in paths])  # noqa: RUF071, these are lists
-    return [path for path in dict.fromkeys([".".join(common), paths[0], paths[-1]]) if path]
+    return [path for path in (".".join(common), paths[0], paths[-1]) if path]

@@ -9,9 +9,9 @@ from trainkit.analysis.observation import Observation
 from trainkit.analysis.operations import RESHAPES
 from trainkit.data import Batch, take_rows, tensors
 from trainkit.findings import POOR_FIT, Code, Finding, check
-from trainkit.preflight import Lab, Note, Results, changed, few_rows, side_by_side
+from trainkit.preflight import Lab, Note, Results, changed, compare_outputs, observe_small_batch
 
-_SHARE = 0.1  # of the values
+_MIN_SHARE = 0.1  # of the outputs must depend on another sample
 _SEQUENCE_LAYERS = {"multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
@@ -21,8 +21,9 @@ SAMPLES_MIXED = Code(
     stage="model",
     means="one sample's output depends on another's input. `where` has the operation that mixes them.",
     measured="in eval mode, the even rows of a small batch are replaced, and then the odd ones. 10% of the outputs or "
-    "more notice both, or follow another row than their target does. Attention, and `normalize` ahead of a table of "
-    "pairs, are also measured at their own output. The table itself, BatchNorm and mixup in `step_fn` are left out.",
+    "more change both times, or change with another row than their target does. Attention, and `normalize` ahead of "
+    "a matrix of pairwise scores, are also measured at their own output. That matrix itself, BatchNorm and mixup in "
+    "`step_fn` are left out.",
     fix="set `batch_first=True`, move axes with `transpose` before `view`, or correct a `dim` of 0.",
     limits="a model may compare the samples of a batch by design.",
     symptoms=(*POOR_FIT, "zero-gradient"),
@@ -32,32 +33,28 @@ SAMPLES_MIXED = Code(
 
 @check("model", cost=0.4)
 def check_mixing(lab: Lab) -> Results:
-    """Replaces the even rows, and then the odd ones. No output may notice both, whatever its layout."""
+    """Replaces the even rows, and then the odd ones. An output that changes both times depends on two samples."""
     if lab.batch_size < 2 or not lab.sampler.has_rows(lab.first.batch):
         return
-    base = few_rows(lab)
+    base = observe_small_batch(lab)
     batch, count = base.batch, lab.sampler.size(base.batch)
     if base.error or any(len(t) != count for t in tensors(batch.data).values() if t.ndim):
         yield Note("samples cannot be told apart")
         return
-    variants = [
-        batch._replace(
-            data=take_rows(batch.data, [(r + 1) % count if r % 2 == side else r for r in range(count)], count)
-        )
-        for side in (0, 1)
-    ]
+    orders = [[(row + 1) % count if row % 2 == parity else row for row in range(count)] for parity in (0, 1)]
+    variants = [batch._replace(data=take_rows(batch.data, order, count)) for order in orders]
     passes = [base, *(lab.observe(variant, in_eval=True, whole=True) for variant in variants)]
-    output, share = _leak(lab, passes, count) or (None, 0.0)
-    suspect = output if share >= _SHARE else _along_the_batch(base, count)
-    if suspect and (finding := _located(lab, [batch, *variants], suspect, share)):
+    output, share = _measure_mixing(lab, passes, count) or (None, 0.0)
+    suspect = output if share >= _MIN_SHARE else _hidden_mixer(base, count)
+    if suspect and (finding := _locate(lab, [batch, *variants], suspect, share)):
         yield finding
-    elif output and share < _SHARE:
+    elif output and share < _MIN_SHARE:
         yield Note("samples stay apart")
 
 
-def _leak(lab: Lab, passes: list[Observation], count: int) -> tuple[Op, float] | None:
-    """The output, and the share of it that belongs to two samples. None if it is not one for each sample."""
-    terms = [term for seen in passes if seen.error is None and (term := seen.main) and term.labeller.fields]
+def _measure_mixing(lab: Lab, passes: list[Observation], count: int) -> tuple[Op, float] | None:
+    """The output, and the share of it that depends on two samples. None if the outputs are for pairs of samples."""
+    terms = [term for trace in passes if trace.error is None and (term := trace.main) and term.labeller.fields]
     if len(terms) == 3 and _is_per_sample([term.prediction for term in terms], count):
         even, odd = _changes(lab, [term.prediction for term in terms])
         share = (even & odd).float().mean().item()
@@ -71,22 +68,25 @@ def _leak(lab: Lab, passes: list[Observation], count: int) -> tuple[Op, float] |
                 crossed = (even & odd_target) | (odd & even_target)
                 share = max(share, crossed.sum().item() / max((even_target | odd_target).sum().item(), 1))
         return terms[0].predictor, share
-    outputs = [seen.output for seen in passes if seen.error is None and seen.output]
+    outputs = [trace.output for trace in passes if trace.error is None and trace.output]
     if len(outputs) == 3 and _is_per_sample([output for _, output in outputs], count):
         even, odd = _changes(lab, [output for _, output in outputs])
         return outputs[0][0], (even & odd).float().mean().item()
     return None
 
 
-def _along_the_batch(seen: Observation, count: int) -> Op | None:
-    """What mixes unseen: attention where only a class token is read out, or a tower ahead of a table of pairs."""
-    for op in seen.ops:
-        if op not in seen.upstream or not op.fields or op.shape[:1] != (count,) or count in op.shape[1:]:
+def _hidden_mixer(trace: Observation, count: int) -> Op | None:
+    """An operation that could mix samples without that showing in the model's output.
+
+    That is attention of which only a class token is read, or a `normalize` ahead of a matrix of pairwise scores.
+    """
+    for op in trace.ops:
+        if op not in trace.upstream or not op.fields or op.shape[:1] != (count,) or count in op.shape[1:]:
             continue
         if op.name == "multi_head_attention_forward":
             return op
         if op.name == "normalize" and op.settings.get("dim") == 0:
-            tables = [later for later in seen.descendants([op]) if later.shape == (count, count)]
+            tables = [later for later in trace.descendants([op]) if later.shape == (count, count)]
             return op if tables else None
     return None
 
@@ -103,15 +103,16 @@ def _changes(lab: Lab, values: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return changed(lab, values[0], values[1]), changed(lab, values[0], values[2])
 
 
-def _located(lab: Lab, variants: list[Batch], output: Op, share: float) -> Finding | None:
-    leading = {(op.name, op.place) for op in output.ancestors()}
+def _locate(lab: Lab, variants: list[Batch], output: Op, share: float) -> Finding | None:
+    """Finds the first operation whose output depends on two samples, and the likely cause just ahead of it."""
+    upstream = {(op.name, op.place) for op in output.ancestors()}
     mixer = None
-    for op, outputs in side_by_side(lab, *variants):
+    for op, outputs in compare_outputs(lab, *variants):
         even, odd = _changes(lab, outputs)
-        if (op.name, op.place) in leading and (even & odd).float().mean() >= _SHARE / 2:
+        if (op.name, op.place) in upstream and (even & odd).float().mean() >= _MIN_SHARE / 2:
             mixer = op
             break
-    if mixer is None and share < _SHARE:
+    if mixer is None and share < _MIN_SHARE:
         return None
     # BatchNorm without running statistics and mixup in step_fn both mix on purpose.
     if mixer and (mixer.name == "batch_norm" or (mixer.place.module is None and not mixer.learned)):
@@ -119,26 +120,21 @@ def _located(lab: Lab, variants: list[Batch], output: Op, share: float) -> Findi
     near = (mixer or output).ancestors()[: 8 if mixer else None]
     reshape = next((op for op in near if op.name in RESHAPES - {"squeeze", "unsqueeze"} and _moves_rows(op)), None)
     if mixer and mixer.name in _SEQUENCE_LAYERS and not reshape:
-        culprit, cause, hint = (
-            mixer,
-            f"{mixer.name} takes the batch axis for the sequence",
-            "Set batch_first=True.",
-        )
+        culprit = mixer
+        cause, hint = f"{mixer.name} takes the batch axis for the sequence", "Set batch_first=True."
     elif reshape:
-        culprit, hint = (
-            reshape,
-            "Move axes with transpose or permute before view or reshape, which keep the memory order.",
-        )
+        culprit = reshape
         cause = f"{reshape.name} from {list(reshape.input_shapes[0])} to {list(reshape.shape)} does not transpose"
+        hint = "Move axes with transpose or permute before view or reshape, which keep the memory order."
     else:
-        culprit, hint = mixer or output, "Check its dim argument: axis 0 is the batch."
-        cause = f"{culprit.name} works across the batch axis"
-    measured: dict[str, object] = {"share of outputs": share, "limit": _SHARE}
+        culprit = mixer or output
+        cause, hint = f"{culprit.name} works across the batch axis", "Check its dim argument: axis 0 is the batch."
+    measured: dict[str, object] = {"share of outputs": share, "limit": _MIN_SHARE}
     places = [op.place for op in (culprit, culprit.nearest_layer(), mixer) if op is not None]
     return SAMPLES_MIXED.finding(
         f"{cause}, so different samples of a batch are mixed: one sample's output depends on another's input.",
-        list(dict.fromkeys(part for place in places for part in place.where())),
-        evidence={"line": culprit.place.source} | (measured if share >= _SHARE else {}),
+        [part for place in places for part in place.where()],
+        evidence={"line": culprit.place.source} | (measured if share >= _MIN_SHARE else {}),
         help=hint,
     )
 

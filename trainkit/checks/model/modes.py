@@ -47,7 +47,7 @@ BATCHNORM_MOMENTUM = Code(
     severity="warning",
     stage="model",
     means="BatchNorm's momentum is given as in Keras. In PyTorch it is the weight of the newest batch.",
-    measured="it is 0.8 or more, and under 1.",
+    measured="the momentum is 0.8 or more, and under 1.",
     fix="use `1 - momentum`.",
     limits="with very large batches, the last one's statistics may do.",
     symptoms=("validation-mismatch",),
@@ -58,8 +58,8 @@ BATCHNORM_SHARED = Code(
     severity="warning",
     stage="model",
     means="one BatchNorm normalises the outputs of different layers, so its running statistics fit none.",
-    measured="in one pass, the same statistics are updated after two different modules. Two views through one encoder "
-    "pass.",
+    measured="in one pass, the same statistics are updated after two different modules. Two views of the data that go "
+    "through one encoder are left out.",
     fix="give each layer a BatchNorm of its own.",
     limits="the layers' outputs may be distributed alike.",
     symptoms=("validation-mismatch",),
@@ -68,8 +68,8 @@ BATCHNORM_SHARED = Code(
 
 @check("model", cost=0.25)
 def check_eval_mode(lab: Lab) -> Results:
-    seen = lab.observe(lab.probes[0], in_eval=True)
-    inside = [op for op in seen.ops if op.place.module is not None and op in seen.upstream]
+    trace = lab.observe(lab.probe_batches[0], in_eval=True)
+    inside = [op for op in trace.ops if op.place.module is not None and op in trace.upstream]
     if dropping := [op for op in inside if _drop_rate(op)]:
         yield DROPOUT_IN_EVAL.finding(
             "Dropout stays active in eval mode, because it is not told self.training, so the same input gives "
@@ -98,12 +98,12 @@ def check_train_mode(lab: Lab) -> Results:
         )
     norms = [op for op in ops if _tracks_statistics(op)]
     # With momentum=None PyTorch averages evenly, which starts at 1.
-    if hasty := [op for op in norms if 0.8 <= op.settings.get("momentum", 0.1) < 1]:
-        momentum = hasty[0].settings["momentum"]
+    if high_momentum := [op for op in norms if 0.8 <= op.settings.get("momentum", 0.1) < 1]:
+        momentum = high_momentum[0].settings["momentum"]
         yield BATCHNORM_MOMENTUM.finding(
             f"BatchNorm has momentum={momentum:.3g}, which in PyTorch is the weight of the newest batch, so eval "
             "mode uses little more than the last batch's statistics.",
-            _where(hasty),
+            _where(high_momentum),
             help=f"Use momentum={1 - momentum:.3g}, which is what Keras means by {momentum:.3g}.",
         )
     calls: dict[Op, list[Op]] = {}
@@ -120,11 +120,10 @@ def check_train_mode(lab: Lab) -> Results:
 
 
 def _drop_rate(op: Op) -> float:
-    settings = op.settings
+    settings = op.settings  # by keyword, or else by position
     if op.name in DROPOUTS:
-        return settings.get("p", settings.get(1, 0.5)) * settings.get(
-            "training", settings.get("train", settings.get(2, 1))
-        )
+        active = settings.get("training", settings.get("train", settings.get(2, True)))
+        return settings.get("p", settings.get(1, 0.5)) * active
     return settings.get("dropout_p", settings.get(4, 0.0)) if op.name == "scaled_dot_product_attention" else 0.0
 
 
@@ -139,4 +138,4 @@ def _layer_before(op: Op) -> str | None:
 
 
 def _where(ops: list[Op]) -> list[str]:
-    return list(dict.fromkeys(part for op in ops for part in op.place.where()))
+    return [part for op in ops for part in op.place.where()]

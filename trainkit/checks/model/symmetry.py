@@ -29,15 +29,14 @@ SYMMETRIC_INIT = Code(
 
 @check("model", cost=0.25)
 def check_symmetry(lab: Lab) -> Results:
-    held = set(lab.program.optimized)
+    optimized = set(lab.program.optimized)
     lab.reset()
-    weights = {
-        w: None for op in lab.first.layers for w in op.weights if w in held and w in lab.names and _is_uniform(w)
-    }
+    used = dict.fromkeys(weight for op in lab.first.layers for weight in op.weights)
+    weights = [weight for weight in used if weight in optimized and weight in lab.names and _is_uniform(weight)]
     if not weights:
         return
     zeros = not any(weight.any() for weight in weights)
-    list(itertools.islice(lab.train_on([[batch] for batch in lab.probes]), _STEPS))
+    list(itertools.islice(lab.train_on([[batch] for batch in lab.probe_batches]), _STEPS))
     grads = {weight: weight.grad.to_dense() for weight in weights if weight.grad is not None}
     alike = [weight for weight, grad in grads.items() if _is_uniform(weight) and _is_uniform(grad)]
     # A lone layer with no gradient at all is behind a closed gate, which is not its own fault.
@@ -58,4 +57,5 @@ def _is_uniform(weight: Tensor) -> bool:
     if weight.ndim < 2 or len(weight) < 2 or not has_values(weight):
         return False
     rows = weight.detach()
+    # Comparing the first two rows is cheap, and nearly always settles it.
     return torch.allclose(rows[0], rows[1], atol=0) and torch.allclose(rows, rows[:1].expand_as(rows), atol=0)

@@ -1,8 +1,9 @@
-"""The dead-neuron scan: judges the counts from `units.py` against what chance gives."""
+"""The dead-neuron scan: compares the counts from `analysis/units.py` with what chance would give."""
 
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from torch import nn
 
@@ -13,8 +14,8 @@ from trainkit.data import Batch
 from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, Finding, check, listed
 from trainkit.preflight import Lab, Note, OutOfTime, Results
 
-WARNING_SHARE, CRITICAL_SHARE = 0.2, 0.5
-_ENOUGH = 256  # samples
+WARNING_SHARE, CRITICAL_SHARE = 0.2, 0.5  # of a layer's units
+_MAX_SAMPLES = 256
 
 
 DEAD_UNITS = Code(
@@ -22,9 +23,9 @@ DEAD_UNITS = Code(
     severity="warning",
     stage="dead neurons",
     means="many rectifier units are off for every sample, so they pass on no signal and no gradient.",
-    measured="the dead outnumber the nearly always on by over 20% of the layer (50% if the model looks trained) and "
-    "by more than chance. Or over 20% lie far below the threshold, or a whole layer of eight or more is dead. It is "
-    "an error if a whole layer is dead and the model does not learn.",
+    measured="dead units outnumber those that are nearly always on by over 20% of the layer (50% if the model looks "
+    "trained) and by more than chance. Or over 20% lie far below the threshold, or a whole layer of eight or more is "
+    "dead. It is an error if a whole layer is dead and the model does not learn.",
     fix="look for a large negative bias or inputs that are far from centred, or use `leaky_relu`.",
     limits="a sparse layer has units that fire too rarely for these samples.",
     symptoms=(*POOR_FIT, *WEAK_GRADIENT, "weights-unchanged"),
@@ -50,11 +51,11 @@ def check_units(lab: Lab) -> Results:
     counter, samples = UnitCounter(lab.model), 0
     lab.reset()
     with suppress(OutOfTime):
-        for batch in map(Batch.copy, lab.probes):
+        for batch in map(Batch.copy, lab.probe_batches):
             size = lab.sampler.size(batch)
             with lab.budget.spend("forward", size, essential=not samples), counter:
                 lab.step.forward(batch)
-            if (samples := samples + size) >= _ENOUGH:
+            if (samples := samples + size) >= _MAX_SAMPLES:
                 break
     layers = counter.layers()
     rows = [{"name": layer.name, "kind": layer.kind, "units": layer.units, "dead": layer.dead} for layer in layers]
@@ -69,35 +70,21 @@ def judge_units(layers: Sequence[LayerUnits], model: nn.Module, learns: bool | N
     trained = bool(looks_trained(model.modules()))
     found = []
     if dead := [layer for layer in layers if not layer.saturates and _is_dying(layer, trained, learns)]:
-        worst = max(dead, key=lambda layer: layer.share)
         found.append(
-            DEAD_UNITS.finding(
-                f"{worst.dead} of the {worst.units} {worst.kind} units after {worst.name or 'the model'} are dead: "
-                f"their input is negative for every sample, so they pass on no signal and no gradient"
-                f"{_others(dead, worst)}.",
-                _where(dead),
-                severity="error" if worst.share == 1 and learns is False else "warning",
-                evidence=_evidence(worst),
+            _finding(
+                DEAD_UNITS,
+                dead,
+                "dead: their input is negative for every sample, so they pass on no signal and no gradient",
+                severity="error" if learns is False and any(layer.share == 1 for layer in dead) else "warning",
                 help="Look for a large negative bias or inputs that are far from centred, or use leaky_relu.",
             )
         )
-    limit = CRITICAL_SHARE if trained else WARNING_SHARE
-    # The gates and the outputs of a trained model are meant to be decisive.
-    if flat := [
-        u
-        for u in layers
-        if u.saturates
-        and u.share > limit
-        and (u.observations >= 16 or u.share == 1)
-        and not (trained and learns is not False and u.units < 16)
-    ]:
-        worst = max(flat, key=lambda layer: layer.share)
+    if saturated := [layer for layer in layers if layer.saturates and _is_saturated(layer, trained, learns)]:
         found.append(
-            SATURATED_UNITS.finding(
-                f"{worst.dead} of the {worst.units} {worst.kind} units after {worst.name or 'the model'} are "
-                f"saturated: their input is so large that their slope is nearly zero{_others(flat, worst)}.",
-                _where(flat),
-                evidence=_evidence(worst),
+            _finding(
+                SATURATED_UNITS,
+                saturated,
+                "saturated: their input is so large that their slope is nearly zero",
                 help="Scale down the layer's input or its initial weights.",
             )
         )
@@ -117,22 +104,29 @@ def _is_dying(layer: LayerUnits, trained: bool, learns: bool | None) -> bool:
     excess = layer.dead - layer.always_on
     if trained and (excess <= CRITICAL_SHARE * layer.units or layer.observations < 64):
         return False
+    # By chance alone, the excess has a standard deviation of about sqrt(dead + always on).
     return excess > WARNING_SHARE * layer.units and excess > 3.5 * math.sqrt(layer.dead + layer.always_on)
 
 
-def _others(layers: Sequence[LayerUnits], worst: LayerUnits) -> str:
-    others = [layer.name for layer in layers if layer.name != worst.name]
-    return f"; likewise after {listed(dict.fromkeys(others))}" if others else ""
+def _is_saturated(layer: LayerUnits, trained: bool, learns: bool | None) -> bool:
+    if trained and learns is not False and layer.units < 16:  # a trained gate or output is meant to be decisive
+        return False
+    limit = CRITICAL_SHARE if trained else WARNING_SHARE
+    return layer.share > limit and (layer.observations >= 16 or layer.share == 1)
 
 
-def _where(layers: Sequence[LayerUnits]) -> list[str]:
-    return list(dict.fromkeys(part for layer in layers for part in layer.where()))
-
-
-def _evidence(layer: LayerUnits) -> dict[str, object]:
-    critical = layer.share > CRITICAL_SHARE
-    return {
-        "share": layer.share,
-        "limit": f"{CRITICAL_SHARE} (critical)" if critical else WARNING_SHARE,
-        "values seen for each unit": layer.observations,
-    }
+def _finding(code: Code, layers: Sequence[LayerUnits], problem: str, **fields: Any) -> Finding:
+    worst = max(layers, key=lambda layer: layer.share)
+    others = dict.fromkeys(layer.name for layer in layers if layer.name != worst.name)
+    likewise = f"; likewise after {listed(others)}" if others else ""
+    return code.finding(
+        f"{worst.dead} of the {worst.units} {worst.kind} units after {worst.name or 'the model'} are "
+        f"{problem}{likewise}.",
+        [part for layer in layers for part in layer.where()],
+        evidence={
+            "share": worst.share,
+            "limit": f"{CRITICAL_SHARE} (critical)" if worst.share > CRITICAL_SHARE else WARNING_SHARE,
+            "values seen for each unit": worst.observations,
+        },
+        **fields,
+    )

@@ -1,4 +1,4 @@
-"""What a model's weights get wrong by themselves, with no data. The toolbox runs these on a bare model."""
+"""Checks of a model's weights that need no data. The toolbox runs these on a bare model."""
 
 from collections.abc import Collection, Iterator
 
@@ -15,7 +15,7 @@ UNREGISTERED_LAYER = Code(
     stage="verify_step",
     means="the model holds weights that `model.parameters()` misses, so they are not optimised, saved or moved.",
     measured="the model's attributes are searched for trainable tensors. Preflight reports those that get a gradient "
-    "and are not in the optimizer, teachers aside. `validate_model` reports all.",
+    "and are not in the optimizer, except a teacher model's. `validate_model` reports all.",
     fix="keep layers in `nn.ModuleList` or `nn.ModuleDict`, and tensors in `nn.Parameter`.",
     limits="a list may hide, on purpose, a module that is trained elsewhere.",
     symptoms=(*POOR_FIT, "inexact-resume"),
@@ -29,7 +29,7 @@ ALL_FROZEN = Code(
     means="no parameter of the model can learn. From `summary`.",
     measured="the model has parameters, and each has `requires_grad=False`.",
     fix="call `requires_grad_()` on the layers that should learn, usually after the loop that froze the rest.",
-    limits="for a model that is only for inference, or is a teacher or a fixed feature extractor.",
+    limits="the model may be only for inference, or be a teacher or a fixed feature extractor.",
 )
 
 MIXED_DEVICES = Code(
@@ -40,7 +40,7 @@ MIXED_DEVICES = Code(
     measured="the device of each parameter and buffer. Scalar buffers on the CPU work with any device and are left "
     "out. `where` lists the modules outside the device that holds the most tensors.",
     fix="call `model.to(device)` after the last layer has been added or replaced.",
-    limits="when `forward` moves its activations between the devices itself. A model dispatched with Accelerate's "
+    limits="`forward` may move its activations between the devices itself. A model dispatched with Accelerate's "
     "`device_map` gets only `info`.",
 )
 
@@ -56,31 +56,31 @@ def check_trainable(model: nn.Module) -> Iterator[Finding]:
 
 def check_devices(model: nn.Module) -> Iterator[Finding]:
     scalars = {name for name, buffer in model.named_buffers() if buffer.is_cpu and buffer.size() == ()}
-    homes = {device: [n for n in names if n not in scalars] for device, names in devices(model).items()}
-    homes = {device: names for device, names in homes.items() if names}  # a CPU scalar works anywhere
-    if len(homes) < 2:
+    by_device = {device: [n for n in names if n not in scalars] for device, names in devices(model).items()}
+    by_device = {device: names for device, names in by_device.items() if names}  # a CPU scalar works anywhere
+    if len(by_device) < 2:
         return
-    everything = [name for names in homes.values() for name in names]
-    parts = {device: grouped(set(names), everything) for device, names in homes.items()}
-    usual = max(homes, key=lambda device: len(homes[device]))
+    everything = [name for names in by_device.values() for name in names]
+    parts = {device: grouped(set(names), everything) for device, names in by_device.items()}
+    usual = max(by_device, key=lambda device: len(by_device[device]))
     dispatched = any(hasattr(module, "_hf_hook") for module in model.modules())  # Accelerate moves its inputs
     places = "; ".join(f"{listed(sorted(names))} on {device}" for device, names in parts.items())
     yield MIXED_DEVICES.finding(
         f"The model is split over devices: {places}.",
         sorted(name for device, names in parts.items() if device != usual for name in names),
         severity="info" if dispatched else "warning",
-        evidence={"tensors": {device: len(names) for device, names in homes.items()}},
+        evidence={"tensors": {device: len(names) for device, names in by_device.items()}},
         help="Call model.to(device) after the last layer has been added or replaced.",
     )
 
 
 def check_weights(model: nn.Module) -> Iterator[Finding]:
     """Non-finite parameters. A buffer is left alone, since a mask may be -inf on purpose."""
-    spoiled = non_finite(model.named_parameters())
-    if spoiled:
+    broken = non_finite(model.named_parameters())
+    if broken:
         yield NON_FINITE_WEIGHTS.finding(
-            f"The weights of {listed(spoiled)} hold NaN or infinity before any step.",
-            spoiled,
+            f"The weights of {listed(broken)} hold NaN or infinity before any step.",
+            broken,
             help="Check how they are initialised or loaded. torch.empty leaves its memory uninitialised.",
         )
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from trainkit.analysis import cures, objects
 from trainkit.analysis.sandbox import step_objects
 from trainkit.analysis.weights import looks_trained
-from trainkit.checks.gradients.cuts import is_teacher
+from trainkit.checks.gradients.cuts import is_teacher, untrained_severity
 from trainkit.checks.model.weights import unregistered, unregistered_finding
 from trainkit.findings import POOR_FIT, Code, Finding, listed
 from trainkit.preflight import Lab
@@ -31,8 +31,9 @@ NOT_IN_OPTIMIZER = Code(
     severity="warning",
     stage="verify_step",
     means="parameters of the model, `loss_fn` or `step_fn` get gradients but are never updated.",
-    measured="after one backward pass. For the model's, it is an error if nothing in the optimizer gets a gradient, "
-    "and `info` if they look trained. A teacher, which only makes targets or is a copy of other weights, is left out.",
+    measured="one backward pass gives them a gradient, and no optimizer holds them. If they are the model's, it is an "
+    "error when nothing in the optimizer gets a gradient, and `info` when they look trained. A teacher model, which "
+    "only makes targets or is a copy of other weights, is left out.",
     fix="give them to the optimizer or, to freeze them, call `requires_grad_(False)`.",
     limits="a second optimizer in a callback may update them.",
     symptoms=POOR_FIT,
@@ -62,16 +63,16 @@ OPTIMIZED_TWICE = Code(
 
 
 def check_optimizer(lab: Lab) -> Iterator[Finding]:
-    held, used = set(lab.program.optimized), lab.first.uses
-    missed = [p for p in lab.names if p.grad is not None and p not in held]
-    hidden = {path: p for path, p in unregistered(lab.model).items() if p.grad is not None and p not in held}
+    optimized, used = set(lab.program.optimized), lab.first.uses
+    missed = [p for p in lab.names if p.grad is not None and p not in optimized]
+    hidden = {path: p for path, p in unregistered(lab.model).items() if p.grad is not None and p not in optimized}
     if hidden and not is_teacher(lab, list(hidden.values())):
         yield unregistered_finding(hidden)
     if missed:
-        yield from _missed(lab, missed, [p for p in held if p not in lab.names and p not in used])
-    known = {*lab.names, *held, *unregistered(lab.model).values()}
+        yield from _not_optimized(lab, missed, [p for p in optimized if p not in lab.names and p not in used])
+    known = {*lab.names, *optimized, *unregistered(lab.model).values()}
     if outside := {p for p in used if isinstance(p, nn.Parameter) and p.requires_grad and p not in known}:
-        yield from _outside(lab, set[Tensor](outside))
+        yield from _outside_model(lab, set[Tensor](outside))
     if twice := [lab.names[p] for p, count in Counter(lab.program.optimized).items() if count > 1 and p in lab.names]:
         yield OPTIMIZED_TWICE.finding(
             f"The optimizer holds {listed(twice)} twice, so each step updates it twice.",
@@ -80,30 +81,28 @@ def check_optimizer(lab: Lab) -> Iterator[Finding]:
         )
 
 
-def _missed(lab: Lab, missed: list[Tensor], stale: list[Tensor]) -> Iterator[Finding]:
+def _not_optimized(lab: Lab, missed: list[Tensor], stale: list[Tensor]) -> Iterator[Finding]:
     names = lab.paths(missed)
-    nothing_trains = all(p.grad is None for p in lab.program.optimized)
     if stale:
         yield STALE_OPTIMIZER.finding(
             f"The optimizer holds old parameters that are no longer in the model, and not those of {listed(names)}, "
             "which were made or replaced after it was built and so are never updated.",
             names,
-            severity="error" if nothing_trains else "warning",
+            severity=untrained_severity(lab),
             evidence={"old shapes": [str(list(p.shape)) for p in stale]},
             help="Build the optimizer last, after every change to the model.",
         )
     elif not is_teacher(lab, missed):
-        # Leaving a pretrained backbone out of the optimizer is a usual way to freeze it.
-        on_purpose = looks_trained(lab.owners(missed)) and not nothing_trains
         yield NOT_IN_OPTIMIZER.finding(
             f"The parameters of {listed(names)} get gradients but are not in the optimizer, so they are never updated.",
             names,
-            severity="error" if nothing_trains else "info" if on_purpose else "warning",
+            # Leaving a pretrained backbone out of the optimizer is a usual way to freeze it.
+            severity=untrained_severity(lab, deliberate=bool(looks_trained(lab.owners(missed)))),
             help="Give them to the optimizer or, to freeze them, call requires_grad_(False).",
         )
 
 
-def _outside(lab: Lab, parameters: set[Tensor]) -> Iterator[Finding]:
+def _outside_model(lab: Lab, parameters: set[Tensor]) -> Iterator[Finding]:
     """Parameters that are not the model's: a loss function's own, or those of a layer that forward builds."""
     found = dict(objects.reachable(step_objects(lab.step, with_data=False)))
     paths = {value: path for path, value in found.items() if isinstance(value, Tensor) and value in parameters}
@@ -112,15 +111,15 @@ def _outside(lab: Lab, parameters: set[Tensor]) -> Iterator[Finding]:
         for module in found.values()
         if isinstance(module, nn.Module) and not parameters.isdisjoint(module.parameters(recurse=False))
     ]
-    pushed = [p for p in paths if p.grad is not None]
-    if pushed and not looks_trained(owners) and not is_teacher(lab, pushed):
-        names = [paths[p] for p in pushed]
+    with_gradient = [p for p in paths if p.grad is not None]
+    if with_gradient and not looks_trained(owners) and not is_teacher(lab, with_gradient):
+        names = [paths[p] for p in with_gradient]
         yield NOT_IN_OPTIMIZER.finding(
             f"The step trains {listed(names)}, which the optimizer does not hold and so never updates.",
             names,
             help="Give it to the optimizer or, to freeze it, call requires_grad_(False).",
         )
-    reused = {p for seen in lab.observations[1:] for p in seen.uses}
+    reused = {p for trace in lab.observations[1:] for p in trace.uses}
     if len(lab.observations) > 1 and (made := [p for p in lab.first.uses if p in parameters - reused - set(paths)]):
         place = lab.first.uses[made[0]][0].place
         yield LAYER_BUILT_IN_FORWARD.finding(

@@ -16,7 +16,7 @@ from trainkit.preflight import Fit, Goal, Lab, Note, OutOfTime, Results, Row, fi
 
 _SIZES = (1, 2, 4, 8, 16)
 _EPOCHS = 100
-_OPERATIONS = 6000  # the work that one size may take: a budget that is the same on any machine
+_MAX_OPERATIONS = 6000  # limits a run of several batches; unlike seconds, it is the same on any machine
 
 
 CANNOT_OVERFIT = Code(
@@ -24,8 +24,9 @@ CANNOT_OVERFIT = Code(
     severity="warning",
     stage="overfit sweep",
     means="the model cannot memorise a few samples, and no other cause was found.",
-    measured="a run of the sweep and the trial both fail, and no variation fits. It is a warning if every run on two "
-    "or more samples got under 10% of the way, or moved a custom loss by under 1%. Otherwise it is `info`.",
+    measured="training on a few samples fails, as does a trial of up to 100 steps on real batches, and no other "
+    "learning rate or weight decay helps. It is a warning if every run on two or more samples closed under 10% of the "
+    "gap to a perfect loss, or moved a custom loss by under 1%. Otherwise it is `info`.",
     fix="check that the input reaches the output, and that the output can take the targets' values.",
     limits="a loss with fresh noise in every step, or with an unknown floor, may fall too slowly to show.",
 )
@@ -48,65 +49,62 @@ def check_overfit(lab: Lab, batch_size: int | None = None, epochs: int = 1, metr
     except OutOfTime:
         out_of_time = True
     records = [
-        {
-            "samples": run.samples,
-            "batch_size": run.batch_size,
-            "verdict": run.fit.verdict,
-            "losses": run.curve,
-        }
+        {"samples": run.samples, "batch_size": run.batch_size, "verdict": run.fit.verdict, "losses": run.curve}
         for run in runs
     ]
-    fitted = [run for run in runs if _succeeds(run.fit)]
-    broken = next((run for run in runs if not _succeeds(run.fit) and run.fit.verdict != "inconclusive"), None)
-    if any(run.samples > 2 for run in fitted):
+    failed = next((run for run in runs if not _succeeds(run.fit) and run.fit.verdict != "inconclusive"), None)
+    if any(run.samples > 2 and _succeeds(run.fit) for run in runs):
         lab.learns = True
     yield Note(_summary(runs, out_of_time), {"runs": records}, inconclusive=out_of_time or not lab.learns)
     if out_of_time:
         return
-    if found := list(diagnose(lab, broken is not None)):
+    if found := list(diagnose(lab, failed is not None)):
         yield from found
-    elif broken and lab.learns is False:
-        yield _cannot_overfit(lab, broken, runs)
+    elif failed and lab.learns is False:
+        yield _cannot_overfit(lab, failed, runs)
 
 
 def sweep(lab: Lab, batch_size: int, epochs: int, metric: str) -> Iterator[Run]:
-    affordable = _OPERATIONS // (len(lab.first.ops) + 10)
+    affordable = _MAX_OPERATIONS // (len(lab.first.ops) + 10)  # in steps; 10 stands for a step's fixed cost
     traced: dict[int, Observation] = {}
-    alone_breaks, count = False, 0
+    singles_fail, count = False, 0
+    # The final None falls back on a real batch, if the step accepted none of the small ones.
     for batches in itertools.chain(_plans(lab, batch_size), [None]):
         if batches is None and count:
             return
-        batches = batches or [lab.first.batch]  # the step takes no batch but a real one
+        batches = batches or [lab.first.batch]
         sizes = [lab.sampler.size(batch) for batch in batches]
-        if alone_breaks and max(sizes) == 1:  # more samples, one at a time, would only fail again
+        if singles_fail and max(sizes) == 1:  # more samples, one at a time, would only fail again
             continue
         passes = [traced.get(id(b)) or traced.setdefault(id(b), lab.observe(b, whole=True)) for b in batches[:16]]
-        if any(seen.error for seen in passes) or (goal := Goal.of(passes)).gap <= 1e-6 * abs(goal.initial):
-            continue
+        if any(trace.error for trace in passes) or (goal := Goal.of(passes)).gap <= 1e-6 * abs(goal.initial):
+            continue  # the step fails on these batches, or they leave nothing to learn
         curve: list[float] = []
         steps = lab.train_on([[batch] for batch in batches])
         if metric != "loss":
-            steps = _measuring(lab, steps, batches, metric, curve)
-        most = _EPOCHS if len(batches) == 1 else min(_EPOCHS, max(affordable, _EPOCHS // 2) // len(batches))
-        result = fit(steps, goal, len(batches), epochs * most)
+            steps = _with_metric(lab, steps, batches, metric, curve)
+        max_epochs = _EPOCHS if len(batches) == 1 else min(_EPOCHS, max(affordable, _EPOCHS // 2) // len(batches))
+        result = fit(steps, goal, len(batches), epochs * max_epochs)
         if isinstance(result.error, SettingsError):
             raise result.error
         yield Run(sum(sizes), max(sizes), result, result.losses if metric == "loss" else curve)
         count += 1
         if result.out_of_time:
             raise OutOfTime
-        alone_breaks = not _succeeds(result) and (sum(sizes) > 1 or result.verdict == "diverges")
+        singles_fail = not _succeeds(result) and (sum(sizes) > 1 or result.verdict == "diverges")
 
 
 def _plans(lab: Lab, batch_size: int) -> Iterator[list[Batch]]:
     """The batches of each run."""
-    rows = _mixed_rows(lab)
+    rows = _balanced_rows(lab)
     sizes = sorted({min(size, len(rows)) for size in _SIZES})
     alone = _works_alone(lab, rows[0])
     if alone:
         singles = lab.sampler.group([[row] for row in rows])
         yield from (singles[:size] for size in sizes)
-    for size in sizes[1:] if not alone else sizes[-1:] * (batch_size >= sizes[-1] > 1):
+    for size in sizes[1:]:
+        if alone and (size < sizes[-1] or size > batch_size):  # then only the largest is also tried as one batch
+            continue
         try:
             yield lab.sampler.group([rows[at : min(at + batch_size, size)] for at in range(0, size, batch_size)])
         except RuntimeError:  # a stream's rows that were padded to different lengths
@@ -116,32 +114,32 @@ def _plans(lab: Lab, batch_size: int) -> Iterator[list[Batch]]:
         yield lab.sampler.leading(min(one_percent, _EPOCHS // 4 * batch_size), batch_size)
 
 
-def _mixed_rows(lab: Lab) -> list[Row]:
+def _balanced_rows(lab: Lab) -> list[Row]:
     """Samples that take turns among the classes, or among the batches where there are no classes."""
     classes: dict[Any, list[Row]] = {}
-    for number, seen in enumerate(lab.observations):
-        size, term = lab.sampler.size(seen.batch), seen.main
+    for number, trace in enumerate(lab.observations):
+        size, term = lab.sampler.size(trace.batch), trace.main
         labelled = term is not None and term.target.numel() == size
         labels = term.target.flatten().tolist() if term and labelled else [number] * size
         for row, label in enumerate(labels):
-            classes.setdefault(label, []).append(Row(seen.batch, row))
+            classes.setdefault(label, []).append(Row(trace.batch, row))
     turns = itertools.chain.from_iterable(itertools.zip_longest(*classes.values()))
     return [row for row in turns if row is not None][: _SIZES[-1]]
 
 
 def _works_alone(lab: Lab, row: Row) -> bool:
-    """Not with BatchNorm, nor with a loss that compares the samples of a batch."""
+    """Whether the step can train on one sample. BatchNorm cannot, nor can a loss that compares samples."""
     if lab.batch_size == 1:
         return True
     if any(op.name == "batch_norm" and op.settings.get("training") for op in lab.first.ops):
         return False
     if lab.first.main is not None and not lab.first.main.labeller.fields:
         return False
-    seen = lab.observe(lab.sampler.group([[row]])[0])
-    return seen.error is None and abs(seen.value) > 1e-4 * abs(lab.first.value)
+    trace = lab.observe(lab.sampler.group([[row]])[0])
+    return trace.error is None and abs(trace.value) > 1e-4 * abs(lab.first.value)
 
 
-def _measuring(
+def _with_metric(
     lab: Lab, steps: Iterator[float], batches: Sequence[Batch], metric: str, curve: list[float]
 ) -> Iterator[float]:
     for number, loss in enumerate(steps, 1):
@@ -171,25 +169,22 @@ def _summary(runs: list[Run], out_of_time: bool) -> str:
     sizes: dict[str, dict[str, None]] = {}
     for run in runs:
         verdict = "still learning" if run.fit.verdict == "inconclusive" else run.fit.verdict
-        size = (
-            f"{run.samples} in a batch"
-            if sum(r.samples == run.samples for r in runs) > 1 and run.batch_size > 1
-            else str(run.samples)
-        )
+        repeated = sum(other.samples == run.samples for other in runs) > 1
+        size = f"{run.samples} in a batch" if repeated and run.batch_size > 1 else str(run.samples)
         sizes.setdefault(verdict, {})[size] = None
     parts = [f"{verdict}{'' if verdict == 'fits' else ' on'} {listed(found, 8)}" for verdict, found in sizes.items()]
     return "; ".join([*parts, *["out of time"] * out_of_time]) or "the step accepts no small batch"
 
 
-def _cannot_overfit(lab: Lab, broken: Run, runs: list[Run]) -> Finding:
+def _cannot_overfit(lab: Lab, failed: Run, runs: list[Run]) -> Finding:
     """A small model may rightly lack the room for 16 samples, but any model can tell two apart."""
     fits = [run.fit for run in runs if run.samples > 1]
     # A custom loss may be a game between two players, which need not fall. It must still move.
     hopeless = all(each.progress < 0.1 if each.goal.known else abs(each.progress) < 0.01 for each in fits)
     return CANNOT_OVERFIT.finding(
-        f"The model cannot fit {broken.samples} sample{'s' * (broken.samples > 1)}, and no setting of the optimizer "
-        "that was tried makes it learn" + (": its output does not follow its input." if broken.samples > 1 else "."),
+        f"The model cannot fit {failed.samples} sample{'s' * (failed.samples > 1)}, and no setting of the optimizer "
+        "that was tried makes it learn" + (": its output does not follow its input." if failed.samples > 1 else "."),
         severity="warning" if hopeless else "info",
-        evidence={"first loss": broken.fit.goal.initial, "last loss": broken.fit.final, "floor": broken.fit.goal.floor},
+        evidence={"first loss": failed.fit.goal.initial, "last loss": failed.fit.final, "floor": failed.fit.goal.floor},
         help="Check that the input reaches the output, and that the output can take the targets' values.",
     )

@@ -23,17 +23,16 @@ from trainkit.storage.state import TrainingState
 
 _STEPS = 2  # before the save, and again after it
 _BYTES_A_SECOND = 2e8  # a cautious guess at writing and reading back
-_SMALL = 1 << 16
+_SMALL = 1 << 16  # bytes or items; anything larger is taken for data, not state
 
 
 @check("resume", cost=2)
 def check_resume(lab: Lab) -> Results:
-    state = TrainingState(lab.step)
     causes = resume.obstacles(lab.step)
-    if not causes and not _fetches_alike(lab):
+    if not causes and not _fetch_is_repeatable(lab):
         causes["dataset"] = "the dataset gives different values when a batch is fetched again with the same seeds"
     try:
-        causes = _replay(lab, state, bool(causes)) | causes
+        causes = _replay(lab, bool(causes)) | causes
     except NonFiniteError:
         yield Note("the loss is not finite after a few steps", inconclusive=True)
         return
@@ -50,34 +49,35 @@ def check_resume(lab: Lab) -> Results:
         )
 
 
-def _replay(lab: Lab, state: TrainingState, explained: bool) -> dict[str, str]:
+def _replay(lab: Lab, explained: bool) -> dict[str, str]:
     """Why the steps after a load differ from those after the save, if they do."""
     size = 3 * sum(p.nbytes for p in lab.program.optimized)  # with the optimizer's moments
-    if (
-        3 * _STEPS * lab.budget.estimate("step", lab.sampler.size(lab.probes[0])) + size / _BYTES_A_SECOND
-        > lab.budget.left
-    ):
+    training = (
+        3 * _STEPS * lab.budget.estimate("step", lab.sampler.size(lab.probe_batches[0]))
+    )  # seconds, in three runs
+    if training + size / _BYTES_A_SECOND > lab.budget.left:
         raise OutOfTime
+    state = TrainingState(lab.step)
     lab.reset()
     _train(lab, 0)
     with tempfile.TemporaryDirectory(prefix="trainkit-") as folder:
         store.write(Path(folder) / "state", state.state_dict(), {})
-        saved, straight = dict(_values(lab)), _train(lab, _STEPS)
+        saved, uninterrupted = dict(_values(lab)), _train(lab, _STEPS)
         lab.reset()
         state.load_state_dict(store.read(Path(folder) / "state"))
     loaded = dict(_values(lab))
-    if _train(lab, _STEPS) == straight:
+    if _train(lab, _STEPS) == uninterrupted:
         return {}
     if lost := [path for path in saved if saved[path] != loaded.get(path)]:
         return {lost[0]: f"no checkpoint holds {listed(lost)}"} | dict.fromkeys(lost[1:], "")
-    return (
-        {} if explained else {"step": "the same step gives different results twice; on a GPU, set deterministic=true"}
-    )
+    if explained:
+        return {}
+    return {"step": "the same step gives different results twice; on a GPU, set deterministic=true"}
 
 
 def _train(lab: Lab, start: int) -> list[float]:
     """The losses, and the weights' fingerprints."""
-    losses = [lab.take_step([lab.probes[n % len(lab.probes)]]) for n in range(start, start + _STEPS)]
+    losses = [lab.take_step([lab.probe_batches[n % len(lab.probe_batches)]]) for n in range(start, start + _STEPS)]
     return [*losses, *map(fingerprint, [*lab.program.parameters, *lab.model.buffers()])]
 
 
@@ -102,14 +102,13 @@ def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, FunctionType):
         yield from ((name, value.__globals__[name]) for name in objects.global_names(value))
     elif isinstance(value, dict | list | deque) and len(value) <= _SMALL:
-        yield from (
-            (f"{path}[{key!r}]", item) for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
-        )
-    if path not in ("optimizer", "scheduler"):  # they keep notes on the order of calls
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        yield from ((f"{path}[{key!r}]", item) for key, item in items)
+    if path not in ("optimizer", "scheduler"):  # their attributes count calls, and rightly differ after a load
         yield from ((f"{path}.{name}", item) for name, item in objects.attributes(value).items())
 
 
-def _fetches_alike(lab: Lab) -> bool:
+def _fetch_is_repeatable(lab: Lab) -> bool:
     source, batch = lab.program.train, lab.first.batch
     if not isinstance(source, IndexedSource) or batch.indices is None:
         return True

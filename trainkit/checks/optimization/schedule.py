@@ -16,7 +16,7 @@ SCHEDULER_DETACHED = Code(
     "scheduler-detached",
     severity="warning",
     stage="schedule",
-    means="the scheduler belongs to another optimizer, so this one's rate never changes.",
+    means="the scheduler belongs to another optimizer, so the trainer's learning rate never changes.",
     measured="the two optimizers do not share their `param_groups`.",
     fix="build the scheduler from the optimizer that the trainer gets.",
     limits="a wrapper may copy the rate from one to the other.",
@@ -27,7 +27,7 @@ SCHEDULE_FAILS = Code(
     severity="error",
     stage="schedule",
     means="the scheduler will raise before the run ends, or make the rate negative.",
-    measured="in the dry run. The message has the step.",
+    measured="the scheduler is stepped through the whole run, without training. The message has the step.",
     fix="make the schedule as long as the run, in updates, or clamp it at 0.",
     limits="a callback may stop the run before that step.",
     symptoms=("learning-rate-vanished",),
@@ -88,10 +88,8 @@ def check_schedule(lab: Lab) -> Results:
         f"lr {curve[0]:.3g}, at most {max(curve):.3g}, and {curve[-1]:.3g} at step {done + len(curve)}",
         inconclusive=not whole and rates.error is None,
     )
-    if (
-        getattr(getattr(scheduler, "optimizer", None), "param_groups", lab.program.optimizer.param_groups)
-        is not lab.program.optimizer.param_groups
-    ):
+    groups = lab.program.optimizer.param_groups
+    if getattr(getattr(scheduler, "optimizer", None), "param_groups", groups) is not groups:
         yield SCHEDULER_DETACHED.finding(
             "The scheduler belongs to another optimizer, so the learning rate of this one never changes.",
             where,
@@ -120,17 +118,19 @@ def _judge_shape(lab: Lab, curve: list[float], total: int, where: list[str]) -> 
     hint = f"{_PER_UPDATE}, so multiply its periods by the {f'{per_epoch} ' if per_epoch else ''}steps in an epoch."
     # Ordinary step decays spend up to half of the run at a hundredth of the peak.
     for depth, share in ((1e-3, 1 / 2), (1e-2, 2 / 3)):
-        alive = next((n for n in range(len(curve), 0, -1) if curve[n - 1] > 1.001 * depth * peak), 0)
-        if peak and len(curve) - alive > share * len(curve) and len(curve) >= 10:
-            early = ", within the first epoch," if per_epoch and alive < per_epoch else ""
-            meant = _drops_between_epochs(curve, per_epoch)
-            why = "" if meant else f"{early} as if its periods were counted in epochs though it is stepped per batch"
+        last_useful = next((n for n in range(len(curve), 0, -1) if curve[n - 1] > 1.001 * depth * peak), 0)
+        if peak and len(curve) - last_useful > share * len(curve) and len(curve) >= 10:
+            early = ", within the first epoch," if per_epoch and last_useful < per_epoch else ""
+            deliberate = _drops_between_epochs(curve, per_epoch)
+            why = (
+                "" if deliberate else f"{early} as if its periods were counted in epochs though it is stepped per batch"
+            )
             yield SCHEDULE_DECAYS_EARLY.finding(
-                f"The schedule takes the learning rate to practically zero by step {alive + 1} of {total}{why}.",
+                f"The schedule takes the learning rate to practically zero by step {last_useful + 1} of {total}{why}.",
                 where,
-                severity="info" if meant else "warning",
-                evidence={"peak": peak, f"at step {alive + 1}": curve[alive], "last": curve[-1]},
-                help="Decay more slowly, or end the run sooner." if meant else hint,
+                severity="info" if deliberate else "warning",
+                evidence={"peak": peak, f"at step {last_useful + 1}": curve[last_useful], "last": curve[-1]},
+                help="Decay more slowly, or end the run sooner." if deliberate else hint,
             )
             return
     for start, cosine in _cosines(lab.program.scheduler):
@@ -153,13 +153,13 @@ def _judge_shape(lab: Lab, curve: list[float], total: int, where: list[str]) -> 
 
 
 def _drops_between_epochs(curve: list[float], per_epoch: int | None) -> bool:
-    """Then the periods were multiplied by the epoch's length. A few drops may fall there by chance."""
+    """If so, the user did convert epochs to steps. One or two drops could fall between epochs by chance."""
     drops = [step for step in range(1, len(curve)) if curve[step] < curve[step - 1]]
     return per_epoch is not None and per_epoch > 1 and len(drops) > 2 and not any(step % per_epoch for step in drops)
 
 
 def _cosines(scheduler: Any, start: int = 0) -> Iterator[tuple[int, CosineAnnealingLR]]:
-    """Those that are in force at the end of the run, with the step at which each starts."""
+    """The cosine schedules that are in force at the end of the run, with the step at which each starts."""
     if isinstance(scheduler, CosineAnnealingLR):
         yield start, scheduler
     inner, milestones = getattr(scheduler, "_schedulers", []), getattr(scheduler, "_milestones", None)

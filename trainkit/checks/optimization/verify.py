@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from trainkit.analysis import objects
-from trainkit.analysis.observation import LabelError
 from trainkit.analysis.places import short_path
 from trainkit.analysis.sandbox import step_objects
-from trainkit.checks.data.inspection import out_of_range
+from trainkit.checks.data.inspection import explain_pass
 from trainkit.checks.gradients import cuts
 from trainkit.checks.optimization.optimizer import check_optimizer
 from trainkit.data import Batch, fingerprint, non_finite
@@ -19,8 +18,8 @@ from trainkit.findings import FAILED_STEP, POOR_FIT, Code, Finding, StageStatus,
 from trainkit.preflight import Lab, Note, Results
 
 _PHASES = ("forward", "loss", "backward", "update")
-_MOST_ACCUMULATED = 4  # batches; more of them show nothing new
-_MOST_WARNINGS = 3
+_MAX_ACCUMULATED = 4  # batches; more of them show nothing new
+_MAX_WARNINGS = 3
 _NO_CHANGE = "the update changes no weight"
 
 
@@ -41,8 +40,8 @@ ZERO_LEARNING_RATE = Code(
     severity="warning",
     stage="verify_step",
     means="parameters with a gradient have a learning rate of 0 at every step.",
-    measured="the group's peak in a dry run of the scheduler. It is an error if that holds for every group, and "
-    "otherwise `info`.",
+    measured="the scheduler is stepped through the run without training, and the group's rate never leaves 0. It is an "
+    "error if that holds for every group, and otherwise `info`.",
     fix="check the optimizer's `lr`, and the factor that the scheduler multiplies it by.",
     limits="your `step_fn` may set the rate. With a callback and no scheduler, the callback is taken to set it, and "
     "the stages that need an update are skipped.",
@@ -89,7 +88,9 @@ def verify_step(lab: Lab) -> Results:
         ):
             # The cause is silenced, but its symptom is still there.
             code = NON_FINITE_LOSS if problem.startswith(NonFiniteError.__name__) else EXCEPTION
-            yield lab.skippable(code.finding(f"The step cannot run: {problem}", result.where, help=result.help))
+            yield lab.downgrade_if_skipped(
+                code.finding(f"The step cannot run: {problem}", result.where, help=result.help)
+            )
         else:
             yield result
     yield Note(lab.blocker or ", ".join(phase["summary"] for phase in phases.values()), inconclusive=bool(problem))
@@ -99,7 +100,8 @@ def _whole_step(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus, str]]:
     """Findings, and between them each phase with its status and summary."""
     first = lab.first
     if first.error is None:
-        shape = first.main.predictor.shape if first.main else first.layers[-1].shape if first.layers else ()
+        last_layer = first.layers[-1].shape if first.layers else ()
+        shape = first.main.predictor.shape if first.main else last_layer
         yield "forward", "passed", f"output {list(shape)}"
         yield "loss", "passed", f"loss {first.value:.4g}"
         yield from _backward_and_update(lab)
@@ -107,34 +109,33 @@ def _whole_step(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus, str]]:
     if in_loss := bool(first.loss_calls) or isinstance(first.error, NonFiniteError):
         yield "forward", "passed", "it runs"
     yield "loss" if in_loss else "forward", "failed", f"{type(first.error).__name__}: {first.error}"
-    if isinstance(first.error, LabelError):
-        yield out_of_range(lab, first, first.error)
-    else:
-        yield lab.failure([first.batch], first.error)
+    yield explain_pass(lab, first, first.error)
 
 
 def _backward_and_update(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus, str]]:
-    program, window = lab.program, lab.probes[: min(lab.config.accumulate, _MOST_ACCUMULATED)]
+    program, window = lab.program, lab.probe_batches[: min(lab.config.accumulate, _MAX_ACCUMULATED)]
     if not lab.first.loss.requires_grad:
         yield "backward", "failed", "the loss has no gradient"
         yield cuts.no_gradient_at_all(lab)
         return
     steps = lab.train_on([window], essential=True)
     try:
-        with lab.listening():
+        with lab.recording_warnings():
             next(steps)
-        if spoiled := non_finite(lab.model.named_parameters()):
-            raise NonFiniteError(f"{spoiled[0]} is not finite after the update")
+        if broken := non_finite(lab.model.named_parameters()):
+            raise NonFiniteError(f"{broken[0]} is not finite after the update")
     except Exception as error:
         phase = "update" if lab.scratch.activity == "update" else "backward"
         yield phase, "failed", f"{type(error).__name__}: {error}"
-        yield _kept_graph(lab, error, window[0]) or lab.failure(window, error)
+        yield _kept_graph(lab, error, window[0]) or lab.explain_failure(window, error)
         return
     yield from _python_warnings(lab)
     trainable = [parameter for parameter in program.parameters if parameter.requires_grad]
-    pushed = [parameter for parameter in trainable if parameter.grad is not None]
-    yield "backward", "passed", f"{len(pushed)} of {len(trainable)} tensors get gradients"
-    changed = {parameter for parameter in program.optimized if fingerprint(parameter) != lab.initial[parameter]}
+    with_gradient = [parameter for parameter in trainable if parameter.grad is not None]
+    yield "backward", "passed", f"{len(with_gradient)} of {len(trainable)} tensors get gradients"
+    changed = {
+        parameter for parameter in program.optimized if fingerprint(parameter) != lab.initial_fingerprints[parameter]
+    }
     yield "update", "passed", f"{len(changed)} change"
     for finding in (*check_optimizer(lab), *_unchanged(lab, [p for p in program.optimized if p not in changed])):
         if finding.severity == "error":
@@ -145,24 +146,24 @@ def _backward_and_update(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus,
         yield failure
 
 
-def _unchanged(lab: Lab, still: list[Tensor]) -> Iterator[Finding]:
+def _unchanged(lab: Lab, unchanged: list[Tensor]) -> Iterator[Finding]:
     """A tiny gradient may round away. That is no fault unless the rate or the weights' precision is to blame."""
-    pushed = [p for p in still if p.grad is not None and p.grad.abs().sum() > 0]
+    with_gradient = [p for p in unchanged if p.grad is not None and p.grad.abs().sum() > 0]
     groups = zip(lab.program.param_groups, lab.rates.peaks, strict=True)
-    stopped = {p for group, peak in groups if not peak and group.get("lr") is not None for p in group["params"]}
-    nothing_moves = len(still) == len(lab.program.optimized)
-    names = lab.paths(p for p in pushed if p in stopped)
-    if stopped.issuperset(lab.program.optimized) and lab.has_callbacks and lab.program.scheduler is None:
+    zero_rate = {p for group, peak in groups if not peak and group.get("lr") is not None for p in group["params"]}
+    nothing_moves = len(unchanged) == len(lab.program.optimized)
+    names = lab.paths(p for p in with_gradient if p in zero_rate)
+    if zero_rate.issuperset(lab.program.optimized) and lab.has_callbacks and lab.program.scheduler is None:
         lab.blocker = "the learning rate is 0 until a callback sets it"
-    elif stopped.intersection(pushed):
+    elif zero_rate.intersection(with_gradient):
         yield ZERO_LEARNING_RATE.finding(
             f"The learning rate of {listed(names) or 'the optimizer'} is 0 at every step, so nothing there can learn.",
             names,
-            severity="error" if stopped.issuperset(lab.program.optimized) else "info",
+            severity="error" if zero_rate.issuperset(lab.program.optimized) else "info",
             help="Check the optimizer's lr, and the factor that the scheduler multiplies it by.",
         )
-    elif pushed and nothing_moves:
-        dtype = str(pushed[0].dtype).removeprefix("torch.")
+    elif with_gradient and nothing_moves:
+        dtype = str(with_gradient[0].dtype).removeprefix("torch.")
         yield WEIGHTS_UNCHANGED.finding(
             f"The gradients are there, but an update at learning rate {lab.rates.peak:.3g} changes no weight: "
             f"the optimizer does not step, or its steps round to nothing in {dtype}.",
@@ -173,7 +174,7 @@ def _unchanged(lab: Lab, still: list[Tensor]) -> Iterator[Finding]:
 
 def _second_step(lab: Lab, window: Sequence[Batch]) -> Finding | None:
     """Only what the first step left behind counts here. A loss that has blown up is for the sweep to diagnose."""
-    following = [lab.probes[len(window) % len(lab.probes)]]
+    following = [lab.probe_batches[len(window) % len(lab.probe_batches)]]
 
     def after_first_step() -> None:
         lab.reset()
@@ -185,12 +186,12 @@ def _second_step(lab: Lab, window: Sequence[Batch]) -> Finding | None:
         return None
     except Exception as error:
         if (finding := _kept_graph(lab, error, following[0])) or lab.attempt(following) is None:
-            return finding or lab.failure(following, error, after_first_step)
+            return finding or lab.explain_failure(following, error, after_first_step)
     return None
 
 
 def _kept_graph(lab: Lab, error: Exception, batch: Batch) -> Finding | None:
-    """For an error that only a later backward pass gives."""
+    """Explains an error that only a later backward pass gives, if a tensor kept from the last batch causes it."""
     signs = ("backward through the graph a second time", "modified by an inplace operation")
     holders = [
         path.removeprefix("model.")
@@ -214,7 +215,7 @@ def _python_warnings(lab: Lab) -> Iterator[Finding]:
         for warning in lab.warnings
         if not issubclass(warning.category, DeprecationWarning | PendingDeprecationWarning | ResourceWarning)
     }
-    for text, warning in list(relevant.items())[:_MOST_WARNINGS]:
+    for text, warning in list(relevant.items())[:_MAX_WARNINGS]:
         yield STEP_WARNING.finding(
             f"The step gives a {warning.category.__name__}: {text}",
             [f"{short_path(warning.filename)}:{warning.lineno}"],

@@ -1,1 +1,1 @@
-"""The data scan's machinery: it reads each split once, and shows it to the checks in `checks/data`."""
+"""The data scan: reads each split once, and passes its batches to the checks in `checks/data`."""

@@ -4,7 +4,7 @@ import itertools
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,18 +15,18 @@ from trainkit.data import Source, class_names
 from trainkit.engine import Step
 from trainkit.findings import Finding, Severity, Stage, explain_away, first_line, rules
 from trainkit.preflight.results import Note, in_stage, stage_of, with_status
+from trainkit.preflight.scan.bad_samples import Unloadable, split_name
 from trainkit.preflight.scan.reading import Reader
-from trainkit.preflight.scan.survey import Survey, split_name
-from trainkit.preflight.scan.unloadable import Unloadable
+from trainkit.preflight.scan.survey import Survey
 
-_MOST_CLASSES = 1000
+_MAX_CLASSES = 1000
 
 
 class Watcher(Protocol):
     """A check that needs to see every batch."""
 
     def see(self, rows: Rows) -> None: ...
-    def findings(self) -> list[Finding]: ...
+    def findings(self) -> Iterable[Finding]: ...
 
 
 def scan_data(train: Source, val: Source | None, *, seconds: float, **options: Any) -> tuple[Stage, list[Finding]]:
@@ -53,20 +53,20 @@ class Scan:
 
     def run(self, train: Source, val: Source | None, seconds: float) -> Note:
         started = time.monotonic()
-        if val is not None and val.loader is train.loader:  # too plain to be an accident
+        if val is not None and val.loader is train.loader:  # validating on the training loader is surely deliberate
             val = None
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            ours = self._read(train, seconds * (1 if val is None else 0.7))
-            theirs = val and self._read(val, seconds - (time.monotonic() - started), ours)
-            for reads, surveys in (("training", [ours]), ("splits", [ours, theirs])):
+            train_survey = self._read(train, seconds * (1 if val is None else 0.7))  # the rest is for validation
+            val_survey = val and self._read(val, seconds - (time.monotonic() - started), train_survey)
+            for reads, surveys in (("training", [train_survey]), ("splits", [train_survey, val_survey])):
                 if all(survey and survey.ids for survey in surveys):
                     for rule in rules("data scan", reads):
                         self._run(rule.function, *surveys)
         details: dict[str, Any] = {"coverage": {reader.source.split: _coverage(reader) for reader in self._readers}}
-        if ours is not None and (counts := _class_counts(ours)):
+        if train_survey is not None and (counts := _class_counts(train_survey)):
             details["class_counts"] = counts
         cut_short = any(reader.limit == "time" for reader in self._readers) or not self._readers[0].read
-        summary = "; ".join([*map(_covered, self._readers), *self._unfinished])
+        summary = "; ".join([*map(_describe_coverage, self._readers), *self._unfinished])
         return Note(summary, details, inconclusive=cut_short or bool(self._unfinished))
 
     def _read(self, source: Source, seconds: float, train: Survey | None = None) -> Survey | None:
@@ -88,7 +88,7 @@ class Scan:
         self.findings[earlier:] = reversed(distinct.values())
         return survey
 
-    def _run(self, work: Callable[..., list[Finding] | None], *arguments: Any) -> bool:
+    def _run(self, work: Callable[..., Iterable[Finding] | None], *arguments: Any) -> bool:
         """Returns whether it ran to its end. A bug in one check must not stop the others."""
         try:
             self.findings += work(*arguments) or ()
@@ -103,7 +103,7 @@ def _coverage(reader: Reader) -> dict[str, Any]:
     return {"scanned": reader.scanned, "total": total, "stopped by": reader.limit}
 
 
-def _covered(reader: Reader) -> str:
+def _describe_coverage(reader: Reader) -> str:
     scanned, total, limit = _coverage(reader).values()
     samples = f"{split_name(reader.source)} samples"
     if total is None:
@@ -116,10 +116,9 @@ def _covered(reader: Reader) -> str:
 def _class_counts(survey: Survey) -> dict[str, int]:
     if survey.labels is None:
         return {}
-    labels, dataset = survey.labels[survey.once], survey.source.dataset
-    counts = Counter(labels[~np.isnan(labels)].astype(int).tolist())
-    names = dict(enumerate(class_names(dataset)))
-    named = Counter[str]()
-    for label in sorted(counts) if len(counts) <= _MOST_CLASSES else ():
-        named[str(names.get(label, label))] += counts[label]
-    return dict(named)
+    labels = survey.labels[survey.unique_positions]
+    classes = sorted(labels[~np.isnan(labels)].astype(int).tolist())
+    if len(set(classes)) > _MAX_CLASSES:
+        return {}
+    names = dict(enumerate(class_names(survey.source.dataset)))
+    return dict(Counter(str(names.get(label, label)) for label in classes))

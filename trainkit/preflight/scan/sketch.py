@@ -10,12 +10,19 @@ from torch import Tensor
 
 from trainkit.analysis.arrays import Array, Fields
 
-_ROWS = 1024
-_WIDTH, _SIDE, _BANDS, _LINES, _BUCKETS = 512, 12, 32, 32, 251
+_ROWS = 1024  # samples
+_WIDTH = 512  # numbers for each sample; a larger input is averaged down to this
+_SIDE = 12  # of a pooled image
+_BANDS = 32  # of a spectrum
+_BUCKETS = 251  # that token ids are hashed into
 
 
 class Sketch:
-    """`values` are the inputs, pooled; `spectrum` ignores shifts; `bag` and `places` count tokens."""
+    """Keeps up to four views of each input.
+
+    "values" is the input, averaged down if it is large. "spectrum" is its Fourier magnitudes, which ignore shifts.
+    "bag" counts its tokens, and "places" counts its pairs of token and position.
+    """
 
     def __init__(self) -> None:
         self.size = 0
@@ -43,9 +50,10 @@ class Sketch:
     def values(self, name: str) -> Array:
         return self._tables["values", name][: self.size]
 
-    def is_exact(self, name: str) -> bool:
-        """Whether `values` has this field's own numbers."""
-        return len(self.shapes[name]) == 1 and math.prod(next(iter(self.shapes[name]))) <= _WIDTH
+    def exact_shape(self, name: str) -> tuple[int, ...]:
+        """The shape of one sample, if all have the same and `values` holds them without averaging. Otherwise ()."""
+        shape, *others = self.shapes[name]
+        return shape if not others and math.prod(shape) <= _WIDTH else ()
 
     def views(self) -> dict[str, Array]:
         """Each view of all the inputs side by side."""
@@ -72,9 +80,9 @@ def _views(array: Array) -> dict[str, Tensor]:
 
 
 def _spectrum(x: Tensor) -> Tensor:
-    """Of some of the lines along the last axis."""
+    """The mean spectrum along the last axis. Of an image, about 32 rows are enough."""
     if x.ndim > 2:
-        x = x[..., :: 1 + x.shape[-2] // _LINES, :]
+        x = x[..., :: 1 + x.shape[-2] // 32, :]
     return _pooled(torch.fft.rfft(x.reshape(len(x), -1, x.shape[-1])).abs().mean(1), _BANDS)
 
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from trainkit.analysis.arrays import Array, Rows, arrays
 from trainkit.analysis.roles import Roles, failure_of
-from trainkit.data import Batch, IndexedSource, Source, file_of
+from trainkit.data import Batch, IndexedSource, Source
 from trainkit.engine import Step
-from trainkit.findings import Severity, listed
-from trainkit.preflight.scan.reading import Reader, keeps_rows
+from trainkit.findings import Severity
+from trainkit.preflight.scan.bad_samples import unique_indices
+from trainkit.preflight.scan.reading import Reader, keeps_row_order
 from trainkit.preflight.scan.sketch import Sketch
 
-MOST_NAMED = 1000
-_WIDEST_TARGET = 32
+_WIDEST_TARGET = 32  # numbers for each sample; larger targets, such as masks, are not kept
 
 
 class Survey:
@@ -26,19 +26,18 @@ class Survey:
     ) -> None:
         self.reader, self.source, self.roles, self.step = reader, reader.source, roles, step
         self.severity = severity  # of a sample that would make a step fail
-        self.by_row = by_row = _fields_by_row(self.source, first)
-        self.inputs = [name for name in roles.inputs if name in by_row]
-        self.target = roles.target if roles.target and roles.target.field in by_row else None
+        self.by_row = _fields_by_row(self.source, first)
+        self.inputs = [name for name in roles.inputs if name in self.by_row]
+        self.target = roles.target if roles.target and roles.target.field in self.by_row else None
         self.first, self.sketch = first.batch, Sketch()
         self.ids: list[Any] = []  # these lists have an entry for each sample
         self.numbers: list[int] = []  # of its batch in the epoch
         self.digests: list[int] = []  # of its inputs
         self.extents: dict[str, list[Array]] = defaultdict(list)  # each input's least and greatest value
         self._targets: list[Array] = []
-        padded = [] if keeps_rows(self.source) else self.inputs
-        self._padding: dict[str, int] = {name: _padding(first.fields[name]) for name in padded}
-        if train is not None:  # or equal samples would get different digests
-            self._padding = train._padding
+        padded = [] if keeps_row_order(self.source) else self.inputs
+        # Both splits must strip the same padding value, or equal samples would get different digests.
+        self._padding: dict[str, int] = train._padding if train else {n: _padding(first.fields[n]) for n in padded}
 
     def see(self, rows: Rows) -> None:
         inputs = {name: rows.fields.get(name, np.empty(0)) for name in self.inputs}
@@ -50,7 +49,7 @@ class Survey:
         for name, array in inputs.items():
             flat = array.reshape(rows.size, -1)
             self.extents[name].append(np.stack([flat.min(1), flat.max(1)], 1).astype(np.float64))
-            # Padding depends on the rest of the batch, so it is no part of a sample.
+            # Padding depends on the rest of the batch, so it is turned into zeros and stripped.
             flat = flat - self._padding[name] if self._padding.get(name) else flat
             contents.append([hash(row.tobytes().rstrip(b"\0")) for row in flat])
         self.digests += map(hash, zip(*contents, strict=True))
@@ -82,7 +81,7 @@ class Survey:
         return np.where(targets[:, 0] == self.target.ignored, np.nan, targets[:, 0])
 
     @cached_property
-    def once(self) -> Array:
+    def unique_positions(self) -> Array:
         """The positions in the lists above that count each sample once, however often it was drawn."""
         keys = (position if index is None else repr(index) for position, index in enumerate(self.ids))
         return np.array(sorted({key: position for position, key in enumerate(keys)}.values()), dtype=int)
@@ -91,46 +90,16 @@ class Survey:
         assert self.step is not None
         return failure_of(self.step, batch, training=self.source.split == "train")
 
-    def named(self, positions: Any) -> list[Any]:
+    def indices_at(self, positions: Any) -> list[Any]:
         """The dataset indices at these positions, if the collate function leaves rows where they are."""
-        found = (self.ids[position] for position in positions) if keeps_rows(self.source) else ()
-        return in_order([index for index in found if index is not None])
-
-
-def in_order(indices: list[Any]) -> list[Any]:
-    distinct = list({repr(index): index for index in indices}.values())
-    return (sorted(distinct) if all(isinstance(i, int) for i in distinct) else distinct)[:MOST_NAMED]
-
-
-def subject(source: Source, samples: list[Any], count: int = 0) -> str:
-    """Such as `training samples 283 and 519`."""
-    split, count = split_name(source), max(count, len(samples))
-    if count == len(samples) <= 4:
-        return f"{split} sample{'s' * (count > 1)} {listed(map(str, samples))}"
-    some = f" ({', '.join(map(str, samples[:3]))}, ...)" if samples else ""
-    return f"{count:,} {split} sample{'s' * (count > 1)}{some}"
-
-
-def split_name(source: Source) -> str:
-    return "training" if source.split == "train" else "validation"
-
-
-def files(source: Source, samples: list[Any]) -> list[str]:
-    return [file for index in samples[:4] if (file := file_of(source.dataset, index))]
-
-
-def or_skip(source: Source, samples: list[Any]) -> str:
-    """The end of a `help`: how to train without these samples meanwhile."""
-    if source.split != "train" or not 0 < len(samples) <= 10 or not all(type(i) is int for i in samples):
-        return ""
-    skipped = sorted({*samples, *getattr(source, "skip", ())})
-    return f" To leave them out, pass skip_samples=[{','.join(map(str, skipped))}]."
+        found = (self.ids[position] for position in positions) if keeps_row_order(self.source) else ()
+        return unique_indices([index for index in found if index is not None])
 
 
 def _fields_by_row(source: Source, first: Rows) -> set[str]:
     """The fields with a row for each sample. A [time, batch] field can have that length by chance."""
     names = {name for name, array in first.fields.items() if first.has_rows(array)}
-    if isinstance(source, IndexedSource) and not keeps_rows(source) and first.ids and first.size > 2:
+    if isinstance(source, IndexedSource) and not keeps_row_order(source) and first.ids and first.size > 2:
         fewer = source.fetch(first.ids[:-1]) if source.order.batched else None
         if fewer is not None and fewer.error is None:
             names &= {n for n, array in arrays(fewer.data).items() if array.shape[:1] == (first.size - 1,)}
@@ -138,6 +107,7 @@ def _fields_by_row(source: Source, first: Rows) -> set[str]:
 
 
 def _padding(array: Array) -> int:
+    """Guesses the padding token: the commonest value in the last column."""
     if array.dtype.kind != "i" or array.ndim != 2:
         return 0
     values, counts = np.unique(array[:, -1], return_counts=True)
