@@ -1,1 +1,1 @@
-"""Training loops that trainkit does not own."""
+"""`watch`, for training loops that trainkit does not own."""

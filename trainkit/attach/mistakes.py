@@ -14,7 +14,8 @@ from trainkit.callbacks import Run
 from trainkit.findings import Code, Finding, listed
 
 _IN_A_ROW = 3  # steps
-_DISCARDED = 100  # passes: more than an adversarial attack or a GradScaler throws away before a first update
+# Backward passes without an update. An adversarial attack or a GradScaler throws some away, but not this many.
+_MAX_DISCARDED = 100
 
 
 MISSING_ZERO_GRAD = Code(
@@ -22,8 +23,8 @@ MISSING_ZERO_GRAD = Code(
     severity="warning",
     stage="watch",
     means="each update also applies the gradients of all earlier steps.",
-    measured="in three updates in a row, no backward pass began on cleared gradients. Accumulation and any way of "
-    "clearing pass.",
+    measured="in three updates in a row, no backward pass began on cleared gradients. Accumulation is fine, and so "
+    "is any way of clearing.",
     fix="call `optimizer.zero_grad()` after `optimizer.step()`, or before the first `backward`.",
     limits="a method may carry gradients over on purpose.",
     about_learning=False,
@@ -58,7 +59,8 @@ OTHER_OPTIMIZER = Code(
     severity="info",
     stage="watch",
     means="the weights change, but not through the watched optimizer, so no update is checked. It is always `info`.",
-    measured="as for `missing-step`, but the sample of the weights has changed.",
+    measured="the watched optimizer has made no update when the `with` block ends, or after 100 backward passes on "
+    "cleared gradients, but a sample of the weights has changed.",
     fix="give `watch` the optimizer whose `step()` the loop calls.",
     limits="the watched optimizer may be for a later phase.",
     about_learning=False,
@@ -69,8 +71,8 @@ STEP_WITHOUT_GRADIENT = Code(
     severity="warning",
     stage="watch",
     means="`optimizer.step()` has never had a gradient to apply.",
-    measured="every update so far had none, or only zeros: after three that followed a `backward`, or when the `with` "
-    "block ends.",
+    measured="every update so far had no gradient, or only zeros. It is reported after three such updates that "
+    "followed a `backward`, or when the `with` block ends.",
     fix="keep the order `zero_grad`, `backward`, `step`, and build the optimizer from this model's parameters.",
     limits="some optimizers need no gradient. A loss of exactly 0, as with a margin, is left alone.",
     about_learning=False,
@@ -83,7 +85,7 @@ UPDATES_SKIPPED = Code(
     means="every update is skipped, as by a `GradScaler`, because the loss or the gradient is not finite.",
     measured="when the `with` block ends, or after 100 backward passes on cleared gradients with no update, the last "
     "three losses were not finite or the scaler's scale is under 1.",
-    fix="look for the first NaN. A lower scale would not cure it.",
+    fix="look for the first NaN. A lower loss scale would not cure it.",
     limits="the loop may end on a few bad batches that it skips on purpose.",
     about_learning=False,
 )
@@ -92,21 +94,21 @@ UPDATES_SKIPPED = Code(
 class Mistakes:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._uncleared = self._in_eval = self._empty = 0  # steps in a row
+        self._uncleared = self._in_eval = self._no_gradient = 0  # updates in a row with each mistake
         self._had_gradient = False
         self._passes = self._discarded = self._non_finite = 0  # since the last update
-        self._first_values = self._values()
+        self._first_weights = self._sample_weights()
 
     def on_update(self, passes: Sequence[Pass], grad_norm: float) -> Iterator[Finding]:
-        step, cleared = self._run.step, self._discarded or any(p.fresh for p in passes)
+        step, cleared = self._run.step, self._discarded or any(p.cleared for p in passes)
         self._passes = self._discarded = self._non_finite = 0
-        self._had_gradient |= grad_norm > 0 or any(p.loss == 0 for p in passes)  # a margin that is met has none
+        self._had_gradient |= grad_norm > 0 or any(p.loss == 0 for p in passes)  # a zero loss rightly has none
         if not passes:  # the gradients were set by hand, or there are none
             return
         # One pass on cleared gradients is enough: the others accumulate, or belong to another optimizer.
         self._uncleared = 0 if cleared else self._uncleared + 1
         self._in_eval = 0 if any(p.training for p in passes) else self._in_eval + 1
-        self._empty = 0 if self._had_gradient else self._empty + 1
+        self._no_gradient = 0 if self._had_gradient else self._no_gradient + 1
         began = step - _IN_A_ROW + 1
         if self._uncleared == _IN_A_ROW:
             yield MISSING_ZERO_GRAD.finding(
@@ -125,21 +127,21 @@ class Mistakes:
                 evidence={"steps_in_a_row": _IN_A_ROW},
                 help="Call model.train() before training, and again after each validation.",
             )
-        if self._empty == _IN_A_ROW:
+        if self._no_gradient == _IN_A_ROW:
             yield self._without_gradient("backward has run")
 
     def on_no_update(self, passes: Sequence[Pass], ended: bool = False) -> Iterator[Finding]:
-        """`passes` have gone by without an update. So they do in accumulation, but then none is fresh."""
-        for one in passes:
-            self._passes, self._discarded = self._passes + 1, self._discarded + one.fresh
-            self._non_finite = 0 if math.isfinite(one.loss or 0) else self._non_finite + 1
-        never = self._run.step == 0
-        if ended and not never and not self._had_gradient:
+        """`passes` went by without an update. Accumulation does that too, but its gradients are not cleared."""
+        self._passes += len(passes)
+        for backward in passes:
+            self._discarded += backward.cleared
+            self._non_finite = 0 if math.isfinite(backward.loss or 0) else self._non_finite + 1
+        if ended and self._run.step > 0 and not self._had_gradient:
             yield self._without_gradient("no backward has run")
-        elif self._passes and (ended or self._discarded >= _DISCARDED):
-            yield from self._explain_wait(never)
+        elif self._passes and (ended or self._discarded >= _MAX_DISCARDED):
+            yield from self._explain_missing_update()
 
-    def _explain_wait(self, never: bool) -> Iterator[Finding]:
+    def _explain_missing_update(self) -> Iterator[Finding]:
         began = self._run.step + 1
         held = (value for _, value in islice(reachable(self._run.objects()), 100_000))
         scaler = next((v for v in held if isinstance(v, torch.amp.GradScaler) and v.is_enabled()), None)
@@ -151,9 +153,9 @@ class Mistakes:
                 evidence={"backward_passes": self._passes},
                 help="This is no overflow, which a lower scale would cure. Look for the first NaN.",
             )
-        elif not never or (scaler and scaler.get_scale() < scaler._init_scale):
-            return
-        elif all(map(torch.equal, self._first_values, self._values())):
+        elif self._run.step > 0 or (scaler and scaler.get_scale() < scaler._init_scale):
+            return  # the loop does call step(), or the scaler is still searching for its scale
+        elif all(map(torch.equal, self._first_weights, self._sample_weights())):
             yield MISSING_STEP.finding(
                 f"optimizer.step() was not called in {self._passes} backward passes, so the weights have not changed.",
                 step=began,
@@ -175,7 +177,8 @@ class Mistakes:
             help="The order is zero_grad, backward, step. The optimizer must hold this model's parameters.",
         )
 
-    def _values(self) -> list[torch.Tensor]:
+    def _sample_weights(self) -> list[torch.Tensor]:
+        # A few values are enough to tell whether the weights change. Any dtype converts to complex64.
         last = list(trainable(self._run.model, self._run.optimizer).values())[-3:]
         return [p.detach().reshape(-1)[:64].to("cpu", copy=True).to(torch.complex64) for p in last]
 
@@ -186,7 +189,7 @@ def _affected_by_mode(model: nn.Module) -> list[str]:
     for name, module in model.named_modules():
         dropout = getattr(module, "p" if "Dropout" in type(module).__name__ else "dropout", 0)
         if getattr(module, "track_running_stats", False) or (isinstance(dropout, float) and dropout > 0):
-            owner = name
+            owner = name  # dropout has no parameters, so the nearest parent that has some decides
             while owner and next(model.get_submodule(owner).parameters(), None) is None:
                 owner = owner.rpartition(".")[0]
             if any(parameter.requires_grad for parameter in model.get_submodule(owner).parameters()):

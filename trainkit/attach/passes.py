@@ -17,46 +17,46 @@ from trainkit.engine import to_floats
 
 class Pass(NamedTuple):
     loss: float | None  # None where backward did not start from one number
-    fresh: bool  # whether the gradients had been cleared before it
-    training: bool
+    cleared: bool  # whether the gradients had been cleared before it
+    training: bool  # whether any module was in training mode
 
 
 class Passes:
     """Collects the passes until `take`. Nothing here waits for the accelerator before then."""
 
-    def __init__(self, model: nn.Module, noticed: Callable[[], None]) -> None:
-        self._model, self._noticed, self._thread = model, noticed, threading.get_ident()
+    def __init__(self, model: nn.Module, on_pass: Callable[[], None]) -> None:
+        self._model, self._on_pass, self._thread = model, on_pass, threading.get_ident()
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
         self.loss: float | None = None  # the sum over the passes taken since the gradients were cleared
-        self._task = -1
-        self._root: Callable[[], object] = lambda: None
-        self._waiting: list[tuple[Tensor | None, Tensor | bool, bool]] = []
+        self._task = -1  # autograd's id of the last backward pass
+        self._root: Callable[[], object] = lambda: None  # a weak reference to the tensor that it started from
+        self._pending: list[tuple[Tensor | None, Tensor | bool, bool]] = []  # loss, had a gradient, training
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self._pending)
 
     def listen(self, parameters: Sequence[Tensor]) -> None:
-        """To these, and no longer to any others."""
+        """Moves the hooks to these parameters."""
         for handle in self._handles:
             handle.remove()
-        self._handles = [p.register_hook(partial(self._reached, p)) for p in parameters]
+        self._handles = [p.register_hook(partial(self._on_gradient, p)) for p in parameters]
 
     def take(self, *others: Tensor | float) -> tuple[list[Pass], list[float]]:
         """The passes so far, and `others` as floats, in one transfer."""
-        waiting, self._waiting = self._waiting, []
-        pairs = [value for loss, used, _ in waiting for value in (0.0 if loss is None else loss, used)]
+        pending, self._pending = self._pending, []
+        pairs = [value for loss, had_grad, _ in pending for value in (0.0 if loss is None else loss, had_grad)]
         numbers = to_floats([*pairs, *others])
         passes = [
             Pass(None if loss is None else numbers[2 * i], not numbers[2 * i + 1], training)
-            for i, (loss, _, training) in enumerate(waiting)
+            for i, (loss, _, training) in enumerate(pending)
         ]
-        for one in passes:
-            if one.loss is not None:
-                self.loss = one.loss + (0.0 if one.fresh else self.loss or 0.0)
+        for backward in passes:
+            if backward.loss is not None:
+                self.loss = backward.loss + (0.0 if backward.cleared else self.loss or 0.0)
         return passes, numbers[len(pairs) :]
 
-    def forget(self) -> None:
-        self._waiting, self.loss = [], None
+    def clear(self) -> None:
+        self._pending, self.loss = [], None
 
     def stack(self) -> list[FrameType]:
         """The loop's frames, innermost first. On a GPU, hooks run in a thread of autograd's own."""
@@ -65,13 +65,14 @@ class Passes:
             tops.append(loop)
         return [frame for top in tops for frame, _ in traceback.walk_stack(top)]
 
-    def _reached(self, parameter: Tensor, _: Tensor) -> None:
+    def _on_gradient(self, parameter: Tensor, _: Tensor) -> None:
         """Runs before this pass's gradient is added to the parameter's."""
         if (task := torch._C._current_graph_task_id()) == self._task:
             return
         self._task = task
-        # Only the call of backward knows the loss. Checkpointing nests such calls; autograd.grad has none.
-        calls = [f for f in self.stack() if f.f_code.co_name == "backward" and f.f_globals is _AUTOGRAD]
+        # A hook is not told the loss, so we read it from the outermost `torch.autograd.backward` on the stack.
+        # Activation checkpointing nests such calls, and `autograd.grad` makes none.
+        calls = [f for f in self.stack() if f.f_code.co_name == "backward" and f.f_globals is vars(torch.autograd)]
         roots = calls[-1].f_locals.get("tensors") if calls else None
         if not isinstance(roots, tuple) or not roots or roots[0] is self._root():
             return
@@ -79,9 +80,6 @@ class Passes:
         is_tensor = isinstance(root, Tensor)
         self._root = weakref.ref(root) if is_tensor else lambda: None
         loss = root.detach().reshape(()).clone() if is_tensor and root.numel() == len(roots) == 1 else None
-        used = grad is not None and (grad._values() if grad.is_sparse else grad).any()
-        self._waiting.append((loss, used, model.training or any(m.training for m in model.modules())))
-        self._noticed()
-
-
-_AUTOGRAD = vars(torch.autograd)
+        had_grad = grad is not None and (grad._values() if grad.is_sparse else grad).any()
+        self._pending.append((loss, had_grad, model.training or any(m.training for m in model.modules())))
+        self._on_pass()

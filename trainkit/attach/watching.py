@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from trainkit.analysis.places import Place, is_users
 from trainkit.attach.mistakes import Mistakes
 from trainkit.attach.passes import Passes
-from trainkit.babysitter.alert import STAGE
-from trainkit.babysitter.callback import Babysitter, stood_down
+from trainkit.babysitter.callback import Babysitter, internal_error_finding
+from trainkit.babysitter.notices import STAGE
 from trainkit.babysitter.records import trainable
 from trainkit.callbacks import Run
 from trainkit.config import Config
@@ -35,7 +35,7 @@ from trainkit.storage import status
 from trainkit.storage.metrics import MetricsLog
 from trainkit.storage.run_folder import FINDINGS, RunFolder
 
-_MOST_WAITING = 100  # backward passes that are kept for the next update
+_MAX_PENDING_PASSES = 100  # backward passes that are kept for the next update
 
 
 def watch(model: nn.Module, optimizer: torch.optim.Optimizer, run_dir: str | Path | None = None) -> Watch:
@@ -61,12 +61,13 @@ class Watch:
         self._rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
         self._folder = RunFolder(Path(run_dir)) if run_dir is not None and self._rank == 0 else None
         self._journal = Journal(None, Config().checks, self._rank)
-        path, alone = self._folder.path if self._folder else None, Ranks(torch.device("cpu"))
-        self._run = Run(model, optimizer, Config(), path, self._report, self._log, alone, objects=self._variables)
+        path = self._folder.path if self._folder else None
+        ranks = Ranks(torch.device("cpu"))  # each process watches alone, with no collectives
+        self._run = Run(model, optimizer, Config(), path, self._report, self._log, ranks, objects=self._variables)
         self._metrics: MetricsLog | None = None
         self._exits: ExitStack | None = None
-        self._row: dict[str, Any] | None = None  # of the update that is under way
-        self._grad_scale, self._working = 1.0, True
+        self._row: dict[str, Any] | None = None  # the metrics of the update that is under way
+        self._grad_scale, self._enabled = 1.0, True
 
     @property
     def findings(self) -> list[Finding]:
@@ -91,16 +92,15 @@ class Watch:
             self._babysitter = Babysitter()
             exits.callback(self._passes.listen, ())
             self._safely(self._start)
-            hooks = (torch.compiler.disable(hook) for hook in (self._before_step, self._after_step))
-            exits.enter_context(run.optimizer.register_step_pre_hook(next(hooks)))
-            exits.enter_context(run.optimizer.register_step_post_hook(next(hooks)))
+            exits.enter_context(run.optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)))
+            exits.enter_context(run.optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)))
             self._exits = exits.pop_all()
         return self
 
     def __exit__(self, *exception: Any) -> None:
         assert self._exits is not None
         if exception[0] is None:
-            self._safely(self._idle, True)
+            self._safely(self._check_no_update, True)
         self._exits.__exit__(*exception)
 
     def _open(self, folder: RunFolder, exits: ExitStack) -> None:
@@ -112,7 +112,7 @@ class Watch:
         exits.callback(refresh, folder.path)
         exits.enter_context(status.recorded(folder.path, 0))
         self._metrics = MetricsLog(folder.path, 0, self._run.config.log_every)
-        exits.callback(_unless_disk_full, self._metrics.close)
+        exits.callback(_ignoring_disk_errors, self._metrics.close)
 
     def _start(self) -> None:
         run = self._run
@@ -121,45 +121,45 @@ class Watch:
         self._babysitter.on_start(run)
 
     def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if len(self._passes):  # the last update may have raised
+        if len(self._passes):  # a new backward pass, so any update under way has raised
             self._row = None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
-            self._safely(self._check)
+            self._safely(self._check_update)
             return None
 
         def checked() -> Any:  # with a closure, as in Lightning, the gradients are not there before it ran
             loss = closure()
-            self._safely(self._check)
+            self._safely(self._check_update)
             return loss
 
-        return (
-            (args, {**kwargs, "closure": checked}) if "closure" in kwargs else ((args[0], checked, *args[2:]), kwargs)
-        )
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": checked}
+        return (args[0], checked, *args[2:]), kwargs
 
     def _after_step(self, *_: Any) -> None:
         if self._row is not None:
-            self._safely(self._updated)
+            self._safely(self._record_update)
 
     def _after_pass(self) -> None:
-        if len(self._passes) >= _MOST_WAITING:
-            self._safely(self._idle, False)
+        if len(self._passes) >= _MAX_PENDING_PASSES:
+            self._safely(self._check_no_update, False)
 
-    def _check(self) -> None:
+    def _check_update(self) -> None:
         if self._row is not None:  # LBFGS calls its closure again, and a subclass's step may call its parent's
             return
         run, optimizer = self._run, self._run.optimizer
-        reached = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        with_grad = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         # A GradScaler leaves skipping and unscaling to a fused optimizer, through these two attributes.
         overflow, grad_scale = (getattr(optimizer, name, None) for name in ("found_inf", "grad_scale"))
         passes, (norm, skipped, self._grad_scale, loss_scale) = self._passes.take(
-            total_norm([p.grad for p in reached]),
+            total_norm([p.grad for p in with_grad]),
             0.0 if overflow is None else overflow,
             1.0 if grad_scale is None else grad_scale,
             self._loss_scale(),
         )
         if skipped:
-            self._give(self._mistakes.on_no_update(passes))
+            self._report_once(self._mistakes.on_no_update(passes))
             return
         summed = self._passes.loss
         loss = {"loss": summed / loss_scale} if summed is not None and loss_scale else {}
@@ -168,39 +168,42 @@ class Watch:
         run.step += 1
         rate = learning_rates(optimizer.param_groups)[0]
         self._row = {"step": run.step, **loss, "lr": rate, "grad_norm": norm / self._grad_scale}
-        self._give(self._mistakes.on_update(passes, norm))
-        if reached and (self._listening_to_all or not passes):
-            self._passes.listen([p for p in {reached[0], reached[len(reached) // 2], reached[-1]} if p.requires_grad])
+        self._report_once(self._mistakes.on_update(passes, norm))
+        if with_grad and (self._listening_to_all or not passes):
+            # A hook on every parameter is slow. Three that get gradients are enough to see each pass.
+            self._passes.listen(
+                [p for p in {with_grad[0], with_grad[len(with_grad) // 2], with_grad[-1]} if p.requires_grad]
+            )
             self._listening_to_all = False
         self._babysitter.before_update(run)
 
-    def _updated(self) -> None:
+    def _record_update(self) -> None:
         assert self._row is not None
         row, self._row = self._row, None
-        self._passes.forget()  # a line search has made more
+        self._passes.clear()  # those that a line search made during the update
         if self._metrics is not None:
-            _unless_disk_full(self._metrics.on_step, self._run, row)
+            _ignoring_disk_errors(self._metrics.on_step, self._run, row)
         self._babysitter.on_step(self._run, row | {"grad_scale": self._grad_scale})
 
-    def _idle(self, ended: bool) -> None:
-        self._give(self._mistakes.on_no_update(self._passes.take()[0], ended))
+    def _check_no_update(self, ended: bool) -> None:
+        self._report_once(self._mistakes.on_no_update(self._passes.take()[0], ended))
 
     def _stop_unless_finite(self, loss: float) -> None:
         """The norm of finite gradients can overflow, so this looks at the values."""
         run, step = self._run, self._run.step + 1
-        spoiled = non_finite((name, p.grad) for name, p in reversed(trainable(run.model, run.optimizer).items()))
-        if math.isfinite(loss) and not spoiled:
+        bad_grads = non_finite((name, p.grad) for name, p in reversed(trainable(run.model, run.optimizer).items()))
+        if math.isfinite(loss) and not bad_grads:
             return
         code, what = NON_FINITE_LOSS, f"the loss is {loss}"
         if math.isfinite(loss):
-            code, what = NON_FINITE_GRADIENT, f"the gradient of {listed(spoiled)} is NaN or infinite"
+            code, what = NON_FINITE_GRADIENT, f"the gradient of {listed(bad_grads)} is NaN or infinite"
         finding = code.finding(
             f"In step {step} {what}, so the update was not made and the weights are as they were.",
-            [*spoiled, *self._line()],
+            [*bad_grads, *self._user_location()],
             step=step,
             help="Look at the batch with trainkit.inspect_batch, and rerun it under detect_anomaly.",
         )
-        self._passes.forget()
+        self._passes.clear()
         self._report(replace(finding, stage=STAGE))
         raise TrainingFailure(self.findings)
 
@@ -216,19 +219,20 @@ class Watch:
         """The model, and the variables of the user's functions that are running."""
         variables: dict[str, Any] = {}
         for frame in reversed([f for f in self._passes.stack() if is_users(f.f_code.co_filename)]):
-            variables |= (snapshot := frame.f_locals)
-            # Before Python 3.13 the frame keeps that copy, and with it this step's tensors.
+            snapshot = frame.f_locals
+            variables |= snapshot
+            # Before Python 3.13 `f_locals` is a copy that the frame keeps, which would keep this step's tensors alive.
             if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not sys.gettrace():
                 snapshot.clear()
         return {"model": self._run.model} | {k: v for k, v in variables.items() if not k.startswith("__")}
 
-    def _line(self) -> list[str]:
+    def _user_location(self) -> list[str]:
         frame = next((f for f in self._passes.stack() if is_users(f.f_code.co_filename)), None)
         return Place(None, frame.f_code.co_filename, frame.f_lineno).where() if frame else []
 
-    def _give(self, findings: Iterable[Finding]) -> None:
+    def _report_once(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
-            self._babysitter.notices.give(self._run, replace(finding, where=[*finding.where, *self._line()]))
+            self._babysitter.notices.report(self._run, replace(finding, where=[*finding.where, *self._user_location()]))
 
     def _report(self, finding: Finding) -> None:
         with console.verbosity(1, self._rank == 0):
@@ -236,19 +240,19 @@ class Watch:
 
     def _log(self, values: Mapping[str, float], step: int) -> None:
         if self._metrics is not None:
-            _unless_disk_full(self._metrics.scalars, values, step)
+            _ignoring_disk_errors(self._metrics.scalars, values, step)
 
     def _safely(self, work: Callable[..., None], *arguments: Any) -> None:
         try:
-            if self._working:
+            if self._enabled:
                 work(*arguments)
         except TrainingFailure:
             raise
         except Exception as error:
-            self._working = False
-            self._report(stood_down(self._run.step, error))
+            self._enabled = False
+            self._report(internal_error_finding(self._run.step, error))
 
 
-def _unless_disk_full(write: Callable[..., None], *arguments: Any) -> None:
+def _ignoring_disk_errors(write: Callable[..., None], *arguments: Any) -> None:
     with suppress(OSError):
         write(*arguments)

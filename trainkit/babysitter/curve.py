@@ -7,27 +7,27 @@ from statistics import median
 
 Trend = list[list[float]]  # [step, value], oldest first
 
-BLOCK = 10  # steps between updates of the levels
-_RECENT = 200  # steps that are kept one by one
-_FAIR_TIME = 100  # steps
-_SMOOTHING = 30  # steps whose median is a level
+BLOCK = 10  # steps between updates of the smoothed loss
+_RECENT_STEPS = 200  # steps that are kept one by one
+_MIN_STUCK_STEPS = 100  # before this, a loss that has not fallen is no surprise
+_SMOOTHING_STEPS = 30  # the smoothed loss is the median of this many steps
 
 
-def extend(trend: Trend, step: int, value: float) -> None:
-    """Keeps the last seven eighths of the run in about 130 points."""
+def add_point(trend: Trend, step: int, value: float) -> None:
+    """Adds points ever more rarely, so that about 130 of them cover the last seven eighths of the run."""
     if not trend or step - trend[-1][0] >= step / 64:
         trend.append([step, value])
         while len(trend) > 100 and trend[0][0] < step / 8:
             del trend[0]
 
 
-def since(trend: Trend, step: float) -> list[float]:
+def values_since(trend: Trend, step: float) -> list[float]:
     return [value for at, value in trend if at >= step]
 
 
-def last_below(trend: Trend, line: float) -> int:
-    """The last step at which the value was at most `line`, or 0."""
-    return int(next((step for step, value in reversed(trend) if value <= line), 0))
+def last_below(trend: Trend, threshold: float) -> int:
+    """The last step at which the value was at most `threshold`, or 0."""
+    return int(next((step for step, value in reversed(trend) if value <= threshold), 0))
 
 
 @dataclass
@@ -35,13 +35,13 @@ class Curve:
     """Losses may be negative, so they are judged by differences. Medians ignore the odd hard batch."""
 
     losses: list[float] = field(default_factory=list)
-    norms: list[float] = field(default_factory=list)
-    rates: list[float] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)  # of the gradient
+    rates: list[float] = field(default_factory=list)  # learning rates
     steps: int = 0  # how many were seen
-    first: float = math.nan
-    start: float = math.nan  # the first loss, or the next few if it was luckily low
+    first: float = math.nan  # the first loss
+    start: float = math.nan  # the first loss, or the median of the first five if that is higher
     highest: float = -math.inf
-    level: float = math.nan
+    level: float = math.nan  # the smoothed loss
     noise: float = 0.0  # the usual change from one batch to the next
     best: float = math.inf  # the lowest level
     noise_at_best: float = 0.0
@@ -54,7 +54,7 @@ class Curve:
         self.norms.append(norm)
         self.rates.append(rate)
         if rate > self.peak_rate:
-            if rate >= 3 * self.peak_rate > 0:  # neither a warm-up nor a warm restart does that
+            if rate >= 3 * self.peak_rate > 0:  # no warm-up or warm restart triples the peak in one step
                 self.rate_jump = [step, self.peak_rate, rate]
             self.peak_rate = rate
         if loss is not None:
@@ -65,7 +65,7 @@ class Curve:
             if loss > self.highest:
                 self.highest = loss
         if self.steps % BLOCK == 0:
-            del self.losses[:-_RECENT], self.norms[:-_RECENT], self.rates[:-_RECENT]
+            del self.losses[:-_RECENT_STEPS], self.norms[:-_RECENT_STEPS], self.rates[:-_RECENT_STEPS]
             if len(self.losses) >= BLOCK:
                 self._smooth(step)
 
@@ -79,35 +79,35 @@ class Curve:
         return self.gain > max(3 * self.noise_at_best, 0.1 * abs(self.start))
 
     @property
-    def wanders(self) -> bool:
-        """The loss of a critic or a policy starts near 0 and takes either sign. Its level says nothing."""
+    def is_uninformative(self) -> bool:
+        """Whether the loss starts near 0 and goes negative, as a GAN's or a policy's may. It then shows no progress."""
         return self.best < 0 and abs(self.start) < max(self.gain / 4, 3 * self.noise)
 
     @property
-    def set_back(self) -> bool:
+    def has_regressed(self) -> bool:
         """Whether half of what was learned is lost again."""
-        return self.has_learned and not self.wanders and self.level > self.start - self.gain / 2
+        return self.has_learned and not self.is_uninformative and self.level > self.start - self.gain / 2
 
     @property
-    def stuck(self) -> bool:
-        """Whether, after a fair time, the loss is hardly below its first value and is not falling."""
-        hardly = max(0.1 * abs(self.first), 2 * self.noise)
-        if len(self.losses) < _FAIR_TIME or self.first - self.level > hardly or self.wanders:
+    def is_stuck(self) -> bool:
+        """Whether, after enough steps, the loss is margin below its first value and is not falling."""
+        margin = max(0.1 * abs(self.first), 2 * self.noise)
+        if len(self.losses) < _MIN_STUCK_STEPS or self.first - self.level > margin or self.is_uninformative:
             return False
-        earlier = since(self.levels, self.levels[-1][0] / 2)[0]
+        earlier = values_since(self.levels, self.levels[-1][0] / 2)[0]
         return earlier - self.level <= max(self.noise, 0.01 * abs(self.level))
 
-    def jump_before(self, step: int) -> str:
+    def rate_jump_note(self, step: int) -> str:
         """A sentence about a jump in the learning rate shortly before `step`, if there was one."""
-        if not self.rate_jump or not -BLOCK <= step - self.rate_jump[0] <= _SMOOTHING:
+        if not self.rate_jump or not -BLOCK <= step - self.rate_jump[0] <= _SMOOTHING_STEPS:
             return ""
         at, before, after = self.rate_jump
         return f" The learning rate jumped from {before:.3g} to {after:.3g} at step {at:.0f}."
 
     def _smooth(self, step: int) -> None:
-        recent = self.losses[-_SMOOTHING:]
+        recent = self.losses[-_SMOOTHING_STEPS:]
         self.level = median(recent)
         self.noise = median([abs(after - before) for before, after in pairwise(recent)])
         if self.level < self.best:
             self.best, self.noise_at_best = self.level, self.noise
-        extend(self.levels, step, self.level)
+        add_point(self.levels, step, self.level)

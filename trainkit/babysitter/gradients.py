@@ -6,15 +6,14 @@ from statistics import median
 
 from torch import nn
 
-from trainkit.babysitter.alert import Alert
 from trainkit.babysitter.curve import BLOCK, Curve
 from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
 from trainkit.findings import Code, Finding, listed
 
-_GROWTH, _LARGE = 100.0, 100.0
-_VANISHED = 1e-6  # of the strongest layer's gradient
-_LOOKS, _STEPS = 4, 40  # for which a layer must stand still
+_EXPLOSION_FACTOR, _EXPLOSION_NORM = 100.0, 100.0  # an exploded norm exceeds both
+_VANISHED_RATIO = 1e-6  # of the strongest layer's gradient
+_STILL_LOOKS, _STILL_STEPS = 4, 40  # a layer must go without an update for both this many looks and steps
 
 _REASONS = {
     "none": ("no gradient reaches it", "Look for a detach, a no_grad or a branch that is no longer taken."),
@@ -30,10 +29,10 @@ GRADIENT_EXPLODED = Code(
     severity="warning",
     stage="babysitter",
     means="the gradient has grown by orders of magnitude, and stays large. `where` names the parameter with the "
-    "largest.",
-    measured="the median norm of the last 20 steps is over 100, and over 100 times the usual. The usual is the "
-    "largest of the norms at the first look and at the last three sound ones. Steady growth while the loss keeps "
-    "falling counts as sound.",
+    "largest gradient.",
+    measured="the median norm of the last 20 steps is over 100, and over 100 times the usual norm. The Babysitter "
+    "looks every 10 to 100 steps. The usual norm is the largest of those at the first look and at the last three "
+    "healthy ones. Steady growth while the loss keeps falling counts as healthy.",
     fix="clip the gradient or lower the learning rate. Look for a division by a shrinking value.",
     limits="the trainer measures the norm before clipping, so a clipped run may go on unharmed.",
 )
@@ -42,10 +41,11 @@ GRADIENT_VANISHED = Code(
     "gradient-vanished",
     severity="warning",
     stage="babysitter",
-    means="the gradient fades before it reaches these layers. The first in `where` is the last in the model.",
-    measured="a matrix's gradient has under 1e-6 of the strongest one's root mean square, and the matrix has stood "
-    "still for four looks and 40 steps. The loss must be stuck or set back, unless the ratio is under 1e-9.",
-    fix="look for saturated activations after that layer, or add skip connections and normalisation.",
+    means="the gradient fades before it reaches some layers. `where` lists them from the output backwards.",
+    measured="for four looks and 40 steps, the root mean square of a weight matrix's gradient is under 1e-6 of the "
+    "strongest one's. The Babysitter looks every 10 to 100 steps. Unless the ratio is under 1e-9, the loss must also "
+    "be stuck, or have lost half of its progress.",
+    fix="look for saturated activations after the first layer in `where`, or add skip connections and normalisation.",
     limits="a branch may be scaled down on purpose, and Adam rescales a small gradient.",
 )
 
@@ -54,10 +54,11 @@ LAYER_STOPPED = Code(
     severity="warning",
     stage="babysitter",
     means="a layer that should learn no longer updates.",
-    measured="a matrix stands still for four looks and 40 steps, because it was replaced and the optimizer holds the "
-    "old tensor, or because its updates are lost in 16-bit rounding. A missing or zero gradient counts if it hits the "
-    "model's first matrix or more than half of them, unless one has paused before or all lie in a `ModuleList` or "
-    "`ModuleDict`. Rounding aside, a layer that never moved is left to preflight.",
+    measured="a weight matrix gets no update for four looks and 40 steps, because it was replaced and the optimizer "
+    "holds the old tensor, or because its updates are lost in 16-bit rounding. The Babysitter looks every 10 to 100 "
+    "steps. A missing or zero gradient counts if it hits the model's first matrix or more than half of them, unless "
+    "one has paused before or all lie in a `ModuleList` or `ModuleDict`. Rounding aside, a layer that never moved is "
+    "left to preflight.",
     fix="as the message says: give the optimizer the new tensor, keep the weights in float32, or look for a `detach`, "
     "a `no_grad` or a factor that has become zero.",
     limits="when you freeze layers midway with `detach` or `no_grad`. Set `requires_grad=False` instead.",
@@ -68,47 +69,48 @@ LAYER_IDLE = Code(
     severity="info",
     stage="babysitter",
     means="a layer has stopped updating, perhaps rightly. It is always `info`.",
-    measured="as for `layer-stopped`, where the gradient is missing or zero in other layers than those, or the "
-    "group's learning rate is 0. Without a gradient, the pause must also last an epoch, or as long as the run before "
-    "it.",
+    measured="a weight matrix gets no update for four looks and 40 steps, because its group's learning rate is 0, or "
+    "because its gradient is missing or zero in a layer that may rightly pause, such as a head or an expert. The "
+    "Babysitter looks every 10 to 100 steps. Without a gradient, the pause must also last an epoch, or as long as the "
+    "run before it.",
     fix="if it is not meant, look for a branch that is no longer taken, or check the scheduler.",
     limits="an expert, or the head of one task among several, may get its turn again.",
 )
 
 
 @dataclass
-class Explosion(Alert):
-    first: float = 0.0  # it counts for ever: a converged run's gradient is small, and may rightly come back
-    sound: list[float] = field(default_factory=list)  # the norm at the last looks at which it was in order
-    sound_at: int = 0
+class Explosion:
+    first: float = 0.0  # the norm at the first look; a run whose gradient has shrunk may safely return to it
+    sound: list[float] = field(default_factory=list)  # the norms at the last three healthy looks
+    sound_at: int = 0  # the step of the last of those
 
     def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
         self.first = self.first or max(curve.norms)
         now, usual = median(curve.norms[-2 * BLOCK :]), max([self.first, *self.sound])
-        line = max(_GROWTH * usual, _LARGE)
-        if now <= line:
-            # A loss that sharpens as it falls has a growing gradient. One that does not fall has no excuse.
+        threshold = max(_EXPLOSION_FACTOR * usual, _EXPLOSION_NORM)
+        if now <= threshold:
+            # A growing gradient is healthy only while the loss keeps falling.
             if now < usual or curve.level <= curve.best:
                 self.sound, self.sound_at = [*self.sound[-2:], now], run.step
             return None
-        ago = next((i for i, norm in enumerate(reversed(curve.norms)) if norm <= 10 * usual), None)
-        began = self.sound_at + 1 if ago is None else min(run.step - ago + 1, run.step)
+        steps_ago = next((i for i, norm in enumerate(reversed(curve.norms)) if norm <= 10 * usual), None)
+        began = self.sound_at + 1 if steps_ago is None else min(run.step - steps_ago + 1, run.step)
         worst = max(weights, key=lambda weight: weight.grad_norm or 0)
         return GRADIENT_EXPLODED.finding(
             f"The gradient has exploded since step {began}: its norm has grown from {usual:.3g} to "
-            f"{now:.3g}, most of all in {worst.name}.{curve.jump_before(began)}",
+            f"{now:.3g}, most of all in {worst.name}.{curve.rate_jump_note(began)}",
             [worst.name],
             step=began,
-            evidence={"grad_norm": now, "threshold": line},
+            evidence={"grad_norm": now, "threshold": threshold},
             help="Clip the gradient or lower the learning rate. Look for a division by a shrinking value.",
         )
 
 
 @dataclass
-class StillLayers(Alert):
-    """Weight matrices that stand still while the loss has a gradient."""
+class StillLayers:
+    """Weight matrices that get no update while others have a gradient."""
 
-    moved: dict[str, int] = field(default_factory=dict)  # the last look at which each was updated
+    moved: dict[str, int] = field(default_factory=dict)  # the step of the last look at which each was updated
     missed: dict[str, int] = field(default_factory=dict)  # the looks since then
     sometimes: list[str] = field(default_factory=list)  # those that have paused before, as experts do
 
@@ -121,7 +123,10 @@ class StillLayers(Alert):
         for weight in matrices:
             if reason := _why_still(weight, strongest):
                 self.missed[weight.name] = self.missed.get(weight.name, 0) + 1
-                if self.missed[weight.name] >= _LOOKS and run.step - self.moved.get(weight.name, 0) >= _STEPS:
+                if (
+                    self.missed[weight.name] >= _STILL_LOOKS
+                    and run.step - self.moved.get(weight.name, 0) >= _STILL_STEPS
+                ):
                     still.setdefault(reason, []).append(weight)
                 continue
             if self.missed.pop(weight.name, 0) and weight.name in self.moved.keys() - self.sometimes:
@@ -130,7 +135,7 @@ class StillLayers(Alert):
         if "vanished" in still:
             return self._vanished(curve, still["vanished"], strongest)
         for reason, group in still.items():
-            # Preflight speaks for what has never moved, but it runs too few steps to see rounding.
+            # Preflight reports layers that never moved, but it runs too few steps to see updates lost in rounding.
             if group := [w for w in group if w.name in self.moved or reason == "rounded"]:
                 return self._stopped(run, reason, group, matrices)
         return None
@@ -138,33 +143,33 @@ class StillLayers(Alert):
     def _vanished(self, curve: Curve, group: Sequence[Weight], strongest: float) -> Finding | None:
         began = self._began(group)
         ratio = max(w.grad_rms for w in group) / strongest
-        # A layer whose work is done has a tiny gradient too, though not a billion times smaller.
-        if not (curve.stuck or curve.set_back or ratio < _VANISHED / 1000):
+        # A layer that has converged has a tiny gradient too, though not a billion times smaller.
+        if not (curve.is_stuck or curve.has_regressed or ratio < _VANISHED_RATIO / 1000):
             return None
         return GRADIENT_VANISHED.finding(
             f"Since step {began} the gradient vanishes before it reaches "
-            f"{listed(_layers(group))}: it is {ratio:.1e} of the strongest layer's."
-            f"{curve.jump_before(began)}",
-            _layers(group),
+            f"{listed(_layer_names(group))}: it is {ratio:.1e} of the strongest layer's."
+            f"{curve.rate_jump_note(began)}",
+            _layer_names(group),
             step=began,
-            evidence={"relative_gradient": ratio, "threshold": _VANISHED},
+            evidence={"relative_gradient": ratio, "threshold": _VANISHED_RATIO},
             help="Look for saturated activations after that layer, or add skip connections and norms.",
         )
 
     def _stopped(self, run: Run, reason: str, group: Sequence[Weight], matrices: Sequence[Weight]) -> Finding | None:
         began, (cause, advice) = self._began(group), _REASONS[reason]
         if reason in ("none", "zero"):
-            if run.step - began < min(run.steps_per_epoch or 0, began):  # its task's turn may come again
+            if run.step - began < min(run.steps_per_epoch or 0, began):  # with several tasks, its turn may come again
                 return None
             names = {w.name for w in group}
             # A head or an expert may rightly fall idle. The layer that reads the input may not.
-            trunk = matrices[0].name in names or 2 * len(group) > len(matrices)
-            wrong = trunk and names.isdisjoint(self.sometimes) and not _routed(run.model, names)
+            is_backbone = matrices[0].name in names or 2 * len(group) > len(matrices)
+            is_bug = is_backbone and names.isdisjoint(self.sometimes) and not _all_in_module_lists(run.model, names)
         else:
-            wrong = reason != "rate"
-        return (LAYER_STOPPED if wrong else LAYER_IDLE).finding(
-            f"{listed(_layers(group))} stopped updating at about step {began}, because {cause}.",
-            _layers(group),
+            is_bug = reason != "rate"
+        return (LAYER_STOPPED if is_bug else LAYER_IDLE).finding(
+            f"{listed(_layer_names(group))} stopped updating at about step {began}, because {cause}.",
+            _layer_names(group),
             step=began,
             evidence={"steps_without_update": run.step - began + 1},
             help=advice,
@@ -179,19 +184,19 @@ def _why_still(weight: Weight, strongest: float) -> str | None:
         return "dropped"
     if not weight.grad_norm:
         return "none" if weight.grad_norm is None else "zero"
-    if weight.grad_rms < _VANISHED * strongest:
+    if weight.grad_rms < _VANISHED_RATIO * strongest:
         return "vanished"
     if weight.update_norm == 0 and "lr" in weight.group and not weight.setting("lr"):
         return "rate"
-    return "rounded" if weight.update_norm == 0 and weight.tensor.element_size() < 4 else None
+    return "rounded" if weight.update_norm == 0 and weight.tensor.element_size() < 4 else None  # 16-bit floats
 
 
-def _routed(model: nn.Module, still: set[str]) -> bool:
+def _all_in_module_lists(model: nn.Module, still: set[str]) -> bool:
     """Whether all lie in lists or dicts of modules, as experts and the inputs of several tasks do."""
     lists = tuple(f"{name}." for name, m in model.named_modules() if isinstance(m, nn.ModuleList | nn.ModuleDict))
     return all(name.startswith(lists) for name in still)
 
 
-def _layers(group: Sequence[Weight]) -> list[str]:
+def _layer_names(group: Sequence[Weight]) -> list[str]:
     """From the output backwards, so that the first is where the gradient's flow breaks."""
     return list(dict.fromkeys(weight.layer for weight in reversed(group)))

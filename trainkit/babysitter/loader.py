@@ -1,17 +1,13 @@
 """A loader that keeps the step waiting."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from trainkit.babysitter.alert import Alert
-from trainkit.babysitter.curve import Curve
-from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
 from trainkit.findings import Code, Finding
 
-_SPANS = 4
-# The share of the time, and the seconds a step. A tiny model waits for any loader, but never for long.
+_SPANS = 4  # intervals between looks that must all be slow
+# Each is (share of the time, seconds a step). Both must be reached: a tiny model always waits, but not for long.
 _NOTICEABLE, _SEVERE = (0.5, 0.005), (0.9, 0.1)
 
 
@@ -20,8 +16,8 @@ LOADER_STARVES_STEP = Code(
     severity="warning",
     stage="babysitter",
     means="the data loader is the bottleneck.",
-    measured="in each of four spans between looks, waiting for batches takes half of the time and 5 ms a step. That "
-    "is `info`. From 90% and 100 ms it is a warning.",
+    measured="The Babysitter looks every 10 to 100 steps. In each of four intervals between looks, waiting for "
+    "batches takes half of the time and 5 ms a step. That is `info`. From 90% and 100 ms it is a warning.",
     fix="raise the loader's `num_workers`, or decode and resize the data once, ahead of training.",
     limits="the disk or the cores may be busy with other work for a while.",
     about_learning=False,
@@ -29,13 +25,14 @@ LOADER_STARVES_STEP = Code(
 
 
 @dataclass
-class Starvation(Alert):
+class Starvation:
     marks: list[tuple[int, float, float]] = field(default_factory=list)  # step, clock, seconds of loading
 
-    def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
+    def on_look(self, run: Run) -> Finding | None:
         self.marks = [*self.marks[-_SPANS:], (run.step, time.perf_counter(), run.load_seconds)]
         if len(self.marks) <= _SPANS:
             return None
+        # For each interval: its steps, its seconds, and its seconds of loading.
         spans = [[b - a for a, b in zip(*self.marks[i : i + 2], strict=True)] for i in range(_SPANS)]
         # The best of the spans counts, so that a hiccup of the disk or a busy moment does not.
         share = min(loading / seconds for _, seconds, loading in spans)

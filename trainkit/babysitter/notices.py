@@ -1,9 +1,8 @@
-"""Gives each alert once, with the way back to before the trouble, and one warning for one cause."""
+"""Reports each code once, with the command to resume from before the trouble. One cause gets only one warning."""
 
 from dataclasses import dataclass, field, replace
 
 from trainkit.analysis.places import short_path
-from trainkit.babysitter.alert import STAGE
 from trainkit.babysitter.curve import Curve
 from trainkit.callbacks import Run
 from trainkit.failure.commands import resume_command
@@ -12,19 +11,20 @@ from trainkit.storage.checkpoints import Checkpoints
 from trainkit.storage.history import read_lines
 from trainkit.storage.run_folder import FINDINGS
 
-_FROM_THE_START = 30  # steps within which trouble must begin for a warning of preflight's to explain it
-_SAME_TROUBLE = 50  # steps after an alert within which other trouble counts as the same
+STAGE = "babysitter"
+_PREFLIGHT_STEPS = 30  # a preflight warning explains trouble that begins within this many steps
+_SAME_CAUSE_STEPS = 50  # steps after an alert within which other trouble counts as the same
 
 
 @dataclass
 class Notices:
-    given: list[str] = field(default_factory=list)
-    preflight: list[str] = field(default_factory=list)  # the codes of its warnings
+    given: list[str] = field(default_factory=list)  # the codes that were reported
+    preflight: list[str] = field(default_factory=list)  # the codes of preflight's warnings
     cause: str = ""  # the code of the latest warning that may explain later trouble
     explains_until: int = 0  # the last step at which such trouble may begin
 
-    def recall(self, run: Run) -> None:
-        """Reads what preflight found, and what was said after the checkpoint that the run starts from."""
+    def load_earlier_findings(self, run: Run) -> None:
+        """Reads what preflight found, and what was reported just after the checkpoint that the run starts from."""
         for record in read_lines(run.run_dir / FINDINGS) if run.run_dir else ():
             finding = Finding.from_dict(record)
             if finding.stage == STAGE:
@@ -33,19 +33,19 @@ class Notices:
             elif finding.severity != "info" and finding.step is None and finding.code not in self.preflight:
                 self.preflight.append(finding.code)
                 if not self.cause and getattr(load("checks").get(finding.code), "about_learning", True):
-                    self.cause, self.explains_until = finding.code, _FROM_THE_START
+                    self.cause, self.explains_until = finding.code, _PREFLIGHT_STEPS
 
-    def follow(self, run: Run, curve: Curve) -> None:
-        """A trouble lasts until the loss recovers."""
-        if self.cause and run.step <= self.explains_until + 100 and (curve.set_back or curve.stuck):
+    def extend_cause(self, run: Run, curve: Curve) -> None:
+        """While the loss has not recovered, the same cause explains new findings."""
+        if self.cause and run.step <= self.explains_until + 100 and (curve.has_regressed or curve.is_stuck):
             self.explains_until = max(self.explains_until, run.step)
 
-    def give(self, run: Run, finding: Finding | None) -> None:
+    def report(self, run: Run, finding: Finding | None) -> None:
         if finding is None or finding.code in self.given:
             return
         began, code = int(finding.step or run.step), CODES[finding.code]
         cause = next((earlier for earlier in self.preflight if can_explain(earlier, code.name)), "")
-        # Whatever keeps a model from learning sets off several alerts. The evidence here is that they come together.
+        # Whatever keeps a model from learning sets off several alerts, so those that come together share a cause.
         if began <= self.explains_until and code.about_learning:
             cause = cause or self.cause
         if cause and code.severity == "info":
@@ -55,19 +55,19 @@ class Notices:
             message = f"{finding.message} This probably goes with the earlier finding {cause}."
             finding = replace(finding, severity="info", message=message)
         elif code.about_learning and finding.severity != "info" and finding.code not in run.config.checks.ignore:
-            self.cause, self.explains_until = finding.code, began + _SAME_TROUBLE
+            self.cause, self.explains_until = finding.code, began + _SAME_CAUSE_STEPS
         finding = replace(finding, stage=STAGE, step=began, evidence={**finding.evidence, "noticed_at": run.step})
-        run.report(_with_way_back(run, finding, began) if run.resumable else finding)
+        run.report(_with_resume_command(run, finding, began) if run.resumable else finding)
 
 
-def _with_way_back(run: Run, finding: Finding, began: int) -> Finding:
+def _with_resume_command(run: Run, finding: Finding, began: int) -> Finding:
     assert run.run_dir is not None
     checkpoints, run_dir = Checkpoints(run.run_dir), short_path(str(run.run_dir))
     last = max((checkpoint for checkpoint in checkpoints.all() if checkpoint.step < began), default=None)
     if last is None:
         return replace(finding, help=f"{finding.help}\nThere is no checkpoint from before step {began}.")
     if finding.severity != "info" and finding.code not in run.config.checks.ignore:
-        checkpoints.hold(last)
+        checkpoints.hold(last)  # so that it is not deleted to make room for newer ones
     command = resume_command(run.config, run.world_size, {"resume": run_dir, "resume_step": last.step})
     return replace(
         finding,

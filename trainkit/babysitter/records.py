@@ -13,8 +13,8 @@ from trainkit.analysis.memory import device_memory, resident_bytes
 from trainkit.callbacks import Run
 from trainkit.parallel.norms import norms
 
-_SAMPLED_IN_ALL = 1 << 22  # elements behind the two ratios, so that their copies take tens of MiB at most
-_SAMPLED_EACH = 1 << 16
+_MAX_SAMPLED_TOTAL = 1 << 22  # the ratios use only a sample of the elements, to keep the copies to tens of MiB
+_MAX_SAMPLED_EACH = 1 << 16
 # In these, the first axis of each parameter counts output units.
 _UNIT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
@@ -26,7 +26,7 @@ class Weight(NamedTuple):
     tensor: Tensor
     group: dict[str, Any] | None  # the optimizer's group that holds it
     norm: float  # after the update
-    total: float  # the sum of the sampled magnitudes, likewise
+    abs_sum: float  # of the sampled elements, after the update
     grad_norm: float | None
     grad_to_weight: float  # the mean of |grad / param|
     update_norm: float
@@ -39,7 +39,7 @@ class Weight(NamedTuple):
 
     @property
     def is_matrix(self) -> bool:
-        """Biases and scales may rightly be zero or get no gradient, so alerts judge by the others."""
+        """Biases and scales may rightly be zero or get no gradient, so the alerts look only at matrices."""
         return self.tensor.ndim > 1
 
     @property
@@ -56,66 +56,69 @@ class Measurement:
     @torch.no_grad()
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, units: bool = True) -> None:
         self._groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-        self._named = trainable(model, optimizer)
-        tensors = list(self._named.values())
+        self._parameters = trainable(model, optimizer)
+        tensors = list(self._parameters.values())
         if not tensors:
             return
         self._device = tensors[0].device
-        self._quota = min(_SAMPLED_EACH, max(64, _SAMPLED_IN_ALL // len(tensors)))
+        self._sample_size = min(_MAX_SAMPLED_EACH, max(64, _MAX_SAMPLED_TOTAL // len(tensors)))
         # A sparse gradient is compared with the rows that it touches.
         sparse = {i: p.grad.coalesce() for i, p in enumerate(tensors) if p.grad is not None and p.grad.is_sparse}
-        self._rows = {i: tuple(grad.indices()) for i, grad in sparse.items()}
+        self._sparse_rows = {i: tuple(grad.indices()) for i, grad in sparse.items()}
         self._had_grad = [p.grad is not None for p in tensors]
-        grads = [
-            sparse[i].values() if i in sparse else p.new_zeros(()).expand_as(p) if p.grad is None else p.grad
-            for i, p in enumerate(tensors)
-        ]
+        # A missing gradient counts as zeros, which take no memory when they are expanded.
+        grads = [p.new_zeros(()).expand_as(p) if p.grad is None else p.grad for p in tensors]
+        for i, grad in sparse.items():
+            grads[i] = grad.values()
         samples = self._sample_weights()
         self._sizes = [len(sample) for sample in samples]
-        self._before = self._join(samples)
+        self._before = self._concatenate(samples)
         nonzero = self._before != 0
-        ratios = torch.where(nonzero, self._join([self._sample(grad) for grad in grads]) / self._before, 0)
-        self._parts = [
+        ratios = torch.where(nonzero, self._concatenate([self._sample(grad) for grad in grads]) / self._before, 0)
+        # Four numbers for each parameter. They stay on the device until `finish`, which unpacks them in this order.
+        self._norms_before = [
             *norms([g if has else g.new_zeros(1) for g, has in zip(grads, self._had_grad, strict=True)]),
             *self._norms(ratios, 1),
             *self._norms(nonzero.to(ratios.dtype), 1),
             *self._norms(self._before, 2),
         ]
         layers = (m for m in model.modules() if isinstance(m, _UNIT_LAYERS)) if units else ()
-        owned = {id(p) for layer in layers for p in layer._parameters.values()}
-        self._units = {
+        in_unit_layers = {id(p) for layer in layers for p in layer._parameters.values()}
+        self._active_units = {
             i: _per_unit(grads[i]) != 0
             for i, p in enumerate(tensors)
-            if id(p) in owned and self._had_grad[i] and i not in sparse and p.ndim
+            if id(p) in in_unit_layers and self._had_grad[i] and i not in sparse and p.ndim
         }
 
     @torch.no_grad()
     def finish(self, grad_scale: float = 1.0) -> list[Weight]:
-        """`grad_scale` is the factor by which the gradients were too large."""
-        if not self._named:
+        """`grad_scale` is the factor by which loss scaling had multiplied the gradients."""
+        if not self._parameters:
             return []
-        after = self._join(self._sample_weights())
+        after = self._concatenate(self._sample_weights())
         scalars = [
-            *self._parts,
+            *self._norms_before,
             *self._norms(after - self._before, 2),
-            *torch._foreach_norm(list(self._named.values())),
+            *torch._foreach_norm(list(self._parameters.values())),
             *self._norms(after, 1),
         ]
         stacked = torch.stack([scalar.to(self._device) for scalar in scalars])
-        fetched = self._join([stacked, *self._units.values()]).cpu().numpy()  # the one host synchronisation
-        ends = np.cumsum([len(scalars), *map(len, self._units.values())]).tolist()
-        active = {i: fetched[a:b] != 0 for i, a, b in zip(self._units, ends, ends[1:], strict=False)}
-        rows = fetched[: len(scalars)].reshape(-1, len(self._named)).T.tolist()
+        fetched = (
+            self._concatenate([stacked, *self._active_units.values()]).cpu().numpy()
+        )  # the one host synchronisation
+        ends = np.cumsum([len(scalars), *map(len, self._active_units.values())]).tolist()
+        active = {i: fetched[a:b] != 0 for i, a, b in zip(self._active_units, ends, ends[1:], strict=False)}
+        rows = fetched[: len(scalars)].reshape(-1, len(self._parameters)).T.tolist()
         weights = []
-        for i, (name, tensor) in enumerate(self._named.items()):
-            grad_norm, ratio_sum, nonzero, norm_before, update, norm, total = rows[i]
+        for i, (name, tensor) in enumerate(self._parameters.items()):
+            grad_norm, ratio_sum, nonzero, norm_before, update, norm, abs_sum = rows[i]
             has_grad = self._had_grad[i]
             weight = Weight(
                 name=name,
                 tensor=tensor,
                 group=self._groups.get(id(tensor)),
                 norm=norm,
-                total=total,
+                abs_sum=abs_sum,
                 grad_norm=grad_norm / grad_scale if has_grad else None,
                 grad_to_weight=ratio_sum / nonzero / grad_scale if has_grad and nonzero else math.nan,
                 update_norm=update,
@@ -126,20 +129,20 @@ class Measurement:
         return weights
 
     def _sample_weights(self) -> list[Tensor]:
-        tensors = enumerate(self._named.values())
-        return [self._sample(p[self._rows[i]] if i in self._rows else p) for i, p in tensors]
+        tensors = enumerate(self._parameters.values())
+        return [self._sample(p[self._sparse_rows[i]] if i in self._sparse_rows else p) for i, p in tensors]
 
     def _sample(self, tensor: Tensor) -> Tensor:
         """All elements, or an evenly spread sample of a large tensor."""
         flat = tensor.reshape(-1)
-        if (size := flat.numel()) > self._quota:
-            stride = -(-size // self._quota)
+        if (size := flat.numel()) > self._sample_size:
+            stride = math.ceil(size / self._sample_size)
             while math.gcd(stride, size) > 1:  # or it would visit the same few columns of every row
                 stride += 1
             flat = flat[::stride] if tensor.is_contiguous() else flat[::stride].clone()
         return torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
 
-    def _join(self, tensors: Sequence[Tensor]) -> Tensor:
+    def _concatenate(self, tensors: Sequence[Tensor]) -> Tensor:
         joined = torch.cat([tensor.to(self._device) for tensor in tensors])
         return joined if joined.dtype == torch.float64 else joined.float()
 
@@ -149,16 +152,14 @@ class Measurement:
 
 def trainable(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     """The model's parameters by name, then those that only the optimizer holds."""
-    named: dict[str, Tensor] = {
-        name.replace("_orig_mod.", ""): parameter for name, parameter in model.named_parameters()
-    }
+    named: dict[str, Tensor] = {name.replace("_orig_mod.", ""): p for name, p in model.named_parameters()}
     inside = set(map(id, named.values()))
     for g, group in enumerate(optimizer.param_groups):
         named |= {f"param_groups[{g}][{i}]": p for i, p in enumerate(group["params"]) if id(p) not in inside}
     return {name: p for name, p in named.items() if p.requires_grad and not is_lazy(p) and p.numel()}
 
 
-def record(run: Run, weights: Sequence[Weight]) -> None:
+def log_statistics(run: Run, weights: Sequence[Weight]) -> None:
     values = {tag: value for tag, value in _scalars(weights) if value is not None and math.isfinite(value)}
     run.log(values, run.step)
 
@@ -170,7 +171,7 @@ def _scalars(weights: Sequence[Weight]) -> Iterator[tuple[str, float | None]]:
         yield f"update_to_weight/{weight.name}", weight.update_to_weight
     yield "memory/process_MiB", resident_bytes() / 2**20
     for device in device_memory():
-        if device.cached:  # the others belong to other ranks
+        if device.cached:  # a device with nothing cached belongs to another rank
             yield f"memory/{device.name}_allocated_MiB", device.allocated / 2**20
             yield f"memory/{device.name}_cached_MiB", device.cached / 2**20
 

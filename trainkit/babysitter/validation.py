@@ -4,13 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from trainkit.babysitter.alert import Alert
 from trainkit.babysitter.curve import Curve
 from trainkit.callbacks import Run
 from trainkit.findings import Code, Finding
 
-_IN_A_ROW = 3
-_UNMEMORISED_EPOCHS = 3
+_IN_A_ROW = 3  # validations
+_EPOCHS_TO_OVERFIT = 3  # a gap that opens faster than this is not overfitting
 
 
 VALIDATION_MISMATCH = Code(
@@ -18,10 +17,11 @@ VALIDATION_MISMATCH = Code(
     severity="warning",
     stage="babysitter",
     means="validation sees other data than training, or another model.",
-    measured="`val/loss` is over the start plus half the gain, in three validations in a row that span 50 steps, and "
-    "its gap to the training loss has closed by under 20%. It began in the first three epochs, or grew fivefold "
-    "between validations at most three epochs apart. A gap that a trained model brought along is left out. It is "
-    "judged only while the model has learned and is not set back.",
+    measured="`val/loss` exceeds the starting loss by half of the most that the training loss has fallen, in three "
+    "validations in a row that span 50 steps, and its gap to the training loss has closed by under 20%. The gap began "
+    "in the first three epochs, or grew fivefold between validations at most three epochs apart. A gap that a "
+    "trained model brought along is left out. It is judged only while the model has learned and has kept half of its "
+    "progress.",
     fix="compare the two splits' preprocessing and label numbering, and the model in train and in eval mode.",
     limits="validation may come from another distribution on purpose.",
     about_learning=False,
@@ -32,8 +32,9 @@ OVERFITTING = Code(
     severity="info",
     stage="babysitter",
     means="the validation loss rises while the training loss stays low. It is always `info`.",
-    measured="in three validations in a row, `val/loss` is over its best by a fifth of the gain, and it is now that "
-    "far above the training loss too. It is judged only while the model has learned and is not set back.",
+    measured="in three validations in a row, `val/loss` exceeds its best by a fifth of the most that the training "
+    "loss has fallen, and it is now that far above the training loss too. It is judged only while the model has "
+    "learned and has kept half of its progress.",
     fix="stop earlier, or add data, augmentation or regularisation.",
     limits="accuracy may still improve while a few confident mistakes raise the loss.",
     about_learning=False,
@@ -41,15 +42,15 @@ OVERFITTING = Code(
 
 
 @dataclass
-class ValidationGap(Alert):
-    best: float = math.inf
+class ValidationGap:
+    best: float = math.inf  # like `first` and `previous`, a validation loss
     best_step: int = 0
     worse: int = 0  # validations in a row that were clearly worse than the best
     first: float | None = None
     previous: float = math.inf
     previous_epoch: int = 1
-    absurd: list[float] = field(default_factory=list)  # those in a row that were worse than no training
-    absurd_since: int = 0
+    absurd: list[float] = field(default_factory=list)  # the last losses in a row that were worse than no training
+    absurd_since: int = 0  # the step at which those began
     unexplained: bool = False  # whether they began too soon or too suddenly for overfitting
 
     def on_validation(self, run: Run, curve: Curve, metrics: Mapping[str, float]) -> Finding | None:
@@ -59,7 +60,7 @@ class ValidationGap(Alert):
         self.first = loss if self.first is None else self.first
         previous, epochs_apart = self.previous, run.epoch - self.previous_epoch
         self.previous, self.previous_epoch = loss, run.epoch
-        if not curve.has_learned or curve.set_back:
+        if not curve.has_learned or curve.has_regressed:
             return None
         if loss < self.best:
             self.best, self.best_step = loss, run.step
@@ -68,7 +69,7 @@ class ValidationGap(Alert):
             self.absurd, self.unexplained = [], False
         elif not self.absurd:
             sudden = previous - curve.level < (loss - curve.level) / 5
-            self.unexplained = (epochs_apart if sudden else run.epoch) <= _UNMEMORISED_EPOCHS
+            self.unexplained = (epochs_apart if sudden else run.epoch) <= _EPOCHS_TO_OVERFIT
             self.absurd, self.absurd_since = [loss], run.step
         else:
             self.absurd = [*self.absurd, loss][-_IN_A_ROW:]
@@ -76,6 +77,7 @@ class ValidationGap(Alert):
         lasting = len(self.absurd) == _IN_A_ROW and run.step - self.absurd_since >= 50
         # A model that had memorised this data before the run began has had its gap all along.
         inherited = 10 * abs(curve.start) < self.first and loss < 2 * self.first
+        # Last, the gap to the training loss must have closed by under 20%.
         if self.unexplained and lasting and not inherited and loss - curve.level > 0.8 * (self.absurd[0] - curve.level):
             return VALIDATION_MISMATCH.finding(
                 f"Since step {self.absurd_since} the validation loss ({loss:.3g}) is worse than an "

@@ -1,4 +1,4 @@
-"""Views of a run folder: report.html and plots. What draws them is loaded on first use, since that is slow."""
+"""Views of a run folder: report.html and plots. The drawing code is imported on first use, since that is slow."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -42,5 +42,5 @@ def keep_preview(run_dir: Path | None, batches: Sequence[Batch], dataset: Any) -
 def _never_fatal() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # a report is never worth a run, nor its real error
+    except Exception as error:  # a broken report must neither end the run nor hide the run's own error
         logger.warning("report.html could not be written: %s: %s", type(error).__name__, error)

@@ -21,7 +21,7 @@ from trainkit.report.series import COUNTERS, Series, number, panels
 from trainkit.report.verdict import Verdict, judge
 from trainkit.storage import store
 
-_MOST_FINDINGS, _MOST_OF_A_CODE, _MOST_CHARTS, _MOST_FAILURES = 40, 3, 13, 3
+_MAX_FINDINGS, _MAX_PER_CODE, _MAX_CHARTS, _MAX_FAILURES = 40, 3, 13, 3
 _WIDE, _NARROW = 700, 240  # pixels
 
 
@@ -62,7 +62,7 @@ def _content(run: Record) -> Json:
         "classes": bars.class_bars(scanned or inspection.get("class_counts") or {}),
         "scanned": bool(scanned),
         "sweep": [(trial, _sweep_chart(trial)) for trial in run.details("overfit sweep").get("runs", [])],
-        "gradients": bars.gradient_bars(parameters, run.alarmed("check_flow")),
+        "gradients": bars.gradient_bars(parameters, run.has_warning("check_flow")),
         "dead": bars.dead_bars(run.details("dead neurons").get("layers", []), blamed),
         **_history(run, verdict),
         "failures": [(failure, run.read(failure.path / SAMPLES)) for failure in _failures(run, verdict)],
@@ -82,27 +82,27 @@ def _figures(run: Record) -> dict[str, str]:
 
 
 def _cards(findings: Sequence[Finding]) -> list[Card]:
-    """The gravest first. A code that repeats must not crowd out the others."""
+    """The most severe first. A code that repeats must not crowd out the others."""
     seen: Counter[tuple[str, str]] = Counter()
     kept = []
     for finding in sorted(findings, key=lambda f: (f.severity != "error", f.severity != "warning")):
         seen[finding.code, finding.severity] += 1
-        if seen[finding.code, finding.severity] <= _MOST_OF_A_CODE:
+        if seen[finding.code, finding.severity] <= _MAX_PER_CODE:
             kept.append(finding)
-    return [Card(*numbered) for numbered in enumerate(kept[:_MOST_FINDINGS], 1)]
+    return [Card(*numbered) for numbered in enumerate(kept[:_MAX_FINDINGS], 1)]
 
 
 def _history(run: Record, verdict: Verdict) -> Json:
     groups = panels(name for name in run.series if name not in COUNTERS)
-    # The loss leads, and many metrics of the user's must not push out those of the optimizer.
+    # The loss comes first. Then come the usual metrics, so that many of the user's own cannot push them out.
     titles = sorted(groups, key=lambda title: (title != "loss", title not in ("accuracy", "grad_norm", "lr")))
     alerts = {f.step: f for kind in ("warning", "error") for f in verdict.findings if f.step and f.severity == kind}
-    end = run.step + (run.step + 1 in alerts)  # a failed step is not in the log
+    end = run.step + 1 if run.step + 1 in alerts else run.step  # a failed step is not in the log
     charts = [
         line_chart(title, {name: run.series[name] for name in groups[title]}, end, _NARROW if place else _WIDE)
-        for place, title in enumerate(titles[:_MOST_CHARTS])
+        for place, title in enumerate(titles[:_MAX_CHARTS])
     ]
-    return {"history": charts, "alerts": alerts, "undrawn": titles[_MOST_CHARTS:]}
+    return {"history": charts, "alerts": alerts, "undrawn": titles[_MAX_CHARTS:]}
 
 
 def _sweep_chart(trial: Json) -> Chart:
@@ -115,7 +115,7 @@ def _sweep_chart(trial: Json) -> Chart:
 
 def _failures(run: Record, verdict: Verdict) -> list[Failure]:
     """The one that ended the run, then the latest of the others."""
-    return sorted(run.failures, key=lambda failure: failure is verdict.failure)[::-1][:_MOST_FAILURES]
+    return sorted(run.failures, key=lambda failure: failure is verdict.failure)[::-1][:_MAX_FAILURES]
 
 
 @cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -21,26 +22,28 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_POINTS = 4000
-_MOST_PANELS = 12
+_MAX_POINTS = 4000
+_MAX_PANELS = 12
 
 
 def plot_history(history: Any, metrics: str | Sequence[str] | None = None) -> Figure:
     """Plots a trainer's metrics, or those of its `history`, a list of rows or a run folder.
 
-    Each metric has a panel, which its `val/` twin shares. By default, the first twelve are drawn.
+    Each metric has a panel, which it shares with its `val/` counterpart. By default, the first twelve are drawn.
     """
-    found = collect(_rows(history), _POINTS)
+    found = collect(_rows(history), _MAX_POINTS)
     logged = [name for name in found if name not in COUNTERS]
     if not logged:
         raise SettingsError("there is nothing to plot: the history holds no metrics")
-    names = logged if metrics is None else [metrics] if isinstance(metrics, str) else list(metrics)
+    if isinstance(metrics, str):
+        metrics = [metrics]
+    names = logged if metrics is None else list(metrics)
     if not names:
         raise SettingsError(f"metrics is empty; choose from {', '.join(logged)}")
     for name in names:
         if name not in found:
             raise SettingsError(f"the history has no metric {name!r}; {nearest(str(name), logged)}")
-    groups = list(panels(names).items())[: _MOST_PANELS if metrics is None else None]
+    groups = list(panels(names).items())[: _MAX_PANELS if metrics is None else None]
     figure, axes = _figure(len(groups))
     for panel, (title, members) in zip(axes, groups, strict=True):
         _draw(panel, title if len(members) > 1 else members[0], {name: found[name] for name in members})
@@ -53,7 +56,7 @@ def plot_sweep(runs: Sequence[Mapping[str, Any]], metric: str = "loss") -> Figur
         raise SettingsError("there is nothing to plot: the sweep made no runs")
     figure, axes = _figure(len(runs))
     for panel, run in zip(axes, runs, strict=True):
-        _draw(panel, f"{sweep_title(run)}: {run['verdict']}", {metric: Series.of(run["losses"], _POINTS)})
+        _draw(panel, f"{sweep_title(run)}: {run['verdict']}", {metric: Series.of(run["losses"], _MAX_POINTS)})
         panel.set(xlabel="epoch", yscale="linear")
         panel.set_ylabel(**_text("ylabel", metric))
         panel.update_datalim([(1, 0)])  # or a loss that is stuck would fill its panel as if it fell
@@ -83,7 +86,7 @@ def _figure(count: int) -> tuple[Figure, list[Axes]]:
     from matplotlib.figure import Figure
 
     columns = 2 if count == 4 else min(count, 3)
-    rows = -(-count // columns)
+    rows = math.ceil(count / columns)
     figure = Figure(figsize=(2 + 3.4 * columns, 0.6 + 2.8 * rows), layout="constrained")
     # Jupyter learns to show figures only once pyplot is in use.
     figure._repr_png_ = partial(_png, figure)  # type: ignore[attr-defined]
@@ -126,6 +129,7 @@ def _text(key: str, text: str) -> dict[str, Any]:
     text, families = printable(text), list(rcParams["font.family"])
     default = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
     missing = {letter for letter in text if letter != "\n" and not default.get_char_index(ord(letter))}
+    # Look for regular fonts that have the missing letters. "Last Resort" only draws placeholders.
     for entry in font_manager.fontManager.ttflist if missing else ():
         if entry.weight == 400 and entry.style == "normal" and "Last Resort" not in entry.name:
             font = font_manager.get_font(entry.fname)

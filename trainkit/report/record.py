@@ -1,4 +1,4 @@
-"""What a run folder says. Any file may be missing, or cut short by a kill."""
+"""Reads a run folder. Any file may be missing, or cut short because the process was killed."""
 
 import json
 import re
@@ -49,21 +49,21 @@ class Record:
         self.step = int(self.series["step"].last) if "step" in self.series else 0
         self.has_weights = (path / WEIGHTS).exists()
         saved = Checkpoints(path).all()
-        # The log is the newest branch's, and other branches' checkpoints need not lie on it.
+        # Going back to an earlier step starts a new branch. The log is the newest branch's, so only its steps count.
         self.checkpoints = [checkpoint.step for checkpoint in saved if checkpoint.branch == saved[-1].branch]
         self.failures = self._failures()
 
     def stage(self, name: str) -> Json:
         return next((stage for stage in self.stages if stage.get("name") == name), {})
 
-    def alarmed(self, stage: str) -> bool:
+    def has_warning(self, stage: str) -> bool:
         return self.stage(stage).get("status") in ("warning", "failed")
 
     def details(self, stage: str) -> Json:
         return self.stage(stage).get("details") or {}
 
-    def of_preflight(self, finding: Finding) -> bool:
-        """A user's own callback may also report with no step."""
+    def is_from_preflight(self, finding: Finding) -> bool:
+        """Having no step is not enough, since a user's own callback may report without one too."""
         return finding.step is None and bool(self.stage(finding.stage) if self.stages else not self.step)
 
     def read(self, path: Path) -> Json:

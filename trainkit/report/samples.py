@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from trainkit.analysis.fields import describe
-from trainkit.data import Batch, class_names, file_of, leaves, named_parts, row_count
+from trainkit.data import Batch, class_names, file_of, has_values, leaves, named_parts, row_count
 from trainkit.report import thumbnails
 from trainkit.storage import store
 
 SAMPLES = "samples.json"
-_MOST_SAMPLES, _MOST_FIELDS, _MOST_VALUES = 24, 8, 6
+_MAX_SAMPLES, _MAX_FIELDS, _MAX_VALUES = 24, 8, 6
 _TARGET = re.compile(r"\b(y|labels?|targets?)\W*$")
 
 
-class _Place(NamedTuple):
+class _BatchRow(NamedTuple):
     sample: Any  # the dataset index; None in a stream
-    data: Any = None
+    data: Any = None  # the whole batch; None if it was not loaded
     row: int = 0
     rows: int = 1
 
@@ -30,35 +30,35 @@ class _Place(NamedTuple):
 def save_samples(folder: Path, batches: Sequence[Batch], dataset: Any, guilty: Sequence[Any] = ()) -> None:
     """The `guilty` dataset indices come first. Reads no sample from `dataset`, only its names and files."""
     failed = [batch.failed_index for batch in batches if batch.failed_index is not None]
-    blamed = {_plain(index): index for index in (*guilty, *failed)}
-    places = [place for batch in batches for place in _places(batch)]
-    present = {_plain(place.sample) for place in places}
-    places += [_Place(index) for key, index in blamed.items() if key not in present]
-    shown = sorted(places, key=lambda place: _plain(place.sample) not in blamed)[:_MOST_SAMPLES]
+    blamed = {_json_index(index): index for index in (*guilty, *failed)}
+    entries = [entry for batch in batches for entry in _batch_rows(batch)]
+    present = {_json_index(entry.sample) for entry in entries}
+    entries += [_BatchRow(index) for key, index in blamed.items() if key not in present]
+    shown = sorted(entries, key=lambda entry: _json_index(entry.sample) not in blamed)[:_MAX_SAMPLES]
 
     contents = [{} if p.data is None else dict(_fields(p.data, p.row, p.rows)) for p in shown]
     images = [_first_image(fields) for fields in contents]
     scale = thumbnails.shared_scale([pixels for pixels in images if pixels is not None])
     classes, records = class_names(dataset), []
-    for place, fields, pixels in zip(shown, contents, images, strict=True):
+    for entry, fields, pixels in zip(shown, contents, images, strict=True):
         record: dict[str, Any] = {
-            "index": _plain(place.sample),
-            "guilty": _plain(place.sample) in blamed,
+            "index": _json_index(entry.sample),
+            "guilty": _json_index(entry.sample) in blamed,
             "label": _label(fields, classes),
-            "file": file_of(dataset, place.sample),
-            "fields": {name: _describe(value) for name, value in list(fields.items())[:_MOST_FIELDS]},
+            "file": file_of(dataset, entry.sample),
+            "fields": {name: _describe(value) for name, value in list(fields.items())[:_MAX_FIELDS]},
         }
         if pixels is not None:
             record["thumbnail"] = thumbnails.thumbnail(pixels, *scale)
             record["range"] = thumbnails.value_range(pixels)
             record["non_finite"] = int((~np.isfinite(pixels)).sum())
         records.append(record)
-    store.write_text(Path(folder) / SAMPLES, json.dumps({"total": len(places), "scale": scale, "samples": records}))
+    store.write_text(Path(folder) / SAMPLES, json.dumps({"total": len(entries), "scale": scale, "samples": records}))
 
 
-def _places(batch: Batch) -> list[_Place]:
+def _batch_rows(batch: Batch) -> list[_BatchRow]:
     indices = batch.indices or [None] * (0 if batch.data is None else row_count(batch.data))
-    return [_Place(index, batch.data, row, len(indices)) for row, index in enumerate(indices)]
+    return [_BatchRow(index, batch.data, row, len(indices)) for row, index in enumerate(indices)]
 
 
 def _fields(value: Any, row: int, rows: int, name: str = "batch") -> Iterator[tuple[str, Any]]:
@@ -95,7 +95,8 @@ def _first_image(fields: dict[str, Any]) -> thumbnails.Pixels | None:
 def _label(fields: dict[str, Any], classes: Sequence[Any]) -> str | None:
     """A single value in a field that is named as a target, or else in the second or third of a tuple."""
     names = [*filter(_TARGET.search, fields), "batch[1]", "batch[2]"]
-    label = next((found[0] for name in names if len(found := _values(fields.get(name)) or []) == 1), None)
+    candidates = (_values(fields.get(name)) for name in names)
+    label = next((values[0] for values in candidates if values and len(values) == 1), None)
     if label is None:
         return None
     if isinstance(label, int) and len(classes):
@@ -107,8 +108,8 @@ def _values(value: Any) -> list[Any] | None:
     """The content of a field that is short enough to quote."""
     if isinstance(value, str | int | float):
         return [value]
-    readable = isinstance(value, Tensor) and not value.is_meta and value.layout == torch.strided
-    return value.flatten().tolist() if readable and 0 < value.numel() <= _MOST_VALUES else None
+    is_short = isinstance(value, Tensor) and has_values(value) and value.numel() <= _MAX_VALUES
+    return value.flatten().tolist() if is_short else None
 
 
 def _describe(value: Any) -> str:
@@ -119,7 +120,7 @@ def _describe(value: Any) -> str:
     return ", ".join(f"{number:.4g}" if isinstance(number, float) else str(number) for number in values)
 
 
-def _plain(index: Any) -> int | str | None:
+def _json_index(index: Any) -> int | str | None:
     """A sampler may give NumPy or torch integers, or keys of any kind."""
     index = index.tolist() if hasattr(index, "tolist") else index
     return index if isinstance(index, int | None) else str(index)

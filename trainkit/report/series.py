@@ -1,4 +1,4 @@
-"""Metrics as curves of bounded size: any log is read once, in flat memory, and keeps its spikes."""
+"""Metrics as curves of bounded size: a log of any length is read once, in constant memory, and keeps its spikes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 Points = NDArray[np.float64]  # a row of (step, value) for each point
 
 COUNTERS = ("step", "epoch")
-_CHUNK = 4096
+_CHUNK = 4096  # rows that are read at a time
 _HUGE = 1e300  # differences between values must not overflow
 
 
@@ -27,7 +27,7 @@ class Series:
         self.points: Points = np.empty((0, 2))
         self.gaps = np.empty(0)  # steps whose value is not finite
         self._sums = np.empty((0, 3))  # of steps, of values, and how many
-        self._width = 1.0
+        self._width = 1.0  # of a bucket, in steps
 
     @classmethod
     def of(cls, values: Sequence[Any], size: int) -> Series:
@@ -57,7 +57,7 @@ class Series:
         return sums[:, :2] / sums[:, 2:]
 
     def _shrink(self) -> None:
-        # A doubled bucket is two whole old ones, so what was dropped earlier could not have been kept now.
+        # Buckets only ever double, so the extremes of a new one are among the extremes of two old ones.
         span = np.ptp(np.concatenate([self.points[:, 0], self.gaps]))
         while span > self._width * self.size / 2:
             self._width *= 2
@@ -66,6 +66,7 @@ class Series:
             return
         self._sums = _sum_by(self._sums[:, 0] / self._sums[:, 2] // self._width, self._sums)
         buckets = self.points[:, 0] // self._width
+        # Sorted by bucket and then by value, each bucket starts with its lowest point and ends with its highest.
         order = np.lexsort((self.points[:, 1], buckets))
         firsts = np.flatnonzero(np.diff(buckets[order], prepend=-np.inf))
         lowest, highest = order[firsts], order[np.append(firsts[1:], len(order)) - 1]
@@ -81,9 +82,9 @@ def collect(rows: Iterable[Any], size: int) -> dict[str, Series]:
         steps = np.where(np.isfinite(steps), steps, seen + 1 + np.arange(len(chunk)))
         seen += len(chunk)
         for name, count in Counter(itertools.chain.from_iterable(chunk)).items():
-            having = slice(None) if count == len(chunk) else [name in row for row in chunk]
+            rows_with_name = slice(None) if count == len(chunk) else [name in row for row in chunk]
             series = found.setdefault(str(name), Series(size))
-            series.add(steps[having], [row[name] for row in chunk if name in row])
+            series.add(steps[rows_with_name], [row[name] for row in chunk if name in row])
     return found
 
 

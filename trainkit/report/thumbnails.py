@@ -12,9 +12,9 @@ from PIL import Image, ImageFilter
 from torch import Tensor
 
 NON_FINITE_COLOUR = (255, 0, 255)
-_SIDE = 112
-_CHANNELS = (1, 3, 4)
-_SMALLEST_SIDE = 5
+_SIDE = 112  # of a thumbnail, in pixels
+_CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
+_MIN_SIDE = 5
 
 Pixels = NDArray[Any]  # height, width, channels
 
@@ -29,7 +29,7 @@ def as_image(value: Any) -> Pixels | None:
         value = value[..., None]
     elif value.ndim == 3 and value.shape[0] in _CHANNELS:
         value = value.permute(1, 2, 0)
-    if value.ndim != 3 or value.shape[2] not in _CHANNELS or min(value.shape[:2]) < _SMALLEST_SIDE:
+    if value.ndim != 3 or value.shape[2] not in _CHANNELS or min(value.shape[:2]) < _MIN_SIDE:
         return None
     pixels = value.detach().cpu()
     return (pixels if pixels.dtype in (torch.uint8, torch.float64) else pixels.float()).numpy()
@@ -50,7 +50,7 @@ def shared_scale(images: Sequence[Pixels]) -> tuple[float, float]:
     if not varied:
         return 0.0, 1.0
     usual = sorted(high - low for low, high in varied)[(len(varied) - 1) // 2]
-    ordinary = [(low, high) for low, high in varied if high - low <= 4 * usual]  # or the rest would go flat
+    ordinary = [(low, high) for low, high in varied if high - low <= 4 * usual]  # an outlier would turn the rest grey
     return min(low for low, _ in ordinary), max(high for _, high in ordinary)
 
 
@@ -61,22 +61,22 @@ def thumbnail(pixels: Pixels, black: float, white: float) -> str:
     colours = np.broadcast_to((levels * 255).round().astype(np.uint8), (*pixels.shape[:2], 3))
     image = Image.fromarray(np.ascontiguousarray(colours))
     image.thumbnail((_SIDE, _SIDE))
-    if (spoiled := ~np.isfinite(pixels)).any():
-        _mark(image, spoiled)
-    # A small image is shown enlarged, where every pixel must be true; a large one need only be light.
-    kind = "png" if spoiled.any() or max(image.size) <= 64 else "jpeg"
+    if (non_finite := ~np.isfinite(pixels)).any():
+        _mark(image, non_finite)
+    # A small image is shown enlarged, so it must be lossless. For a large one, a small file matters more.
+    kind = "png" if non_finite.any() or max(image.size) <= 64 else "jpeg"
     buffer = io.BytesIO()
     image.save(buffer, kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def _mark(image: Image.Image, spoiled: NDArray[np.bool_]) -> None:
+def _mark(image: Image.Image, non_finite: NDArray[np.bool_]) -> None:
     """Enlarged and outlined, so that one pixel of a large image shows, whatever colour is around it."""
-    rows, columns, _ = np.nonzero(spoiled)
+    rows, columns, _ = np.nonzero(non_finite)
     mask = np.zeros((image.height, image.width), np.uint8)
-    mask[rows * image.height // spoiled.shape[0], columns * image.width // spoiled.shape[1]] = 255
+    mask[rows * image.height // non_finite.shape[0], columns * image.width // non_finite.shape[1]] = 255
     core = Image.fromarray(mask)
-    if reach := max(image.size) // 28:
-        core = core.filter(ImageFilter.MaxFilter(2 * reach + 1))
+    if radius := max(image.size) // 28:
+        core = core.filter(ImageFilter.MaxFilter(2 * radius + 1))
         image.paste("black", mask=core.filter(ImageFilter.MaxFilter(3)))
     image.paste(NON_FINITE_COLOUR, mask=core)

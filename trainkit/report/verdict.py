@@ -19,28 +19,29 @@ class Verdict(NamedTuple):
 
 def judge(run: Record) -> Verdict:
     status = run.status or _guess_status(run)
-    state, (current, earlier) = status.get("state"), _sort_out(run, status)
+    state = status.get("state")
+    current, earlier = _split_findings(run, status)
     errors, failure = _errors(current), None
     tone: Tone = "good" if all(finding.severity == "info" for finding in current) else "warning"
-    detail = _tally(run, current)
-    way_back = f"The newest checkpoint is at step {run.checkpoints[-1]:,}. " if run.checkpoints else ""
-    if any(run.of_preflight(finding) for finding in errors):
+    detail = _summarise_findings(run, current)
+    checkpoint_note = f"The newest checkpoint is at step {run.checkpoints[-1]:,}. " if run.checkpoints else ""
+    if any(run.is_from_preflight(finding) for finding in errors):
         tone, headline = "error", f"Preflight found {counted(len(errors), 'error')}"
         detail = f"Training did not go on from step {run.step:,}." if run.step else "Training did not start."
     elif errors:
         cause = errors[-1]
         step = max(cause.step or 0, run.step)
-        tone, headline, detail = "error", f"Training failed at step {step:,}", way_back
+        tone, headline, detail = "error", f"Training failed at step {step:,}", checkpoint_note
         failure = next((saved for saved in reversed(run.failures) if _is_about(saved, cause)), None)
     elif state == "failed":
         tone, headline, detail = "error", f"Training failed after step {run.step:,}", status.get("error", "")
     elif state == "finished":
         headline = f"Finished at step {run.step:,}"
     elif state == "interrupted":
-        tone, headline, detail = "plain", f"Interrupted after step {run.step:,}", way_back + detail
+        tone, headline, detail = "plain", f"Interrupted after step {run.step:,}", checkpoint_note + detail
     elif state is not None:
         tone, headline = "plain", f"Unfinished at step {run.step:,}"
-        detail = f"The run is still going, or was killed. {way_back}{detail}"
+        detail = f"The run is still going, or was killed. {checkpoint_note}{detail}"
     elif run.stages or current:
         headline = "Preflight found no errors"
     else:
@@ -48,36 +49,36 @@ def judge(run: Record) -> Verdict:
     return Verdict(tone, headline, detail.strip(), current, earlier, failure)
 
 
-def _sort_out(run: Record, status: Json) -> tuple[list[Finding], list[Finding]]:
-    """The findings that stand, and those that a later preflight or a resume has left behind."""
+def _split_findings(run: Record, status: Json) -> tuple[list[Finding], list[Finding]]:
+    """The findings that still apply, and those that a later preflight or a resume has made obsolete."""
     start = status.get("earlier_findings", 0)  # how many were logged before the latest training began
     # findings.jsonl has every preflight that ever ran here, and preflight.json only the latest.
-    current = logged = [finding for finding in run.findings if run.of_preflight(finding)]
+    current = logged = [finding for finding in run.findings if run.is_from_preflight(finding)]
     if "findings" in run.preflight:
         current = [Finding.from_dict(record) for record in run.preflight["findings"]]
-    trained_since = status and not any(run.of_preflight(f) for f in _errors(run.findings[start:]))
+    trained_since = status and not any(run.is_from_preflight(f) for f in _errors(run.findings[start:]))
     current = [finding for finding in current if not (trained_since and finding.severity == "error")]
     earlier = [finding for finding in logged if finding not in current]
     for number, finding in enumerate(run.findings):
-        if not run.of_preflight(finding):
+        if not run.is_from_preflight(finding):
             undone = finding.severity == "error" or (finding.step or 0) > status.get("from_step", run.step)
             (earlier if undone and number < start else current).append(finding)
     return current, earlier
 
 
 def _guess_status(run: Record) -> Json:
-    """For a folder that has lost its status.json: an error stands unless the log has got past its step."""
+    """For a folder that has lost its status.json: an error still applies unless the log has got past its step."""
     if not run.step and not run.has_weights and all(finding.step is None for finding in run.findings):
         return {}
-    standing = [finding for finding in _errors(run.findings) if (finding.step or 0) >= run.step]
+    unresolved = [finding for finding in _errors(run.findings) if (finding.step or 0) >= run.step]
     finished = run.has_weights and run.step <= max(run.checkpoints, default=run.step)
     return {
         "state": "finished" if finished else "training",
-        "earlier_findings": run.findings.index(standing[-1]) if standing else len(run.findings),
+        "earlier_findings": run.findings.index(unresolved[-1]) if unresolved else len(run.findings),
     }
 
 
-def _tally(run: Record, findings: list[Finding]) -> str:
+def _summarise_findings(run: Record, findings: list[Finding]) -> str:
     """What was found, and what was not looked at: a stage that could not run has not passed."""
     warnings = sum(finding.severity == "warning" for finding in findings)
     found = counted(warnings, "warning") if warnings else "No warnings"
@@ -91,5 +92,5 @@ def _errors(findings: list[Finding]) -> list[Finding]:
 
 
 def _is_about(failure: Failure, finding: Finding) -> bool:
-    code = failure.facts.get("finding", {}).get("code", finding.code)  # a kill may have come first
+    code = failure.facts.get("finding", {}).get("code", finding.code)  # a killed process may not have saved it
     return (failure.step, code) == (finding.step, finding.code) and not failure.facts.get("skipped")

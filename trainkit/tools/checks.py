@@ -15,7 +15,6 @@ from trainkit.analysis.units import UnitCounter
 from trainkit.checks.gradients.flow import judge_gradients
 from trainkit.checks.model import weights
 from trainkit.checks.model.units import judge_units
-from trainkit.checks.model.weights import check_devices
 from trainkit.config import ChecksConfig, Config
 from trainkit.data import Source
 from trainkit.engine import Objective, Phase, Program, Step, check_objective, materialise
@@ -53,7 +52,7 @@ def check_dead_neurons(model: nn.Module, sample_input: Any) -> verdicts.DeadNeur
 def validate_model(model: nn.Module) -> verdicts.ModelValidation:
     """Looks for non-finite weights, mixed devices and unregistered layers, without running the model."""
     model = probe.unwrapped(model)
-    findings = [*weights.check_weights(model), *check_devices(model)]
+    findings = [*weights.check_weights(model), *weights.check_devices(model)]
     if hidden := weights.unregistered(model):
         findings.append(weights.unregistered_finding(hidden))
     return verdicts.ModelValidation(
@@ -69,7 +68,7 @@ def validate_data(loader: Iterable[Any]) -> verdicts.DataValidation:
     if not coverage["scanned"] and not findings:
         raise SettingsError("the loader gives no batches")
     return verdicts.DataValidation(
-        **_outline(Report([stage], findings)),
+        **_stage_fields(Report([stage], findings)),
         scanned_samples=coverage["scanned"],
         total_samples=coverage["total"],
         class_counts=stage.details.get("class_counts", {}),
@@ -87,16 +86,16 @@ def verify_step(
     probe.require_values(model)
     with sandbox({"model": model, "optimizer": optimizer}), torch.enable_grad():
         config, device = Config(seed=torch.initial_seed()), probe.device_of(model)
-        objective = Objective(loss_fn, None, config.precision, device)
         args, kwargs = probe.arguments(model, x)
-        if kwargs:
+        objective = Objective(loss_fn, None, config.precision, device)
+        if kwargs:  # only a step_fn can pass them
             objective = Objective(None, lambda net, b: loss_fn(net(**b[0]), b[1]), config.precision, device)
         source = probe.source_of([(kwargs, y) if kwargs else (*args, y)])
         step = Step(Program(model, [Phase(objective, [optimizer])], source), config, Strategy(Ranks(device)))
         materialise(step)
         if not model.training:
             model.train()
-        # Preflight leaves it to check_flow to say that only part of the model gets gradients.
+        # check_flow runs too, since it is what notices that only part of the model gets gradients.
         report = run_preflight(step, only=["verify_step", "check_flow"])
     stage, flow = report.stages
     phases = stage.details["phases"]
@@ -104,7 +103,7 @@ def verify_step(
         phases["backward"]["status"] = flow.status
         stage = stage if stage.status == "failed" else replace(stage, status=flow.status)
     return verdicts.StepVerification(
-        **_outline(Report([stage], report.findings)),
+        **_stage_fields(Report([stage], report.findings)),
         phases=[verdicts.Phase(name, **phase) for name, phase in phases.items()],
     )
 
@@ -125,7 +124,7 @@ def overfit(
         verdicts.SweepRun(run["samples"], run["batch_size"], run["verdict"], run["losses"])
         for run in report.stages[0].details.get("runs", [])
     ]
-    return verdicts.Sweep(**_outline(report), metric=metric, runs=runs)
+    return verdicts.Sweep(**_stage_fields(report), metric=metric, runs=runs)
 
 
 def check_flow(trainer: Trainer, data: Any = None) -> verdicts.FlowCheck:
@@ -133,11 +132,11 @@ def check_flow(trainer: Trainer, data: Any = None) -> verdicts.FlowCheck:
     session = probe.session_of(trainer)
     report = _run_stage(session, data, None, lambda step: run_preflight(step, session.planned_steps(), ["check_flow"]))
     rows = report.stages[0].details.get("parameters", [])
-    return verdicts.FlowCheck(**_outline(report), parameters=[verdicts.ParameterFlow(**row) for row in rows])
+    return verdicts.FlowCheck(**_stage_fields(report), parameters=[verdicts.ParameterFlow(**row) for row in rows])
 
 
 def _run_stage(session: Session, data: Any, batch_size: int | None, run: Callable[[Step], Report]) -> Report:
-    """If the stage gets nowhere because the step itself fails, that failure is the answer."""
+    """If the stage has no result because the training step itself fails, this reports that failure instead."""
     train = session.program.train
     source = train if data is None else probe.source_of(_loader(train, data, batch_size))
     step = session.step.alone(train=source, val=None)
@@ -170,6 +169,6 @@ def _loader(train: Source, data: Any, batch_size: int | None) -> Any:
     )
 
 
-def _outline(report: Report) -> dict[str, Any]:
+def _stage_fields(report: Report) -> dict[str, Any]:
     (stage,) = report.stages
     return {"name": stage.name, "status": stage.status, "summary": stage.summary, "findings": report.findings}

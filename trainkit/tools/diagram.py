@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from trainkit.analysis.graph import ModuleCall, Op
 from trainkit.analysis.sandbox import sandbox
 from trainkit.findings import SettingsError, counted
-from trainkit.tools import dataflow, drawing, graph, probe
+from trainkit.tools import drawing, graph, probe
 from trainkit.tools.graph import Edge, Node
 from trainkit.tools.result import Part, Result, Table, as_html, shapes_text
 
-_PICTURES = (".svg", ".png", ".pdf")
-_MOST_PIXELS = 30_000  # along one side of a PNG
+_IMAGE_SUFFIXES = (".svg", ".png", ".pdf")
+_MAX_PIXELS = 30_000  # along one side of a PNG
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,10 +33,10 @@ class Diagram(Result):
         path = Path(path)
         if (suffix := path.suffix.lower()) == ".txt":
             path.write_text(f"{self}\n", encoding="utf-8")
-        elif suffix in _PICTURES:
+        elif suffix in _IMAGE_SUFFIXES:
             path.write_bytes(self._picture(suffix[1:]))
         else:
-            raise SettingsError(f"cannot save a diagram as {path.name}: use {', '.join(_PICTURES)} or .txt")
+            raise SettingsError(f"cannot save a diagram as {path.name}: use {', '.join(_IMAGE_SUFFIXES)} or .txt")
         return path
 
     def _picture(self, kind: str) -> bytes:
@@ -46,7 +46,7 @@ class Diagram(Result):
             if kind == "svg":  # the viewer draws the text, with its own fonts
                 warnings.filterwarnings("ignore", "Glyph")
             figure, file = drawing.figure(self.nodes, self.edges), io.BytesIO()
-            figure.savefig(file, format=kind, dpi=min(150, _MOST_PIXELS / max(figure.get_size_inches())))
+            figure.savefig(file, format=kind, dpi=min(150, _MAX_PIXELS / max(figure.get_size_inches())))
         return file.getvalue()
 
     def _headline(self) -> str:
@@ -54,14 +54,8 @@ class Diagram(Result):
 
     def _parts(self) -> Iterator[Part]:
         rows = [
-            [
-                lanes,
-                node.label,
-                node.path,
-                shapes_text(node.shapes),
-                f"{node.parameters:,}" if node.parameters else "",
-            ]
-            for lanes, node in zip(drawing.gutter(len(self.nodes), self.edges), self.nodes, strict=True)
+            [lanes, node.label, node.path, shapes_text(node.shapes), f"{node.parameters:,}" if node.parameters else ""]
+            for lanes, node in zip(drawing.text_graph(len(self.nodes), self.edges), self.nodes, strict=True)
         ]
         yield Table(["", "node", "module", "output", ">parameters"], rows, whole=True)
 
@@ -87,7 +81,7 @@ def visualize_model(
     with sandbox({"model": model}), torch.no_grad():
         model.eval()
         if input_shape is None:
-            items = dataflow.record(model, *probe.arguments(model, sample_input))
+            items = graph.record(model, *probe.arguments(model, sample_input))
         else:
             items = _record_on_zeros(model, input_shape)
     if not items:
@@ -98,11 +92,12 @@ def visualize_model(
 def _record_on_zeros(model: nn.Module, shapes: Any) -> list[ModuleCall | Op]:
     """A shape does not say whether the input is numbers or token ids, so both are tried."""
     floats = next((t.dtype for t in probe.state_of(model) if t.is_floating_point()), torch.get_default_dtype())
-    embeds = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
+    has_embedding = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
     errors = []
-    for sample in [_zeros(shapes, dtype) for dtype in ((torch.long, floats) if embeds else (floats,))]:
+    for dtype in (torch.long, floats) if has_embedding else (floats,):
+        sample = _zeros(shapes, dtype)
         try:
-            return dataflow.record(model, *probe.arguments(model, sample))
+            return graph.record(model, *probe.arguments(model, sample))
         except Exception as error:
             errors.append(error)
     errors[0].add_note(f"The input was zeros of shape {shapes}, batch included. For other input, pass sample_input.")

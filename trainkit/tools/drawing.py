@@ -14,21 +14,21 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_INK, _SOFT, _LINE = "#1f2328", "#59636e", "#8c959f"
+_TEXT_COLOUR, _MUTED_COLOUR, _EDGE_COLOUR = "#1f2328", "#59636e", "#8c959f"
 _COLOURS = {  # fill and border
     "input": ("#dafbe1", "#4ac26b"),
     "output": ("#dafbe1", "#4ac26b"),
     "parameter": ("#fff8c5", "#d4a72c"),
-    "weights": ("#ddf4ff", "#54aeff"),  # a layer that has some
+    "weights": ("#ddf4ff", "#54aeff"),  # a layer with parameters
     "layer": ("#f6f8fa", "#afb8c1"),
     "block": ("#fbefff", "#c297ff"),
     "repeat": ("#fbefff", "#c297ff"),
     "operation": ("#ffffff", "#afb8c1"),
 }
 # Lengths are in points.
-_TITLE, _SMALL, _PADDING, _MARGIN = 9.0, 7.0, 9.0, 14.0
-_TALL, _SHORT, _ROW_GAP = 30.0, 19.0, 20.0
-_LONGEST_TEXT = 44
+_TITLE_FONT, _SMALL_FONT, _PADDING, _MARGIN = 9.0, 7.0, 9.0, 14.0
+_TALL_BOX, _SHORT_BOX, _ROW_GAP = 30.0, 19.0, 20.0
+_MAX_TEXT_LENGTH = 44  # characters
 
 
 def figure(nodes: Sequence[Node], edges: Sequence[Edge]) -> Figure:
@@ -37,16 +37,16 @@ def figure(nodes: Sequence[Node], edges: Sequence[Edge]) -> Figure:
     texts = [_texts(node) for node in nodes]
     widths = [_width(*text) for text in texts]
     layers = [width for node, width in zip(nodes, widths, strict=True) if node.role in ("layer", "block")]
-    usual = max(layers, default=0.0)  # boxes of one width look calmer
-    widths = [max(width, usual) if _is_tall(node) else width for node, width in zip(nodes, widths, strict=True)]
+    common_width = max(layers, default=0.0)  # boxes of one width are easier to read
+    widths = [max(width, common_width) if _is_tall(node) else width for node, width in zip(nodes, widths, strict=True)]
     layout = place(widths, edges)
-    heights = [_TALL if _is_tall(node) else _SHORT for node in nodes]
-    bands = _bands(layout.rows, heights)
+    heights = [_TALL_BOX if _is_tall(node) else _SHORT_BOX for node in nodes]
+    bands = _row_bounds(layout.rows, heights)
     ends = [x + side * widths[node] / 2 for node, x in layout.xs.items() for side in (-1, 1)]
     ends += layout.lanes.values()
     left, right, bottom = min(ends) - _MARGIN, max(ends) + _MARGIN, bands[-1][1] + _MARGIN
 
-    result = Figure(figsize=((right - left) / 72, bottom / 72), facecolor="white")
+    result = Figure(figsize=((right - left) / 72, bottom / 72), facecolor="white")  # 72 points an inch
     axes = result.add_axes((0, 0, 1, 1), xlim=(left, right), ylim=(bottom, 0))
     axes.set_axis_off()
     boxes = [
@@ -65,16 +65,16 @@ def _is_tall(node: Node) -> bool:
 
 def _texts(node: Node) -> tuple[str, str, str, str]:
     """Top left, top right, bottom left and bottom right."""
-    weights = _rounded(node.parameters) if node.parameters else ""
+    weights = _parameters_text(node.parameters) if node.parameters else ""
     return _clipped(node.label), shapes_text(node.shapes, 2), _clipped(node.path), weights
 
 
 def _clipped(text: str) -> str:
-    text, half = printable(text).replace("\n", "\\n"), _LONGEST_TEXT // 2
-    return text if len(text) <= _LONGEST_TEXT else f"{text[: half - 1]}…{text[-half:]}"
+    text, half = printable(text).replace("\n", "\\n"), _MAX_TEXT_LENGTH // 2
+    return text if len(text) <= _MAX_TEXT_LENGTH else f"{text[: half - 1]}…{text[-half:]}"
 
 
-def _rounded(count: int) -> str:
+def _parameters_text(count: int) -> str:
     power = min((len(str(count)) - 1) // 3, 3)
     return f"{count / 1000**power:.1f}{'kMB'[power - 1]} params" if power else f"{count} params"
 
@@ -87,11 +87,11 @@ def _width(title: str, shapes: str, path: str, weights: str) -> float:
         font = FontProperties(family="DejaVu Sans", size=size, weight=weight)
         return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
 
-    upper = measure(title, _TITLE, "bold" if path else "normal") + measure(shapes, _SMALL + 0.5)
-    return 1.08 * max(upper, measure(path + weights, _SMALL)) + 3 * _PADDING  # hinted or other fonts run wider
+    upper = measure(title, _TITLE_FONT, "bold" if path else "normal") + measure(shapes, _SMALL_FONT + 0.5)
+    return 1.08 * max(upper, measure(path + weights, _SMALL_FONT)) + 3 * _PADDING  # hinted or other fonts run wider
 
 
-def _bands(rows: list[int], heights: list[float]) -> list[tuple[float, float]]:
+def _row_bounds(rows: list[int], heights: list[float]) -> list[tuple[float, float]]:
     """The top and the bottom of each row."""
     tallest = [0.0] * (max(rows) + 1)
     for row, height in zip(rows, heights, strict=True):
@@ -114,10 +114,10 @@ def _draw_node(axes: Axes, node: Node, texts: Sequence[str], x: float, y: float,
     left, right = x - width / 2 + _PADDING, x + width / 2 - _PADDING
     upper, lower = (y - 2.5, y + 9) if _is_tall(node) else (y + 3, y)
     spots = [
-        (left, upper, "left", _TITLE, _INK, "bold" if node.path else "normal"),
-        (right, upper, "right", _SMALL + 0.5, _INK, "normal"),
-        (left, lower, "left", _SMALL, _SOFT, "normal"),
-        (right, lower, "right", _SMALL, _SOFT, "normal"),
+        (left, upper, "left", _TITLE_FONT, _TEXT_COLOUR, "bold" if node.path else "normal"),
+        (right, upper, "right", _SMALL_FONT + 0.5, _TEXT_COLOUR, "normal"),
+        (left, lower, "left", _SMALL_FONT, _MUTED_COLOUR, "normal"),
+        (right, lower, "right", _SMALL_FONT, _MUTED_COLOUR, "normal"),
     ]
     for text, (at, line, side, size, colour, weight) in zip(texts, spots, strict=True):
         if text:
@@ -156,14 +156,14 @@ def _draw_edges(
             points += [(x0, y0), (x0, y1 - (y1 - y0) / 4), (x1, y0 + (y1 - y0) / 4), (x1, y1)]
             codes += [Path.LINETO, *[Path.CURVE4] * 3]
         line = Path([*points, (to_x, tip - 3)], [*codes, Path.LINETO])
-        axes.add_artist(PathPatch(line, fill=False, ec=_LINE, lw=0.9, snap=False))
-        axes.add_artist(Polygon([(to_x - 2.4, tip - 4.5), (to_x + 2.4, tip - 4.5), (to_x, tip)], fc=_LINE, lw=0))
+        axes.add_artist(PathPatch(line, fill=False, ec=_EDGE_COLOUR, lw=0.9, snap=False))
+        axes.add_artist(Polygon([(to_x - 2.4, tip - 4.5), (to_x + 2.4, tip - 4.5), (to_x, tip)], fc=_EDGE_COLOUR, lw=0))
 
 
-def gutter(count: int, edges: Sequence[Edge]) -> Iterator[str]:
+def text_graph(count: int, edges: Sequence[Edge]) -> Iterator[str]:
     """A line for each node, as `git log --graph` draws them: a result runs down a lane until its last use."""
     last_use = {edge.source: edge.target for edge in edges}
-    lanes: list[int | None] = []
+    lanes: list[int | None] = []  # the node whose result each lane carries
     for node in range(count):
         used = [lanes.index(edge.source) for edge in edges if edge.target == node]
         ending = [lane for lane in used if last_use[lanes[lane] or 0] == node]
@@ -176,9 +176,12 @@ def gutter(count: int, edges: Sequence[Edge]) -> Iterator[str]:
             if lane == own:
                 mark = "●"
             elif lane in used:
-                mark = ("╰┴╯" if lane in ending else "├┼┤")[1 - (lane == low) + (lane == high)]
+                left, middle, right = "╰┴╯" if lane in ending else "├┼┤"
+                mark = {low: left, high: right}.get(lane, middle)
+            elif holder is not None:
+                mark = "│"
             else:
-                mark = "│" if holder is not None else "─" if low < lane < high else " "
+                mark = "─" if low < lane < high else " "
             line += mark + ("─" if low <= lane < high else " ")
         yield (line if used else line.replace("●", "○")).rstrip()
         lanes = [None if lane in ending else holder for lane, holder in enumerate(lanes)]

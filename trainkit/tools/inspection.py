@@ -21,7 +21,8 @@ NON_FINITE_VALUES = Code(
     "mask, and get only `info`.",
     fix="look for a division by zero, the logarithm of zero or a missing value where the tensor is made. "
     "`validate_data` names the samples.",
-    limits="when NaN marks missing targets that the loss leaves out. These tools do not see the loss; preflight does.",
+    limits="when NaN marks missing targets that the loss leaves out. "
+    "`inspect_tensor` and `inspect_batch` do not see the loss; preflight does.",
 )
 
 
@@ -63,7 +64,7 @@ def inspect_tensor(x: Tensor) -> TensorInspection:
 
 def _judge(field: Field) -> Iterator[Finding]:
     if field.nan or field.inf:
-        is_mask = not field.nan and field.min == field.max == 0  # as attention adds to its scores
+        is_mask = not field.nan and field.min == field.max == 0  # an additive attention mask is 0 and -inf
         counts = {"NaN": field.nan, "infinite": field.inf}
         held = " and ".join(counted(count, f"{kind} value") for kind, count in counts.items() if count)
         yield NON_FINITE_VALUES.finding(
@@ -78,15 +79,8 @@ def _judge(field: Field) -> Iterator[Finding]:
 def _table(fields: Sequence[Field]) -> Table:
     columns = ["field", "shape", "dtype", "device", ">min", ">max", ">NaN", ">Inf", "requires_grad"]
     rows = [
-        [
-            f.name,
-            str(f.shape),
-            f.dtype,
-            f.device,
-            *map(number, (f.min, f.max, f.nan, f.inf)),
-            str(f.requires_grad),
-        ]
-        if f.device
+        [f.name, str(f.shape), f.dtype, f.device, *map(number, (f.min, f.max, f.nan, f.inf)), str(f.requires_grad)]
+        if f.device  # only tensors and arrays have one
         else [f.name, str(f.shape or ""), f.dtype]
         for f in fields
     ]

@@ -18,14 +18,14 @@ from trainkit.checks.model.weights import check_devices, check_trainable
 from trainkit.findings import counted
 from trainkit.tools import probe
 from trainkit.tools.repeats import runs
-from trainkit.tools.result import MOST_ROWS, Part, Table, Verdict, shapes_text
+from trainkit.tools.result import MAX_ROWS, Part, Table, Verdict, shapes_text
 
 
 @dataclass(frozen=True)
 class Layer:
     name: str
     kind: str
-    parameters: int  # those that it shares count under the first layer that holds them
+    parameters: int  # a shared one counts only under the first layer that holds it
     trainable: int
     output_shapes: list[Shape]  # of its first call; empty if it did not run
     calls: int
@@ -79,9 +79,10 @@ class Summary(Verdict):
 
     def _rows(self) -> Iterator[list[str]]:
         rows = [layer._cells() for layer in self.layers]
-        if len(rows) <= MOST_ROWS:
+        if len(rows) <= MAX_ROWS:
             yield from rows
             return
+        # In a deep model, rows that differ only in the numbers in their names are shown once.
         for run in runs([(re.sub(r"\d+", "", name), *rest) for name, *rest in rows]):
             yield from rows[run.start : run.repeat]
             if run.copies:
@@ -97,13 +98,14 @@ def summary(model: nn.Module, sample_input: Any = None) -> Summary:
         return _summarise(model, {})
     with sandbox({"model": model}), torch.no_grad():
         args, kwargs = probe.arguments(model, sample_input)
-        explained = [RuntimeError] if any(check_devices(model)) else []  # the finding says more than the error
+        # A model on mixed devices raises, and the finding about that says more than the error.
+        explained = [RuntimeError] if any(check_devices(model)) else []
         with ModuleRecorder(model) as recorder, suppress(*explained):
             model.eval()(*args, **kwargs)
         outputs: dict[nn.Module, list[list[Shape]]] = {}
         for call in recorder.calls:
             outputs.setdefault(call.module, []).append(call.shapes)
-        return _summarise(model, outputs)  # while lazy layers have their weights
+        return _summarise(model, outputs)  # inside the sandbox, where lazy layers still have their weights
 
 
 def _summarise(model: nn.Module, outputs: dict[nn.Module, list[list[Shape]]]) -> Summary:

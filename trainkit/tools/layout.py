@@ -23,9 +23,10 @@ def place(widths: Sequence[float], edges: Sequence[Edge]) -> Layout:
         sources[edge.target].append(edge.source)
         targets[edge.source].append(edge.target)
     layout = Layout(_rows(sources, targets))
-    rows, xs, floor = layout.rows, layout.xs, _Floor()
+    rows, xs = layout.rows, layout.xs
+    taken: dict[int, list[tuple[float, float]]] = {}  # by row, the left and right ends of what is there
 
-    def wish(neighbours: list[int]) -> float:
+    def mean_x(neighbours: list[int]) -> float:
         return fmean([xs[node] for node in neighbours if node in xs] or [0.0])
 
     while len(xs) < len(widths):
@@ -34,14 +35,14 @@ def place(widths: Sequence[float], edges: Sequence[Edge]) -> Layout:
         end, width = chain[-1], max(widths[node] for node in chain)
         below = range(rows[end] + 1, max((rows[node] for node in targets[end]), default=0))
         needs = {rows[node]: width for node in chain} | dict.fromkeys(below, 0.0)
-        x = floor.claim(needs, wish(sources[chain[0]] + targets[end]))
+        x = _claim(taken, needs, mean_x(sources[chain[0]] + targets[end]))
         xs.update(dict.fromkeys(chain, x))
         if below:
             layout.lanes[end] = x
     spans = {node: range(rows[node] + 1, max(rows[t] for t in after)) for node, after in enumerate(targets) if after}
     for node in sorted(spans, key=lambda node: len(spans[node])):  # short ones inside, so that they nest
         if spans[node] and node not in layout.lanes:
-            layout.lanes[node] = floor.claim(dict.fromkeys(spans[node], 0.0), xs[node])
+            layout.lanes[node] = _claim(taken, dict.fromkeys(spans[node], 0.0), xs[node])
     return layout
 
 
@@ -49,12 +50,12 @@ def _rows(sources: list[list[int]], targets: list[list[int]]) -> list[int]:
     rows: list[int] = []
     for before in sources:
         rows.append(max((rows[node] + 1 for node in before), default=0))
-    # A late input or a parameter, and what follows from it alone, sinks to where it is needed.
-    private: list[bool] = []
+    # An input or a parameter, with all that follows from it alone, moves down to just above its first use.
+    movable: list[bool] = []
     for before in sources:
-        private.append(all(private[node] and len(targets[node]) == 1 for node in before))
+        movable.append(all(movable[node] and len(targets[node]) == 1 for node in before))
     for node in reversed(range(len(rows))):
-        if private[node] and targets[node]:
+        if movable[node] and targets[node]:
             rows[node] = min(rows[target] for target in targets[node]) - 1
     return rows
 
@@ -68,21 +69,17 @@ def _longest_chain(free: list[int], sources: list[list[int]], rows: list[int]) -
     return max(chains.values(), key=len)
 
 
-class _Floor:
-    """The stretches of each row that are taken."""
-
-    def __init__(self) -> None:
-        self._taken: dict[int, list[tuple[float, float]]] = {}
-
-    def claim(self, widths: dict[int, float], wish: float) -> float:
-        """Takes the free x nearest to `wish`, with the given width in each row."""
-        barred = [
-            (left - width / 2 - _GAP, right + width / 2 + _GAP)
-            for row, width in widths.items()
-            for left, right in self._taken.get(row, ())
-        ]
-        options = sorted({wish, *(end for span in barred for end in span)}, key=lambda x: (round(abs(x - wish)), -x))
-        x = next(x for x in options if not any(left < x < right for left, right in barred))
-        for row, width in widths.items():
-            self._taken.setdefault(row, []).append((x - width / 2 - _GAP, x + width / 2 + _GAP))
-        return x
+def _claim(taken: dict[int, list[tuple[float, float]]], widths: dict[int, float], preferred_x: float) -> float:
+    """Takes the free x nearest to `preferred_x`, with the given width in each row."""
+    blocked = [
+        (left - width / 2 - _GAP, right + width / 2 + _GAP)
+        for row, width in widths.items()
+        for left, right in taken.get(row, ())
+    ]
+    options = sorted(
+        {preferred_x, *(end for span in blocked for end in span)}, key=lambda x: (round(abs(x - preferred_x)), -x)
+    )
+    x = next(x for x in options if not any(left < x < right for left, right in blocked))
+    for row, width in widths.items():
+        taken.setdefault(row, []).append((x - width / 2 - _GAP, x + width / 2 + _GAP))
+    return x

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import linecache
 import sys
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,7 +21,7 @@ from trainkit.findings.terminal import printable
 from trainkit.tools.line_tracer import SharedTracer
 from trainkit.tools.result import as_html
 
-_MOST_LEAVES = 8  # of one variable that is a list or a dict
+_MAX_LEAVES = 8  # of one variable that is a list or a dict
 _SOURCE_WIDTH = 64
 
 
@@ -62,19 +61,19 @@ class shape:
         self._debug, self._trace = debug, ShapeTrace([])
         self._calls: list[_Call] = []
         self._printed: list[list[Line]] = []
-        self._undo = ExitStack()
+        self._exits = ExitStack()
 
     def __enter__(self) -> ShapeTrace:
         self._trace, self._printed = ShapeTrace([]), []
         if self._debug:
-            self._undo.enter_context(eager())
+            self._exits.enter_context(eager())
             tracer = SharedTracer(_is_forward, self._observe)
-            self._undo.callback(tracer.stop)
+            self._exits.callback(tracer.stop)
             tracer.start(sys._getframe(1))
         return self._trace
 
     def __exit__(self, *exception: object) -> None:
-        self._undo.close()
+        self._exits.close()
         while self._calls:  # a debugger has quit in the middle of them
             self._finish()
         if self._debug and not self._trace.lines:
@@ -111,10 +110,10 @@ class _Call:
         self.frame, self.depth, self.only = frame, depth, only
         self.builtin = str(frame.f_globals.get("__name__")).startswith("torch.")
         self.error: BaseException | None = None
-        self._number, self._tensors = frame.f_lineno, self._local_tensors()
+        self._line_number, self._tensors = frame.f_lineno, self._local_tensors()
         self._head = self._line(_title(frame, self.builtin), self._tensors, depth)
-        self._blocks: list[list[Line]] = []
-        self._inner_from = 0  # where the calls made by the current line begin
+        self._blocks: list[list[Line]] = []  # each is one line of this call, or all lines of an inner call
+        self._inner_from = 0  # the index in `_blocks` of the first call that the current line made
 
     def advance(self, returned: Any) -> None:
         """Records the line that has just run."""
@@ -124,14 +123,14 @@ class _Call:
             self._head.shapes.update({name: shape for name, (_, shape) in result.items()})
         elif changed := {name: t for name, t in self._tensors.items() if before.get(name) != t} | result:
             self._add(self._line(self._source(), changed, self.depth + 1))
-        self._number, self._inner_from = self.frame.f_lineno, len(self._blocks)
+        self._line_number, self._inner_from = self.frame.f_lineno, len(self._blocks)
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, StopIteration):
             return
         # The innermost line gets the message, and the lines that led to it only a mark.
         text = "" if error is self.error else f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        self.error, self._number = error, self.frame.f_lineno
+        self.error, self._line_number = error, self.frame.f_lineno
         if self.builtin:
             self._head = replace(self._head, error=text)
         else:
@@ -141,7 +140,7 @@ class _Call:
         self.error = inner.error or self.error
         lines = inner.shown()
         if not lines or (inner.builtin and not self.builtin and len(lines) == 1 and not inner.error):
-            return  # the line that called it says as much
+            return  # the line that called it shows the same shapes
         if lines in self._blocks:
             earlier = self._blocks[self._blocks.index(lines)]
             earlier[0] = replace(earlier[0], times=earlier[0].times + 1)
@@ -158,10 +157,10 @@ class _Call:
 
     def _line(self, source: str, tensors: dict[str, tuple[int, Shape]], depth: int) -> Line:
         shapes = {name: shape for name, (_, shape) in tensors.items()}
-        return Line(depth, self.frame.f_code.co_filename, self._number, source, shapes)
+        return Line(depth, self.frame.f_code.co_filename, self._line_number, source, shapes)
 
     def _source(self) -> str:
-        return linecache.getline(self.frame.f_code.co_filename, self._number).strip()
+        return linecache.getline(self.frame.f_code.co_filename, self._line_number).strip()
 
     def _local_tensors(self) -> dict[str, tuple[int, Shape]]:
         variables = self.frame.f_locals.items()
@@ -184,8 +183,8 @@ def _tensors_in(variables: dict[str, Any]) -> dict[str, tuple[int, Shape]]:
     """Each tensor's identity and shape. Holding the tensors themselves would keep their memory."""
     found = {}
     for variable, value in variables.items():
-        with suppress(Exception):  # a lazy weight, or a container that holds itself: never the user's problem
-            for name, leaf in itertools.islice(batches.leaves(value, variable), _MOST_LEAVES):
+        with suppress(Exception):  # such as a container that holds itself; tracing must never break the model
+            for name, leaf in itertools.islice(batches.leaves(value, variable), _MAX_LEAVES):
                 if isinstance(leaf, Tensor):
                     found[name] = id(leaf), shape_of(leaf)
     return found
@@ -196,13 +195,11 @@ def _text(lines: list[Line]) -> str:
     sources = ["  " * line.depth + line.source for line in lines]
     sources = [text if len(text) <= _SOURCE_WIDTH else text[: _SOURCE_WIDTH - 1] + "…" for text in sources]
     left, middle = (max(map(len, column), default=0) for column in (places, sources))
-
-    def rows() -> Iterator[str]:
-        for line, place, source in zip(lines, places, sources, strict=True):
-            shapes = "  ".join(f"{name} {list(shape)}" for name, shape in line.shapes.items())
-            times = f"  ({line.times} calls)" if line.times > 1 else ""
-            yield f"{' ' if line.error is None else '>'} {place:<{left}}  {source:<{middle}}  {shapes}{times}"
-            if line.error:
-                yield f"> {'':<{left}}  {'  ' * line.depth}{line.error}"
-
-    return "\n".join(printable(row.rstrip()) for row in rows())
+    rows = []
+    for line, place, source in zip(lines, places, sources, strict=True):
+        shapes = "  ".join(f"{name} {list(shape)}" for name, shape in line.shapes.items())
+        times = f"  ({line.times} calls)" if line.times > 1 else ""
+        rows.append(f"{' ' if line.error is None else '>'} {place:<{left}}  {source:<{middle}}  {shapes}{times}")
+        if line.error:
+            rows.append(f"> {'':<{left}}  {'  ' * line.depth}{line.error}")
+    return "\n".join(printable(row.rstrip()) for row in rows)

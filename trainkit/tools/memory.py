@@ -19,7 +19,7 @@ from trainkit.findings import Code, SettingsError
 from trainkit.tools import probe
 from trainkit.tools.result import Part, Result, Table, Verdict
 
-_NEARLY_FULL = 0.9
+_NEARLY_FULL = 0.9  # the share in use
 
 
 MEMORY_NEARLY_FULL = Code(
@@ -49,14 +49,14 @@ class MemoryReport(Verdict, Memory):
         rows = [
             [
                 name,
-                *("" if n is None else format_bytes(n) for n in (used, cached, peak, of)),
-                f"{used / of:.0%}",
+                *("" if n is None else format_bytes(n) for n in (used, cached, peak, capacity)),
+                f"{used / capacity:.0%}",
             ]
-            for name, used, cached, peak, of in amounts
+            for name, used, cached, peak, capacity in amounts
         ]
         yield Table(["", ">in use", ">cached", ">peak", ">total", ">share"], rows)
 
-    __str__ = Verdict.__repr__
+    __str__ = Verdict.__repr__  # rather than Memory's
 
 
 def memory_report() -> MemoryReport:
@@ -116,6 +116,7 @@ class MemoryProfile(Result):
         ]
         totals = self.parameter_bytes, self.gradient_bytes, self.activation_bytes
         rows.append(["total", "", *map(format_bytes, totals), ""])
+        # Layers that take over a fifth of the total stand out.
         heavy = [index for index, counts in enumerate(amounts) if sum(counts[:3]) > sum(totals) / 5]
         yield Table(["layer", "type", ">parameters", ">gradients", ">activations", ">output"], rows, heavy)
         yield (
@@ -136,14 +137,13 @@ def profile_memory(model: nn.Module, loader: Iterable[Any]) -> MemoryProfile:
         if not model.training:
             model.train()
         model.zero_grad()
-        with _Ledger(model) as ledger:
+        with _AllocationTracker(model) as tracker:
             output = model(*args, **kwargs)
-            held, forward_peak = ledger.held(), ledger.peak
+            held, forward_peak = tracker.held(), tracker.peak
             _backward(output)
 
-        layers = list(_layers(model, held, ledger.outputs))
-        given = {id(t): t for t in batches.tensors((args, kwargs)).values()}.values()
-        batch_bytes = sum(map(probe.bytes_of, given))
+        layers = list(_layers(model, held, tracker.outputs))
+        batch_bytes = sum(map(probe.bytes_of, set(batches.tensors((args, kwargs)).values())))
         return MemoryProfile(
             layers=layers,
             batch_size=batches.row_count(first[0].data),
@@ -152,12 +152,12 @@ def profile_memory(model: nn.Module, loader: Iterable[Any]) -> MemoryProfile:
             buffer_bytes=sum(map(probe.bytes_of, model.buffers())),
             gradient_bytes=sum(layer.gradient_bytes for layer in layers),
             activation_bytes=sum(layer.activation_bytes for layer in layers),
-            peak_bytes=batch_bytes + sum(map(probe.bytes_of, probe.state_of(model))) + ledger.peak,
-            peak_phase="backward" if ledger.peak > forward_peak else "forward",
+            peak_bytes=batch_bytes + sum(map(probe.bytes_of, probe.state_of(model))) + tracker.peak,
+            peak_phase="backward" if tracker.peak > forward_peak else "forward",
         )
 
 
-class _Ledger(Recorder):
+class _AllocationTracker(Recorder):
     """Follows each new storage from the operation that made it until it is freed, on any device."""
 
     follows_modules = follows_kernels = True
@@ -165,11 +165,11 @@ class _Ledger(Recorder):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self.outputs: Counter[nn.Module] = Counter()
-        self._model, self.peak, self._now = model, 0, 0
-        self._live: dict[int, tuple[nn.Module, int]] = {}
+        self._model, self.peak, self._in_use = model, 0, 0
+        self._live: dict[int, tuple[nn.Module, int]] = {}  # by storage: the module that made it, and its bytes
 
     def after_module(self, call: ModuleCall, outputs: list[Tensor]) -> None:
-        if probe.is_layer(call.module) and not self.in_backward:  # where a checkpointed block runs again
+        if probe.is_layer(call.module) and not self.in_backward:  # a checkpointed block runs again there
             self.outputs[call.module] += sum(map(probe.bytes_of, outputs))
 
     def held(self) -> Counter[nn.Module]:
@@ -184,9 +184,9 @@ class _Ledger(Recorder):
         for key, storage in _storages(result).items():
             if key not in old and key not in self._live:
                 self._live[key] = self._owner(), storage.nbytes()
-                self._now += storage.nbytes()
+                self._in_use += storage.nbytes()
                 weakref.finalize(storage, self._free, key)
-        self.peak = max(self.peak, self._now)
+        self.peak = max(self.peak, self._in_use)
         return result
 
     def _owner(self) -> nn.Module:
@@ -195,7 +195,7 @@ class _Ledger(Recorder):
         return next(filter(probe.is_layer, modules), modules[-1])
 
     def _free(self, key: int) -> None:
-        self._now -= self._live.pop(key)[1]
+        self._in_use -= self._live.pop(key)[1]
 
 
 def _storages(value: Any) -> dict[int, torch.UntypedStorage]:
@@ -214,9 +214,9 @@ def _inputs(model: nn.Module, batch: Any) -> Any:
 def _backward(output: Any) -> None:
     """From the model's own loss or, failing that, from all its outputs."""
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    ends = [t for t in batches.tensors(loss if isinstance(loss, Tensor) else output).values() if t.requires_grad]
-    if ends:
-        torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
+    roots = [t for t in batches.tensors(loss if isinstance(loss, Tensor) else output).values() if t.requires_grad]
+    if roots:
+        torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
 
 
 def _layers(model: nn.Module, held: Counter[nn.Module], outputs: Counter[nn.Module]) -> Iterator[LayerMemory]:

@@ -24,11 +24,11 @@ def unwrapped(model: Any) -> nn.Module:
     return unwrapped(model.module) if isinstance(model, nn.DataParallel) else model
 
 
-def source_of(loader: Any, split: str = "train") -> Source:
+def source_of(loader: Any) -> Source:
     """The loader as a trainer in this process alone would read it."""
     if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
         raise SettingsError(f"expected a loader, not the dataset {type(loader).__name__}; wrap it in a DataLoader")
-    return open_source(loader, Ranks(torch.device("cpu")), torch.initial_seed(), split)
+    return open_source(loader, Ranks(torch.device("cpu")), torch.initial_seed(), "train")
 
 
 def loader_objects(source: Source) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def arguments(model: nn.Module, sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A copy of `sample` on the model's device. A tuple or dict is spread if `forward` takes it so."""
+    """A copy of `sample` on the model's device. A tuple or dict is unpacked if that fits `forward`."""
     sample = batches.clone(sample)
     if next(state_of(model), None) is not None:
         sample = batches.to_device(sample, device_of(model))
@@ -76,7 +76,7 @@ def is_layer(module: nn.Module) -> bool:
 
 
 def layers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, list[nn.Parameter]]]:
-    """The layers, and the modules above them that hold tensors. A tied parameter is its first holder's."""
+    """The layers, and the modules above them that hold tensors. A tied parameter goes to its first holder."""
     inside: set[nn.Module] = set()
     seen: set[nn.Parameter] = set()
     for path, module in model.named_modules():

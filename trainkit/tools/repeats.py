@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-_LONGEST_BLOCK = 48
+_MAX_BLOCK_LENGTH = 48
 
 
 class Run(NamedTuple):
@@ -23,7 +23,7 @@ def runs(keys: Sequence[Hashable]) -> Iterator[Run]:
     start = 0
     while start < len(keys):
         best = Run(start, start + 1, start + 1)
-        for length in range(1, _LONGEST_BLOCK + 1):
+        for length in range(1, _MAX_BLOCK_LENGTH + 1):
             block, stop = keys[start : start + length], start + length
             while keys[stop : stop + length] == block:
                 stop += length

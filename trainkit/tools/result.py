@@ -15,7 +15,7 @@ from rich.text import Text
 from trainkit.findings import Finding
 from trainkit.findings.terminal import printable, render_finding
 
-MOST_ROWS = 60  # in a terminal; Jupyter scrolls, and the result's fields hold everything
+MAX_ROWS = 60  # in a terminal; Jupyter scrolls, and the result's fields hold everything
 _COLOURS = {"error": "#d1242f", "warning": "#bf8700", "info": "#2f81f7"}
 
 
@@ -32,8 +32,8 @@ class Table:
             table.add_column(
                 Text(name.lstrip(">")), justify="right" if name.startswith(">") else "left", overflow="fold"
             )
-        kept = self._kept()
-        for shown, group in itertools.groupby(range(len(self.rows)), kept.__contains__):
+        kept = self._shown_rows()
+        for shown, group in itertools.groupby(range(len(self.rows)), lambda index: index in kept):
             if not shown:
                 table.add_row(Text(f"… {len(list(group)):,} more"), style="dim")
                 continue
@@ -59,18 +59,20 @@ class Table:
         table = f'<table style="border-collapse:collapse"><thead>{head}</thead><tbody>{body}</tbody></table>'
         return f'<div style="max-height:32em;overflow:auto;margin:.5em 0">{table}</div>'
 
-    def _kept(self) -> set[int]:
+    def _shown_rows(self) -> set[int]:
         count = len(self.rows)
+        if self.whole or count <= MAX_ROWS + 1:  # hiding one row would save nothing
+            return set(range(count))
         from_the_ends = sorted(range(count), key=lambda index: min(index, count - 1 - index))
-        wanted = dict.fromkeys([*self.flagged[: MOST_ROWS // 2], *from_the_ends])
-        return set(list(wanted)[: MOST_ROWS if count > MOST_ROWS + 1 and not self.whole else count])
+        by_priority = dict.fromkeys([*self.flagged[: MAX_ROWS // 2], *from_the_ends])
+        return set(list(by_priority)[:MAX_ROWS])
 
 
 Part = str | Table | Finding
 
 
 class Result:
-    """A subclass says what to show, as a headline and then parts, and gets every view of it."""
+    """A subclass gives a headline and parts, and this renders them as text, for rich and as HTML."""
 
     def _headline(self) -> str:
         raise NotImplementedError
@@ -104,7 +106,7 @@ class Result:
 
 @dataclass(frozen=True, repr=False)
 class Verdict(Result):
-    """The result of a tool that judges."""
+    """The result of a tool that reports findings."""
 
     findings: list[Finding] = field(kw_only=True)
 
@@ -136,7 +138,7 @@ def _part_html(part: Part) -> str:
 
 
 def number(value: float | None) -> str:
-    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
+    return "" if value is None else format(value, "," if isinstance(value, int) else ".3g")
 
 
 def shapes_text(shapes: Sequence[Sequence[int]], most: int = 3) -> str:

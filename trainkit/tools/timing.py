@@ -22,7 +22,7 @@ from trainkit.tools.result import Part, Result, Table
 from trainkit.trainer import Trainer
 
 _ACTIVITIES = ("loading", "forward", "backward", "update")
-_WARM_UP_STEPS = 3  # they pay for workers, compilation and the optimizer's state
+_WARM_UP_STEPS = 3  # not timed: they start workers, compile, and create the optimizer's state
 _TRACED_STEPS = 5
 _REUSED_BATCHES = 16
 
@@ -47,12 +47,7 @@ class TrainingProfile(Result):
         seconds = {activity: getattr(self, f"{activity}_seconds") for activity in _ACTIVITIES}
         total = sum(seconds.values())
         rows = [
-            [
-                activity,
-                f"{1000 * spent / self.steps:.2f}",
-                f"{spent / total:.0%}",
-                "█" * round(30 * spent / total),
-            ]
+            [activity, f"{1000 * spent / self.steps:.2f}", f"{spent / total:.0%}", "█" * round(30 * spent / total)]
             for activity, spent in seconds.items()
         ]
         rows.append(["step", f"{1000 * total / self.steps:.2f}", "", ""])
@@ -80,8 +75,8 @@ def profile_training(
         with sandbox(step_objects(session.step), traceable=False):
             timer.time(stream, min(_WARM_UP_STEPS, num_steps))
             steps, samples, seconds = timer.time(stream, num_steps)
-            if read_already := not steps:  # a short stream, by the warm-up or by preflight
-                stream = _again(session.program.train)
+            if exhausted := not steps:  # the warm-up or preflight has used up a short stream
+                stream = _repeat_first_batches(session.program.train)
                 steps, samples, seconds = timer.time(stream, num_steps)
             if not steps:
                 raise SettingsError("train_loader gives no batches")
@@ -92,7 +87,7 @@ def profile_training(
                 profiler.export_chrome_trace(os.fspath(trace))
     bottleneck = max(seconds, key=seconds.__getitem__)
     explanation = _explain(bottleneck, seconds, getattr(session.program.train.loader, "num_workers", None))
-    if read_already:
+    if exhausted:
         explanation += " The stream had ended, so its batches were reused and reading them was not timed."
     return TrainingProfile(
         steps=steps,
@@ -106,48 +101,49 @@ def profile_training(
 
 
 class _TimedStep(Step):
-    """A step whose clock goes to the next account whenever its activity changes."""
+    """A step that adds up the time spent in each activity."""
 
-    _account, _since, labelled = "loading", 0.0, False
+    _current, _started_at, labelled = "loading", 0.0, False
 
-    def time(self, stream: Iterator[Batch], most: int) -> tuple[int, int, dict[str, float]]:
+    def time(self, stream: Iterator[Batch], max_steps: int) -> tuple[int, int, dict[str, float]]:
         """The steps made, their samples, and the seconds in each activity."""
         steps = samples = 0
-        self._seconds, self._since = dict.fromkeys(_ACTIVITIES, 0.0), self._clock()
+        self._seconds, self._started_at = dict.fromkeys(_ACTIVITIES, 0.0), self._clock()
         with ExitStack() as self._label:
-            self._switch("loading")
-            while steps < most and (window := list(itertools.islice(stream, self.config.accumulate))):
+            self._switch_to("loading")
+            while steps < max_steps and (window := list(itertools.islice(stream, self.config.accumulate))):
                 samples += sum(len(b.indices or ()) or batches.row_count(b.data) for b in window)
                 if error := next((batch.error for batch in window if batch.error is not None), None):
                     raise error
                 self.run(window)
-                self._switch("loading")
+                self._switch_to("loading")
                 steps += 1
         return steps, samples, self._seconds
 
     def __setattr__(self, name: str, value: Any) -> None:
+        # A Step sets `activity` as it moves on, so watching that times it without slowing ordinary training.
         super().__setattr__(name, value)
-        if name == "activity" and self._since and value in _ACTIVITIES:
-            self._switch(value)
+        if name == "activity" and self._started_at and value in _ACTIVITIES:
+            self._switch_to(value)
 
-    def _switch(self, account: str) -> None:
+    def _switch_to(self, activity: str) -> None:
         now = self._clock()
-        self._seconds[self._account] += now - self._since
-        self._account, self._since = account, now
+        self._seconds[self._current] += now - self._started_at
+        self._current, self._started_at = activity, now
         if self.labelled:
             self._label.close()
-            self._label.enter_context(torch.profiler.record_function(account))
+            self._label.enter_context(torch.profiler.record_function(activity))
 
     def _clock(self) -> float:
-        if self.device.type != "cpu":  # its kernels run behind the Python that queued them
+        if self.device.type != "cpu":  # an accelerator runs asynchronously, so wait for it
             torch.accelerator.synchronize(self.device)
         return time.perf_counter()
 
 
 def _batches(source: Source) -> Generator[Batch, None, None]:
-    """Epoch after epoch; or else one pass over a stream, which keeps what is read for training."""
+    """Epoch after epoch. A stream is read only once, and keeps those batches for training."""
     if isinstance(source, StreamSource):
-        yield from _again(source) if isinstance(source.loader, list | tuple) else source.ahead()
+        yield from _repeat_first_batches(source) if isinstance(source.loader, list | tuple) else source.ahead()
         return
     assert isinstance(source, IndexedSource)
     with closing(source):
@@ -159,7 +155,7 @@ def _batches(source: Source) -> Generator[Batch, None, None]:
             yield from loaded
 
 
-def _again(source: Source) -> Iterator[Batch]:
+def _repeat_first_batches(source: Source) -> Iterator[Batch]:
     while kept := source.peek(_REUSED_BATCHES):
         yield from kept
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
@@ -15,8 +15,6 @@ from trainkit.tools.result import Part, Table, Verdict, number
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FINE = ("ok", "frozen")
-
 
 @dataclass(frozen=True, repr=False)
 class GradientCheck(Verdict):
@@ -26,16 +24,8 @@ class GradientCheck(Verdict):
         return f"Gradients of {counted(len(self.parameters), 'tensor')}: {self._verdict()}"
 
     def _parts(self) -> Iterator[Part]:
-        rows = [
-            [
-                g.name,
-                g.status,
-                *(() if g.status in ("none", "frozen") else map(number, (g.mean, g.min, g.max, g.norm))),
-            ]
-            for g in self.parameters
-        ]
-        flagged = [index for index, g in enumerate(self.parameters) if g.status not in _FINE]
-        yield Table(["parameter", "status", ">mean |g|", ">min |g|", ">max |g|", ">norm"], rows, flagged)
+        columns = ["parameter", "status", ">mean |g|", ">min |g|", ">max |g|", ">norm"]
+        yield _gradient_table(columns, [(g.name, g.status, (g.mean, g.min, g.max, g.norm)) for g in self.parameters])
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,11 +79,8 @@ class StepVerification(StageVerdict):
 
     def _parts(self) -> Iterator[Part]:
         rows = [[phase.name, phase.status, phase.summary] for phase in self.phases]
-        yield Table(
-            ["phase", "status", ""],
-            rows,
-            [i for i, p in enumerate(self.phases) if p.status in ("warning", "failed")],
-        )
+        flagged = [index for index, phase in enumerate(self.phases) if phase.status in ("warning", "failed")]
+        yield Table(["phase", "status", ""], rows, flagged)
         if self.status == "inconclusive":
             yield self.summary
 
@@ -131,7 +118,7 @@ class Sweep(StageVerdict):
 @dataclass(frozen=True)
 class ParameterFlow:
     name: str
-    status: str  # as a Gradient's
+    status: str  # one of Gradient's statuses
     max: float
     norm: float
 
@@ -146,12 +133,8 @@ class FlowCheck(StageVerdict):
         return [parameter.name for parameter in self.parameters if parameter.status in ("none", "zero")]
 
     def _parts(self) -> Iterator[Part]:
-        rows = [
-            [p.name, p.status, *(() if p.status in ("none", "frozen") else map(number, (p.max, p.norm)))]
-            for p in self.parameters
-        ]
-        flagged = [index for index, p in enumerate(self.parameters) if p.status not in _FINE]
-        yield Table(["parameter", "gradient", ">max |g|", ">norm"], rows, flagged)
+        columns = ["parameter", "gradient", ">max |g|", ">norm"]
+        yield _gradient_table(columns, [(p.name, p.status, (p.max, p.norm)) for p in self.parameters])
         yield self.summary
 
 
@@ -166,3 +149,12 @@ class DataValidation(StageVerdict):
         total = sum(self.class_counts.values())
         rows = [[name, number(count), f"{count / total:.0%}"] for name, count in self.class_counts.items()]
         yield Table(["class", ">samples", ">share"], rows)
+
+
+def _gradient_table(columns: list[str], parameters: Sequence[tuple[str, str, Sequence[float]]]) -> Table:
+    rows = [
+        [name, status] if status in ("none", "frozen") else [name, status, *map(number, values)]
+        for name, status, values in parameters
+    ]
+    flagged = [index for index, (_, status, _) in enumerate(parameters) if status not in ("ok", "frozen")]
+    return Table(columns, rows, flagged)
