@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from trainkit import TrainingFailure
-from trainkit.failure.differences import Past, climb, lr_jump
+from trainkit.failure.differences import RecentSteps, climb, lr_jump
 from trainkit.storage import store
 
 
@@ -277,7 +277,9 @@ def test_anomaly_mode_is_a_switch():
 
 def past(norms, rates=None):
     rates = rates or [0.1] * len(norms)
-    return Past([{"step": i + 1, "grad_norm": norms[i], "lr": rates[i]} for i in range(len(norms))], lr=rates[-1])
+    return RecentSteps(
+        [{"step": i + 1, "grad_norm": norms[i], "lr": rates[i]} for i in range(len(norms))], lr=rates[-1]
+    )
 
 
 def test_a_climb_is_dated_and_noise_is_no_climb():

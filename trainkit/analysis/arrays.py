@@ -31,6 +31,7 @@ def arrays(data: Any) -> Fields:
             leaf = leaf.detach().cpu().resolve_conj()
             if leaf.is_complex():
                 leaf = torch.view_as_real(leaf)
+            # NumPy has no bfloat16 or float8, and float16 overflows in sums.
             found[name] = (leaf.float() if leaf.is_floating_point() and leaf.itemsize < 4 else leaf).numpy()
         elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf" and leaf.size:
             found[name] = leaf

@@ -1,4 +1,4 @@
-"""The gradient of each parameter after a backward pass, in a few numbers and a word."""
+"""The gradient of each parameter after a backward pass, as a few statistics and a status."""
 
 import math
 from collections.abc import Iterable
@@ -37,14 +37,14 @@ def _measure(name: str, parameter: Tensor) -> Gradient:
     grad = parameter.grad
     if grad is None:
         return Gradient(name, "none" if parameter.requires_grad else "frozen")
-    sizes = stored_values(grad).detach().abs().float()
-    if not sizes.numel():
+    magnitudes = stored_values(grad).detach().abs().float()
+    if not magnitudes.numel():
         return Gradient(name, "zero")
-    least, most = to_floats(sizes.aminmax())
-    unit = max(most, torch.finfo().tiny)
-    sizes /= unit  # so that the squares neither overflow nor vanish
-    mean, norm = to_floats([sizes.mean(), total_norm([sizes])])
-    return Gradient(name, _status(most), mean * unit, least, most, norm * unit)
+    least, most = to_floats(magnitudes.aminmax())
+    scale = max(most, torch.finfo().tiny)
+    magnitudes /= scale  # so that the squares neither overflow nor vanish
+    mean, norm = to_floats([magnitudes.mean(), total_norm([magnitudes])])
+    return Gradient(name, _status(most), mean * scale, least, most, norm * scale)
 
 
 def _status(largest: float) -> Status:

@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 
 @dataclass(eq=False)
 class Op:
-    """One operation. Or where values come from: a "field" of the batch, or a "source" that was there before."""
+    """One operation, or an input of the graph: a "field" of the batch, or a "source" such as a parameter."""
 
     name: str
     place: Place = field(default_factory=Place)
@@ -31,8 +31,8 @@ class Op:
     settings: dict[int | str, Any] = field(default_factory=dict)  # plain arguments, by keyword or position
     leaf: Tensor | None = field(default=None, repr=False)  # a parameter, or any leaf that takes gradients
     label: str = ""  # a source's name in the batch or in the model
-    number: int = -1  # its place among all the calls that were made
-    first_node: int = 0  # autograd numbers its nodes in order, which leads from backward to the operation
+    number: int = -1  # in the order of all recorded operations
+    first_node: int = 0  # autograd's number for its first node, to find the operation during backward
     args: tuple[Any, ...] = field(default=(), repr=False)  # these two only if the recorder keeps values
     kwargs: dict[str, Any] = field(default_factory=dict, repr=False)
 
@@ -43,7 +43,7 @@ class Op:
 
     @property
     def tensors(self) -> list[Tensor]:
-        """Those among its arguments, if the recorder keeps values."""
+        """The tensors among its arguments, if the recorder keeps values."""
         return tensors_in((self.args, self.kwargs))
 
     @property
@@ -57,7 +57,7 @@ class Op:
         return self.name not in MOVES and bool(self.fields) and any(w.ndim > 1 for w in self.weights)
 
     def origin(self, through: set[str] = MOVES) -> Op:
-        """The operation that computed these values, before they were moved about."""
+        """The operation that computed these values, looking back through casts, reshapes and indexing."""
         op = self
         while op.name in through and op.inputs:
             op = op.inputs[0]

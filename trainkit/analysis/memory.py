@@ -119,13 +119,10 @@ def cgroup_allowances(
     except OSError:
         return
     for _, controllers, path in (line.split(":", 2) for line in lines):
-        if not controllers:
+        if not controllers:  # version 2
             top, files = root, ("memory.max", "memory.current", "inactive_file")
         elif "memory" in controllers.split(","):
-            top, files = (
-                root / "memory",
-                ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-            )
+            top, files = root / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
         else:
             continue
         group = Path(path.lstrip("/"))
@@ -138,7 +135,7 @@ def cgroup_allowances(
 
 
 @cache
-def _process(pid: int) -> psutil.Process:
+def _process(pid: int) -> psutil.Process:  # cached by pid, since a forked child is another process
     return psutil.Process(pid)
 
 

@@ -18,11 +18,18 @@ from trainkit.data import GENERATORS, is_seedable
 
 _MAX_DEPTH = 8  # below the nearest nn.Module
 _MAX_ITEMS = 256  # a longer container is data, not state
-_ATOMS = (str, bytes, int, float, complex, type(None), type, ModuleType, np.generic, range)
+_IMMUTABLE = (str, bytes, int, float, complex, type(None), type, ModuleType, np.generic, range)
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 # Handles to the outside world (files, locks, loggers, writers, our own trainer) cannot be rewound.
-_PLAIN = {"types", "argparse", "collections", "functools", "random", "builtins"}
-_OPAQUE = (sys.stdlib_module_names - _PLAIN) | {"rich", "tensorboard", "tqdm", "wandb", "mlflow", "_pytest"}
+_PLAIN_MODULES = {"types", "argparse", "collections", "functools", "random", "builtins"}
+_OPAQUE_MODULES = (sys.stdlib_module_names - _PLAIN_MODULES) | {
+    "rich",
+    "tensorboard",
+    "tqdm",
+    "wandb",
+    "mlflow",
+    "_pytest",
+}
 
 
 def reachable(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -31,7 +38,7 @@ def reachable(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     queue = deque((name, root, 0) for name, root in roots.items())
     while queue:
         path, value, depth = queue.popleft()
-        if isinstance(value, _ATOMS) or id(value) in seen or _is_opaque(value):
+        if isinstance(value, _IMMUTABLE) or id(value) in seen or _is_opaque(value):
             continue
         seen[id(value)] = value
         yield path, value
@@ -67,7 +74,7 @@ def _names(code: CodeType) -> Iterator[str]:
 def _is_opaque(value: Any) -> bool:
     module = str(type(value).__module__)
     ours = module.startswith("trainkit.") and not module.startswith("trainkit.recipes")
-    return ours or module.partition(".")[0] in _OPAQUE or module.startswith("torch.utils.tensorboard")
+    return ours or module.partition(".")[0] in _OPAQUE_MODULES or module.startswith("torch.utils.tensorboard")
 
 
 def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -78,7 +85,7 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from ((f"{path}.{name}", child) for name, child in registry.items())
     if isinstance(value, dict) and len(value) <= _MAX_ITEMS:
         for number, (key, item) in enumerate(value.items()):  # an optimizer's keys are whole tensors
-            yield f"{path}[{key if isinstance(key, _ATOMS) else number!r}]", item
+            yield f"{path}[{key if isinstance(key, _IMMUTABLE) else number!r}]", item
     elif isinstance(value, list | tuple | deque) and len(value) <= _MAX_ITEMS:
         yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
     elif isinstance(value, MethodType):

@@ -17,7 +17,7 @@ from trainkit.analysis.terms import Term
 from trainkit.data import Batch, batches, has_values
 from trainkit.engine import NonFiniteError, Step
 
-_MOST_KEPT = 1 << 21  # values of a prediction; a language model's logits can outweigh the model
+_MAX_KEPT_VALUES = 1 << 21  # values of a prediction; a language model's logits can outweigh the model
 
 
 class LabelError(IndexError):
@@ -29,7 +29,7 @@ class LabelError(IndexError):
 
 
 class Observation(Recorder):
-    """`whole` keeps predictions uncut, and `outputs` also keeps what every operation gave."""
+    """Large predictions are truncated unless `whole` is set. `outputs` also keeps every operation's output."""
 
     def __init__(self, step: Step, batch: Batch, whole: bool = False, outputs: bool = False) -> None:
         self.batch = batch
@@ -92,11 +92,12 @@ class Observation(Recorder):
         if op.name not in LOSSES or len(args) < 2 or not (has_values(args[0]) and has_values(args[1])):
             return
         prediction, target = args[:2]
-        if op.name == "ctc_loss" and target.ndim == 2:  # less its padding
+        if op.name == "ctc_loss" and target.ndim == 2:  # remove the padding
             target = torch.cat([row[:length] for row, length in zip(target, args[3], strict=False)])
-        if not self._whole and prediction.numel() > _MOST_KEPT and prediction.ndim > 1:
-            rows = max(1, _MOST_KEPT // prediction[0].numel())
-            prediction, target = prediction[:rows], target[:rows] if target.is_floating_point() else target
+        if not self._whole and prediction.numel() > _MAX_KEPT_VALUES and prediction.ndim > 1:
+            rows = max(1, _MAX_KEPT_VALUES // prediction[0].numel())
+            prediction = prediction[:rows]
+            target = target[:rows] if target.is_floating_point() else target  # labels are small, and all are checked
         term = Term(op, _copy(prediction), _copy(target))
         self.loss_calls.append(term)
         if term.has_labels and prediction.ndim:
@@ -112,7 +113,7 @@ class Observation(Recorder):
             self.loss_calls[-1].value = output.detach().float().mean().item()
             self._results[self.loss_calls[-1]] = output
         if op.is_layer and output.ndim > 1 and len(output) > 1:
-            rows = output.detach()[: max(2, _MOST_KEPT // output[0].numel())].float()
+            rows = output.detach()[: max(2, _MAX_KEPT_VALUES // output[0].numel())].float()
             self.spreads[op] = (rows - rows[0]).abs().mean().item()
         if self._keeps_outputs and op.fields and op.name not in MOVES:
             self.outputs[op] = _copy(output)

@@ -16,6 +16,7 @@ from torch import nn
 import trainkit
 
 _OURS, _TORCH = f"{Path(trainkit.__file__).parent}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}"
+_ENGINE = f"{_OURS}engine{os.sep}"
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 
@@ -39,7 +40,7 @@ class Place(NamedTuple):
 
 
 class Locator:
-    """Reads places off the call stack, so it needs no hooks and sees through any wrapper."""
+    """Finds the module and the line from the call stack, so it needs no hooks and sees through any wrapper."""
 
     def __init__(self, model: nn.Module) -> None:
         self.paths = {id(module): path for path, module in model.named_modules()}
@@ -54,7 +55,7 @@ class Locator:
             inside.append((frame, line))
             if module is None and frame.f_code.co_varnames[:1] == ("self",):
                 module = self.paths.get(id(frame.f_locals.get("self")))
-            if _is_entry(frame):
+            if frame.f_code.co_filename.startswith(_ENGINE):  # the rest is the code that called `fit`, not the step
                 break
         found = users_frame(inside)
         return Place(module, found[0].f_code.co_filename, found[1]) if found else Place(module)
@@ -79,11 +80,6 @@ def is_users(file: str) -> bool:
 def short_path(file: str) -> str:
     path = Path(file)
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file
-
-
-def _is_entry(frame: FrameType) -> bool:
-    """Beyond the step lies the code that called `fit`, which is not to blame."""
-    return frame.f_code.co_filename.startswith(f"{_OURS}engine{os.sep}")
 
 
 def lies_in(path: str, others: Iterable[str]) -> bool:

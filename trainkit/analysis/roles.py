@@ -25,8 +25,8 @@ Kind = Literal["class", "binary", "value", "token"]
 
 _SAME_SHAPE = CASTS | {"long", "int", "cpu", "cuda", "detach", "pad"}
 _DENSE = CONVOLUTIONS | {"linear", "addmm", "matmul", "lstm", "gru", "rnn_tanh", "rnn_relu"}
-_JOINS = {"cat", "concat", "concatenate", "hstack"}
-_MOST_SLICES = 4
+_CONCATENATIONS = {"cat", "concat", "concatenate", "hstack"}
+_MAX_SLICES = 4  # with more, the use is of the whole field
 _TARGET_NAME = re.compile(r"\W(y|\w*labels?|\w*targets?)\W*$")
 _BOOKKEEPING = re.compile(r"\W(id|idx|index|indices|\w*mask|\w*weights?|\w*lengths?)\W*$")
 
@@ -38,8 +38,8 @@ class Use(NamedTuple):
     kind: Kind
     size: int | None = None  # the number of classes, or of rows in the table
     ignored: int | None = None
-    key: Any = ...
-    certain: bool = True
+    key: Any = ...  # the index that takes the slice from the field
+    certain: bool = True  # false if it was guessed from the batch's layout
 
     def of(self, fields: Fields) -> Array:
         return fields[self.field][self.key]
@@ -73,15 +73,15 @@ def find_roles(rows: Rows, step: Step | None, classes: int | None, training: boo
         return _guess(rows, classes)
     trace, error = _run(step, rows.batch, training, backward=False)
     guess = _guess(rows, classes if error else None, step.program.phases[0].objective.loss_fn is not None)
-    meetings = (op for op in trace.ops if op.is_layer or _meets_weights(op))
-    fed = frozenset().union(*(op.fields for op in meetings))
+    weighted_ops = (op for op in trace.ops if op.is_layer or _meets_weights(op))
+    fed = frozenset().union(*(op.fields for op in weighted_ops))
     inputs = [name for name in rows.fields if name in fed] or guess.inputs
     # A loop over time steps uses a field in many slices, which together are the field.
-    slices = Counter(use[:4] for use in trace.uses)
-    uses = [Use(*key) for key, count in slices.items() if count > _MOST_SLICES]
-    uses += [use for use in trace.uses if slices[use[:4]] <= _MOST_SLICES]
+    slices = Counter(use[:4] for use in trace.uses)  # by field, kind, size and ignored label
+    uses = [Use(*key) for key, count in slices.items() if count > _MAX_SLICES]
+    uses += [use for use in trace.uses if slices[use[:4]] <= _MAX_SLICES]
     uses = [use for use in uses if use.field in rows.fields]
-    # A loss of the user's own making tells us nothing, but a field that no operation reads is no target.
+    # A hand-written loss shows no target, so fall back on the guess, if the model's output ever meets that field.
     read = frozenset().union(*(op.fields for op in trace.ops if op.learned))
     known = {use.field for use in uses if use.kind != "token"} | trace.reworked
     uses += [u for u in guess.uses if not known and (error or u.field in read)]
@@ -93,9 +93,9 @@ def failure_of(step: Step, batch: Batch, training: bool) -> str | None:
     return _run(step, batch, training, backward=training)[1]
 
 
-def _run(step: Step, batch: Batch, training: bool, backward: bool) -> tuple[_Uses, str | None]:
+def _run(step: Step, batch: Batch, training: bool, backward: bool) -> tuple[_UseRecorder, str | None]:
     batch = batch._replace(data=batches.to_device(batches.clone(batch.data), step.device))
-    trace = _Uses(step.program.model, batches.tensors(batch.data))
+    trace = _UseRecorder(step.program.model, batches.tensors(batch.data))
     try:
         with nullcontext() if training else evaluating(step.program.model), trace:
             if not backward:
@@ -110,7 +110,7 @@ def _run(step: Step, batch: Batch, training: bool, backward: bool) -> tuple[_Use
     return trace, None
 
 
-class _Uses(Recorder):
+class _UseRecorder(Recorder):
     def __init__(self, model: nn.Module, fields: Mapping[str, Tensor]) -> None:
         super().__init__(model, fields)
         self.uses: list[Use] = []
@@ -127,22 +127,24 @@ class _Uses(Recorder):
             if op.name in BINARY:
                 # Weights, here or afterwards, can mask a code for "unknown" such as -1.
                 weighted = kwargs.get("weight") is not None or kwargs.get("reduction") == "none"
-                self._note(second, "value" if weighted else "binary")
+                self._record_use(second, "value" if weighted else "binary")
             elif op.name in REGRESSING or second.is_floating_point():
-                self._note(second, "value")
+                self._record_use(second, "value")
             elif first.ndim:
-                self._note(second, "class", first.shape[first.ndim > 1], kwargs.get("ignore_index", -100))
+                self._record_use(
+                    second, "class", first.shape[1 if first.ndim > 1 else 0], kwargs.get("ignore_index", -100)
+                )
         elif op.name in ("embedding", "embedding_bag") and isinstance(second, Tensor):
-            self._note(first, "token", len(second))
+            self._record_use(first, "token", len(second))
         elif op.name == "one_hot" and (size := given.get(1, given.get("num_classes", -1))) > 0:
-            self._note(first, "class", size)
+            self._record_use(first, "class", size)
         elif op.name in _DENSE and op.learned and _raw_inputs(op):
             data = next(t for t in given.values() if isinstance(t, Tensor) and self.maker(t).fields)
-            self._sizes[op] = [_typical(data)] if data.layout == torch.strided else []
+            self._sizes[op] = [_rms(data)] if data.layout == torch.strided else []
 
     def after(self, op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if self._sizes.get(op):
-            self._sizes[op].append(_typical(outputs[0]))
+            self._sizes[op].append(_rms(outputs[0]))
 
     def entries(self) -> dict[str, Entry]:
         found: dict[str, Entry] = {}
@@ -155,11 +157,11 @@ class _Uses(Recorder):
                     found.setdefault(name, Entry(op.place.module or "", sizes[0], sizes[1], direct, op in normalised))
         return found
 
-    def _note(self, tensor: Any, kind: Kind, size: int | None = None, ignored: int | None = None) -> None:
+    def _record_use(self, tensor: Any, kind: Kind, size: int | None = None, ignored: int | None = None) -> None:
         op, key = self.maker(tensor), cast(Any, ...)
         while op.inputs and (op.name in _SAME_SHAPE or (op.name in MOVES and key is ...)):
             if op.name == "getitem":
-                if not _is_plain(self._keys[op]):  # picked by a mask
+                if not _is_plain_index(self._keys[op]):  # picked by a mask
                     break
                 key = self._keys[op]
             op = op.inputs[0]
@@ -168,32 +170,34 @@ class _Uses(Recorder):
             self.uses += [use for use in uses if use not in self.uses]
         elif kind != "token" and not op.learned:
             self.reworked |= op.fields
-        # On a GPU the operation's own check would leave the device unusable.
+        # Raise before the operation does, since on a GPU its own error leaves the device unusable.
         if size and (((tensor < 0) | (tensor >= size)) & (tensor != (ignored or 0))).any():
             raise IndexError(f"an index is outside 0 to {size - 1}")
 
 
-def _is_plain(key: Any) -> bool:
+def _is_plain_index(key: Any) -> bool:
     if isinstance(key, slice):
         key = (key.start, key.stop, key.step)
-    return all(map(_is_plain, key)) if isinstance(key, tuple | list) else key is ... or isinstance(key, int | None)
+    return (
+        all(map(_is_plain_index, key)) if isinstance(key, tuple | list) else key is ... or isinstance(key, int | None)
+    )
 
 
 def _meets_weights(op: Op) -> bool:
-    """Whether this is where data that no parameter has touched first meets one."""
+    """Whether this operation is the first to combine its data with a parameter."""
     return op.learned and bool(op.fields) and not any(s.learned and s.fields for s in op.inputs)
 
 
 def _raw_inputs(op: Op) -> list[Op]:
-    """The data that no parameter has touched yet, alone or joined to other features, as numbers are to embeddings."""
+    """The inputs that no parameter has touched yet, including those concatenated with learned features."""
     if _meets_weights(op):
         return [source for source in op.inputs if source.fields]
     joined = op.inputs[0].origin(MOVES | DROPOUTS)
-    parts = joined.inputs if joined.name in _JOINS and op.weights else []
+    parts = joined.inputs if joined.name in _CONCATENATIONS and op.weights else []
     return [part for part in parts if part.fields and not part.learned]
 
 
-def _typical(tensor: Tensor) -> float:
+def _rms(tensor: Tensor) -> float:
     return tensor.detach().abs().float().nan_to_num(0, 0, 0).square().mean().sqrt().item()
 
 

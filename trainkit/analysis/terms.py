@@ -20,7 +20,7 @@ class Term:
     prediction: Tensor
     target: Tensor
     value: float = math.nan
-    weight: float | None = None  # the slope of the whole loss with respect to it; None if cut off
+    weight: float | None = None  # the derivative of the total loss by this term; None if no gradient reaches it
 
     @property
     def name(self) -> str:
@@ -66,7 +66,7 @@ class Term:
 
 
 def bounds(terms: Sequence[Term]) -> tuple[float, float] | None:
-    """The mean loss over these calls of a perfect model, and of the best one that ignores its input."""
+    """The mean loss on these targets of a perfect model, and of the best model that ignores its input."""
     first = terms[0]
     weighted = len(first.op.inputs) > 2
     if weighted or any(term.name != first.name for term in terms):
@@ -90,10 +90,8 @@ def _class_bounds(terms: Sequence[Term]) -> tuple[float, float] | None:
         return None
     if terms[0].has_labels:
         labels = torch.cat([term.target[term.counted].long() for term in terms])
-        perfect, shares = (
-            (torch.arange(classes) == 0).float(),
-            labels.bincount(minlength=classes) / len(labels),
-        )
+        perfect = (torch.arange(classes) == 0).float()  # any one-hot row has the same entropy
+        shares = labels.bincount(minlength=classes) / len(labels)
     else:
         perfect = torch.cat([term.target.movedim(term.class_axis, -1).reshape(-1, classes) for term in terms])
         shares = perfect.mean(0)

@@ -19,6 +19,7 @@ _OFF_BELOW = {"relu": 0.0, "relu6": 0.0, "hardswish": -3.0, "gelu": -5.0, "silu"
 _FLAT_BEYOND = {"tanh": 3.0, "sigmoid": 6.0}
 _NEARLY_ALWAYS = 0.9
 _PRODUCTS = {"matmul", "mm", "addmm"}
+# After these operations, each unit can still be traced to its layer.
 _KEEP_UNITS = {"add", "mul", "div", "pow", "cat", "chunk", "split", "pad", "interpolate", "leaky_relu", "elu"}
 _KEEP_UNITS |= MOVES | DROPOUTS | _OFF_BELOW.keys() | _FLAT_BEYOND.keys()
 
@@ -48,7 +49,7 @@ class LayerUnits:
         return [part for part in dict.fromkeys([self.name, *self.place.where()]) if part]
 
 
-class _Units(NamedTuple):
+class _UnitAxis(NamedTuple):
     """Where a tensor keeps the units of the layer that it came from."""
 
     layer: str
@@ -68,24 +69,24 @@ class UnitCounter(Recorder):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self._units: dict[Op, _Units] = {}
+        self._units: dict[Op, _UnitAxis] = {}
         self._tallies: dict[tuple[str, str, int, Place], _Tally] = {}
 
     def layers(self) -> list[LayerUnits]:
         """In the order in which they first ran."""
         found = []
         for (layer, kind, units, place), tally in self._tallies.items():
-            usual = int((tally.hits >= _NEARLY_ALWAYS * tally.observations).sum())
+            nearly_always = int((tally.hits >= _NEARLY_ALWAYS * tally.observations).sum())
             if kind in _FLAT_BEYOND:
-                counts = usual, 0, 0
+                counts = nearly_always, 0, 0  # dead, always on, buried
             else:
                 margin = tally.highest - _OFF_BELOW[kind]
-                counts = int((margin <= 0).sum()), usual, int((margin < -2 * margin.max().clamp(min=0)).sum())
+                counts = int((margin <= 0).sum()), nearly_always, int((margin < -2 * margin.max().clamp(min=0)).sum())
             found.append(LayerUnits(layer, kind, units, *counts, tally.observations, place))
         return found
 
     def before(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """Ahead of the activation, since that may work in place."""
+        """Counts before the activation runs, since it may overwrite its input."""
         if (kind := _kind(op)) in _OFF_BELOW | _FLAT_BEYOND and args and op.inputs[0] in self._units:
             self._count(kind, op, args[0])
 
@@ -93,13 +94,13 @@ class UnitCounter(Recorder):
         if not outputs[0].is_nested and (units := self._follow(op, inputs, outputs[0])):
             self._units[op] = units
 
-    def _follow(self, op: Op, inputs: list[Tensor], output: Tensor) -> _Units | None:
+    def _follow(self, op: Op, inputs: list[Tensor], output: Tensor) -> _UnitAxis | None:
         name = _kind(op)
         weighted = name in _PRODUCTS and isinstance(op.inputs[-1].origin().leaf, nn.Parameter)
         if name == "linear" or weighted or name in CONVOLUTIONS:
             layer = op.place.module
             axis = 1 - inputs[1].ndim if name in CONVOLUTIONS and len(inputs) > 1 else -1
-            return None if layer is None or output.ndim < -axis else _Units(layer, axis)
+            return None if layer is None or output.ndim < -axis else _UnitAxis(layer, axis)
         tracked = [
             (tensor, self._units[maker])
             for tensor, maker in zip(inputs, op.inputs, strict=False)

@@ -20,11 +20,12 @@ def _is_trained(module: nn.Module) -> bool | None:
     if weight is None or isinstance(module, nn.Embedding | nn.EmbeddingBag) or not weight.is_floating_point():
         return None
     low, high = (end.item() for end in weight.aminmax())
-    if low == high or (bias is not None and not bias.any()):  # no update leaves a constant as it was
+    if low == high or (bias is not None and not bias.any()):  # training would have changed a constant or a zero bias
         return False
     if weight.ndim < 2:
         return True
-    # PyTorch draws uniformly within a bound. Training blurs that edge within a few steps.
+    # PyTorch initialises uniformly within 1 / sqrt(fan_in), so the largest of n weights is within about 10 / n of that
+    # bound. A few updates push it over. 1.0001 allows for rounding.
     fan_in = module.hidden_size if isinstance(module, nn.RNNBase | nn.RNNCellBase) else weight[0].numel()
     edge = max(-low, high) * math.sqrt(fan_in)
     if 1 - 10 / weight.numel() <= edge <= 1.0001:

@@ -83,7 +83,7 @@ class Config:
         return _plain(self)
 
     def limits(self) -> tuple[float, float]:
-        """The most steps and the most epochs."""
+        """The limits on steps and on epochs. One that does not apply is infinite."""
         return self.max_steps or math.inf, self.epochs or (math.inf if self.max_steps else 1)
 
 

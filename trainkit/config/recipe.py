@@ -37,9 +37,9 @@ class Recipe(NamedTuple):
         return dict(arguments)
 
     def _import(self) -> ModuleType:
-        if self.name != str(self.source):
+        if self.name != str(self.source):  # a built-in recipe
             return importlib.import_module(f"trainkit.recipes.{self.name}")
-        # As for a script, its neighbours can be imported; and spawned workers find it under its own name.
+        # Like a script, a recipe can import the files beside it. Spawned loader workers import it by its name.
         sys.path.insert(0, str(self.source.parent))
         name = self.source.stem
         if name in sys.modules and getattr(sys.modules[name], "__file__", None) != self.name:

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainkit.config import RECIPE_SECTIONS, CheckpointConfig, ChecksConfig, Config, Section, flatten
-from trainkit.config.values import Typed, convert, convert_like, infer, parse_yaml
+from trainkit.config.values import RawText, convert, convert_like, infer, parse_yaml
 from trainkit.findings import SettingsError, nearest
 
 Layer = dict[str, Any]  # dotted key -> value
@@ -21,13 +21,10 @@ HEADER = "# The resolved settings of a trainkit run.\n"
 _MAX_FILE_BYTES = 1_000_000
 _MAX_VALUES = 200_000
 _LIMITS = ("max_steps", "epochs")
-_HEADINGS = (*RECIPE_SECTIONS, "checkpoint", "checks")  # YAML may have one with nothing under it
+_HEADINGS = (*RECIPE_SECTIONS, "checkpoint", "checks")  # a YAML file may leave these empty
 _NOT_INHERITED = ("run_dir", "resume", "resume_step", "replay", "refetch", "explain", "checks.on_resume")
-# What `accelerate launch` was told, where it has a setting of ours.
-_LAUNCHER = {
-    "precision": "ACCELERATE_MIXED_PRECISION",
-    "accumulate": "ACCELERATE_GRADIENT_ACCUMULATION_STEPS",
-}
+# Our settings that `accelerate launch` also has, and the environment variables in which it passes them.
+_LAUNCHER = {"precision": "ACCELERATE_MIXED_PRECISION", "accumulate": "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"}
 
 
 @cache
@@ -50,7 +47,7 @@ def from_arguments(arguments: Iterable[str]) -> Layer:
         if not equals:
             hint = nearest(key.lstrip("-").replace("-", "_"), schema()).replace("?", "=VALUE?")
             raise SettingsError(f"{argument!r} is not of the form key=value; {hint}")
-        layer[key.lstrip("-")] = Typed(os.path.expanduser(value) if value.startswith("~/") else value)
+        layer[key.lstrip("-")] = RawText(os.path.expanduser(value) if value.startswith("~/") else value)
     return layer
 
 
@@ -92,7 +89,7 @@ def lookup(layer: Layer, key: str) -> Any:
 
 
 def overlay(below: Layer, above: Layer) -> Layer:
-    """Whoever names one limit means it: an inherited other limit must not end the run first."""
+    """Merges two layers. Setting `max_steps` or `epochs` clears the inherited other, which could end the run first."""
     names_a_limit = any(infer(above.get(key)) is not None for key in _LIMITS)
     return below | (dict.fromkeys(_LIMITS) if names_a_limit else {}) | above
 
@@ -120,9 +117,11 @@ def holds_settings(folder: Path) -> bool:
 
 
 def resolve(given: Layer, *, saved: Layer | None = None, recipe: Layer | None = None) -> Config:
-    """Lays `given` over a run's `saved` settings, over a `recipe`'s defaults, over the trainer's."""
-    launcher = {key: Typed(os.environ[name]) for key, name in _LAUNCHER.items() if name in os.environ}
-    launcher = {key: value for key, value in launcher.items() if value not in ("no", "1")}
+    """Merges the layers. From lowest priority to highest: defaults, `recipe`, the launcher, `saved`, `given`."""
+    launcher = {key: RawText(os.environ[name]) for key, name in _LAUNCHER.items() if name in os.environ}
+    launcher = {
+        key: value for key, value in launcher.items() if value not in ("no", "1")
+    }  # "no" and "1" are its defaults
     declared = {k: infer(v) for k, v in (recipe or {}).items() if k.split(".")[0] in RECIPE_SECTIONS}
     merged = dict(flatten(Config().to_dict()))
     for layer in (recipe or {}, launcher, saved or {}, given):
@@ -165,7 +164,7 @@ class _Dumper(yaml.SafeDumper):
     """Quotes text that would otherwise be read back as something else."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        ambiguous = text.startswith("[") or "${" in text or infer(Typed(text)) != text
+        ambiguous = text.startswith("[") or "${" in text or infer(RawText(text)) != text
         return self.represent_scalar("tag:yaml.org,2002:str", text, style="'" if ambiguous else None)
 
 
@@ -173,6 +172,7 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def _refuse_alias_bomb(content: Any, path: Path) -> None:
+    # With nested aliases, a small YAML file can expand to billions of values.
     pending = [content]
     for _ in range(_MAX_VALUES):
         if not pending:
@@ -193,14 +193,14 @@ def _refuse_unknown(key: str, declared: Layer) -> None:
 
 
 def _interpolate(merged: Layer) -> Layer:
-    """Fills in `${other.key}` and `${oc.env:NAME}` in typed text."""
-    pending = [key for key, value in merged.items() if isinstance(value, Typed) and "${" in value]
+    """Fills in `${other.key}` and `${oc.env:NAME}` in unquoted text."""
+    pending = [key for key, value in merged.items() if isinstance(value, RawText) and "${" in value]
     if not pending:
         return merged
     scalars = {k: str(v) for k, v in merged.items() if k in pending or "${" not in str(v)}
     try:
         tree = OmegaConf.create(_nest(scalars))
-        return merged | {key: Typed(OmegaConf.select(tree, key)) for key in pending}
+        return merged | {key: RawText(OmegaConf.select(tree, key)) for key in pending}
     except OmegaConfBaseException as error:
         raise SettingsError(f"{', '.join(pending)}: {str(error).splitlines()[0]}") from None
 
@@ -214,7 +214,9 @@ def _convert(key: str, value: Any, default: Any = None) -> Any:
             value = int(convert(value, bool))
         result = convert(value, kind)
         least, above = f.metadata["least"], f.metadata["above"]
-        for number in result if isinstance(result, list) else [] if result is None else [result]:
+        if result is None:
+            return None
+        for number in result if isinstance(result, list) else [result]:
             if least is not None and number < least:
                 raise ValueError(f"expected {least} or more")
             if above is not None and number <= above:

@@ -1,4 +1,4 @@
-"""The text of `--help`. It is built without torch, so that it comes at once."""
+"""The text of `--help`. It is built without torch, so that it prints at once."""
 
 import ast
 import json
@@ -42,7 +42,7 @@ def _recipe_lines(found: recipe.Recipe) -> Iterator[str]:
     text = found.defaults_file.read_text("utf-8", "replace") if found.defaults_file else ""
     for key, value in found.defaults().items():
         line = re.search(rf"^\s*{re.escape(key.rpartition('.')[2])}:(?:.*\s#\s*(.*))?", text, re.MULTILINE)
-        text = text[line.end() :] if line else text
+        text = text[line.end() :] if line else text  # two sections may have a key of the same name
         yield _line(key, infer(value), (line and line[1]) or "")
 
 

@@ -14,21 +14,24 @@ import yaml
 from trainkit.findings import nearest
 
 _NULLS = {"null", "none", "~", ""}
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_ALIASES = {"false": "no", "off": "no", "none": "no", "null": "no", "fp32": "no", "float32": "no", "32": "no"}
-_ALIASES |= {"bfloat16": "bf16", "float16": "fp16"}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "1": True, "0": False}
+_PRECISION_ALIASES = {
+    **dict.fromkeys(("false", "off", "none", "null", "fp32", "float32", "32"), "no"),
+    "bfloat16": "bf16",
+    "float16": "fp16",
+}
 _WHOLE_NUMBER = re.compile(r"[-+]?\d[\d_]*")
 
 
-class Typed(str):
-    """Text as a person typed it, whose type the setting decides."""
+class RawText(str):
+    """Unquoted text from the command line or a YAML file. The setting that it is for decides its type."""
 
 
 def convert(value: Any, kind: Any) -> Any:
     """`value` as the annotation `kind`. Raises ValueError that says what was expected."""
     origin, options = get_origin(kind), get_args(kind)
     if origin is UnionType:
-        is_null = value is None or (isinstance(value, Typed) and value.strip().lower() in _NULLS)
+        is_null = value is None or (isinstance(value, RawText) and value.strip().lower() in _NULLS)
         return None if is_null else convert(value, next(o for o in options if o is not NoneType))
     if origin is Literal:
         return _choice(value, options)
@@ -43,7 +46,7 @@ def infer(value: Any) -> Any:
         return [infer(item) for item in value]
     if isinstance(value, dict):
         return {str(key): infer(item) for key, item in value.items()}
-    if not isinstance(value, Typed):
+    if not isinstance(value, RawText):
         return _plain_scalar(value)
     word = value.strip().lower()
     if word in _NULLS:
@@ -69,12 +72,12 @@ def convert_like(value: Any, default: Any) -> Any:
     return convert(value, type(default))
 
 
-class _TypedLoader(yaml.SafeLoader):
-    """Leaves unquoted scalars as Typed text. YAML's own guesses read `no` as False and `010` as 8."""
+class _RawTextLoader(yaml.SafeLoader):
+    """Leaves unquoted scalars as RawText. YAML's own guesses read `no` as False and `010` as 8."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else Typed(node.value)
+            return node.value if node.style else RawText(node.value)
         return super().construct_object(node, deep=True)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
@@ -87,7 +90,7 @@ class _TypedLoader(yaml.SafeLoader):
 
 
 def parse_yaml(source: str | bytes) -> Any:
-    return yaml.load(source, _TypedLoader)
+    return yaml.load(source, _RawTextLoader)
 
 
 def _plain_scalar(value: Any) -> Any:
@@ -106,14 +109,15 @@ def _text(value: Any) -> str:
 
 def _boolean(value: Any) -> bool:
     word = str(value).strip().lower()
-    if word not in _BOOLEANS and word not in ("0", "1"):
+    if word not in _BOOLEANS:
         raise ValueError("expected true or false")
-    return _BOOLEANS.get(word, word == "1")
+    return _BOOLEANS[word]
 
 
 def _integer(value: Any) -> int:
     try:
         number = Decimal(str(value).strip())
+        # At most 20 digits, since int() of 1e999999999 would hang.
         if number.is_finite() and number.adjusted() < 20 and number == number.to_integral_value():
             return int(number)
     except InvalidOperation:
@@ -134,8 +138,8 @@ def _real(value: Any) -> float:
 def _choice(value: Any, options: tuple[Any, ...]) -> Any:
     by_word = {str(option).lower(): option for option in options}
     word = str(value).strip().lower()
-    as_boolean = str(_BOOLEANS.get(word, {"0": False, "1": True}.get(word, word))).lower()
-    for spelling in (word, as_boolean, _ALIASES.get(word)):
+    as_boolean = str(_BOOLEANS.get(word, word)).lower()
+    for spelling in (word, as_boolean, _PRECISION_ALIASES.get(word)):
         if spelling in by_word:
             return by_word[spelling]
     raise ValueError(f"expected one of {', '.join(by_word)}; {nearest(word, by_word)}")
@@ -152,4 +156,6 @@ def _items(value: Any) -> list[Any]:
             raise ValueError("expected a list such as [1,2]") from None
     if hasattr(value, "tolist"):
         value = value.tolist()
-    return [] if value is None else list(value) if isinstance(value, Iterable) else [value]
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) else [value]

@@ -1,4 +1,7 @@
-"""Turns the user's loader into numbered, seeded batches, dealt to ranks in windows."""
+"""Turns the user's loader into numbered, seeded batches, and shares them out among the ranks.
+
+A window is the batches of one update. A map-style dataset becomes an IndexedSource, and anything else a StreamSource.
+"""
 
 from trainkit.data.batches import leaves, map_leaves, named_parts, row_count, take_rows, tensors
 from trainkit.data.datasets import class_names, file_of

@@ -10,11 +10,11 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from trainkit.data.source import length
 
-_MOST_WRAPPERS = 10
+_MAX_WRAPPERS = 10
 
 
 def file_of(dataset: Any, index: Any) -> str | None:
-    """Looks for a list as long as the dataset whose entry is, or holds, the name of a file."""
+    """The file that a sample comes from. Looks for an attribute that lists one file name for each sample."""
     size = length(dataset)
     if not isinstance(index, int | np.integer) or size is None or not 0 <= index < size:
         return None
@@ -23,9 +23,9 @@ def file_of(dataset: Any, index: Any) -> str | None:
     if isinstance(dataset, ConcatDataset):
         part = bisect.bisect_right(dataset.cumulative_sizes, index)
         return file_of(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
-    held = list(getattr(dataset, "__dict__", {}).values())
-    folders = [value for value in held if isinstance(value, str | os.PathLike) and os.path.isdir(value)]
-    for value in held:
+    attributes = list(getattr(dataset, "__dict__", {}).values())
+    folders = [value for value in attributes if isinstance(value, str | os.PathLike) and os.path.isdir(value)]
+    for value in attributes:
         if length(value) != size:
             continue
         if isinstance(value, Dataset) and value is not dataset:  # a wrapper that adds a transform
@@ -38,8 +38,9 @@ def file_of(dataset: Any, index: Any) -> str | None:
 
 
 def _file_in(entry: Any, folders: list[Any]) -> str | None:
-    parts = entry.values() if isinstance(entry, dict) else entry if isinstance(entry, tuple | list) else [entry]
-    for part in parts:
+    if isinstance(entry, dict):
+        entry = list(entry.values())
+    for part in entry if isinstance(entry, tuple | list) else [entry]:
         if isinstance(part, os.PathLike):
             return os.fsdecode(part)
         if isinstance(part, str):
@@ -51,7 +52,7 @@ def _file_in(entry: Any, folders: list[Any]) -> str | None:
 
 def class_names(dataset: Any) -> list[str]:
     """Its `classes`, looking through Subset, ConcatDataset and other wrappers. Empty if it has none."""
-    for _ in range(_MOST_WRAPPERS):
+    for _ in range(_MAX_WRAPPERS):
         if isinstance(classes := getattr(dataset, "classes", None), list | tuple | np.ndarray):
             return [str(name) for name in classes]
         dataset = dataset.datasets[0] if isinstance(dataset, ConcatDataset) else getattr(dataset, "dataset", None)

@@ -15,7 +15,7 @@ from trainkit.data.source import Batch
 
 @dataclass
 class Fetcher:
-    """Fills in a Batch's data. An error travels in the batch, to be raised at the batch's own step."""
+    """Fills in a Batch's data. An error is stored in the batch, so that it is raised at that batch's step."""
 
     dataset: Any
     collate: Callable[[Any], Any]
@@ -46,9 +46,9 @@ class Fetcher:
 
 
 def _rows_at_once(dataset: Any, collate: Callable[[Any], Any], indices: list[Any]) -> list[torch.Tensor]:
-    """A plain TensorDataset's batch. Where a step is so short that our own costs show, this repays them."""
+    """A fast path for a plain TensorDataset, which offsets our overhead on very short steps. Else empty."""
     if type(dataset) is TensorDataset and collate is default_collate:
-        with suppress(Exception):  # the ordinary way takes any index, and names the one that fails
+        with suppress(Exception):  # the slow path takes any index, and names the one that fails
             if all(type(t) is torch.Tensor and t.is_contiguous() for t in dataset.tensors):
                 rows = torch.tensor(indices)
                 return [t.index_select(0, rows) for t in dataset.tensors]

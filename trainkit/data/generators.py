@@ -13,7 +13,7 @@ GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.G
 
 
 def seed_everything(seed: int) -> None:
-    """As a script would, before it builds its model."""
+    """Seeds Python, NumPy and torch, as a script does before it builds its model."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed % 2**64)
@@ -70,12 +70,10 @@ def deterministic_kernels(enabled: bool) -> Iterator[None]:
         yield
         return
     cudnn = torch.backends.cudnn
-    was_on, warned = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
+    was_on = torch.are_deterministic_algorithms_enabled()
+    warned = torch.is_deterministic_algorithms_warn_only_enabled()
     flags = cudnn.benchmark, cudnn.deterministic
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it once, so it stays
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # not undone, since cuBLAS reads it only once
     torch.use_deterministic_algorithms(True)
     cudnn.benchmark, cudnn.deterministic = False, True
     try:

@@ -72,11 +72,10 @@ class IndexedSource(Source):
         self._workers = None
 
     def order_matches(self, position: Position) -> bool:
-        """Whether today's order has the same batch just before `position` as when that was saved."""
+        """Whether the batch just before `position` has the same indices as when the position was saved."""
         return not position.batch or _digest(self._drawn(position.epoch, position.batch - 1)) == _digest(position.mark)
 
-    def lost_samples(self, batch: Batch) -> bool:
-        """Whether skip_samples took any out of this batch."""
+    def has_skipped_samples(self, batch: Batch) -> bool:
         return bool(self.skip) and not self.skip.isdisjoint(self._drawn(batch.epoch, batch.number) or ())
 
     def _drawn(self, epoch: int, number: int) -> list[Any] | None:

@@ -13,7 +13,7 @@ from trainkit.data.seeding import derive, reseed
 # Drawing a chunk at a time keeps memory flat and lets a sampler be endless. The number is part of
 # what a seed means: changing it would change the order in which old checkpoints resume.
 CHUNK = 256
-_COMPARED = 10_000  # batches
+_COMPARED_BATCHES = 10_000
 
 
 class Order:
@@ -26,14 +26,12 @@ class Order:
 
     def draw(self, epoch: int) -> Iterator[list[Any]]:
         """The dataset indices of each batch, for all ranks together. Reseeds the global generators."""
-        return itertools.chain.from_iterable(self._chunks(epoch))
-
-    def _chunks(self, epoch: int) -> Iterator[list[list[Any]]]:
         samplers = _nested(self.sampler)
         generators = [value for s in samplers for value in getattr(s, "__dict__", {}).values() if is_seedable(value)]
         batches: Iterator[Any] | None = None
         for number in itertools.count():
             reseed(self._seed, self._purpose, epoch, number)
+            # A sampler's own generators are seeded for this chunk, and put back afterwards.
             states = [generator_state(generator) for generator in generators]
             for offset, generator in enumerate(generators):
                 seed_generator(generator, (derive(self._seed, self._purpose, epoch, number)[3] + offset) % 2**32)
@@ -47,15 +45,15 @@ class Order:
             finally:
                 for generator, state in zip(generators, states, strict=True):
                     set_generator_state(generator, state)
-            yield chunk
+            yield from chunk
             if len(chunk) < CHUNK:
                 return
 
-    def remembers(self) -> bool:
-        """Whether a sampler of the user's own gives another order when an epoch is drawn again. It may change it."""
+    def is_stateful(self) -> bool:
+        """Whether a user's sampler gives another order when an epoch is drawn again. This may change its state."""
         if all(type(sampler).__module__.startswith(("torch.", "builtins")) for sampler in _nested(self.sampler)):
             return False
-        first, second = (repr(list(itertools.islice(self.draw(0), _COMPARED))) for _ in range(2))
+        first, second = (repr(list(itertools.islice(self.draw(0), _COMPARED_BATCHES))) for _ in range(2))
         return first != second
 
     def _as_list(self, indices: Any) -> list[Any]:

@@ -14,14 +14,14 @@ _BLOCK = 64
 
 
 def derive(seed: int, purpose: str, epoch: int = 0, number: int = 0) -> tuple[int, int, int, int]:
-    """Seeds for Python, NumPy, torch and one private generator. Equal seeds would share a stream."""
+    """Seeds for Python, NumPy, torch and one private generator. They differ, so that the streams do."""
     key = f"{seed}/{purpose}/{epoch}/{number}".encode()
     return _FOUR_SEEDS.unpack(hashlib.blake2s(key, digest_size=16).digest())
 
 
 @lru_cache(maxsize=16)
 def _block(seed: int, purpose: str, epoch: int, block: int) -> list[tuple[int, int, int, int]]:
-    """In bulk, hashing takes a tenth of the time that it takes between two steps, when caches are cold."""
+    """Seeds for many batches at once. That is ten times faster than one hash per step, with cold CPU caches."""
     return [derive(seed, purpose, epoch, block * _BLOCK + offset) for offset in range(_BLOCK)]
 
 

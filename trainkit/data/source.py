@@ -16,7 +16,7 @@ class Position(NamedTuple):
 
     epoch: int = 0
     batch: int = 0
-    mark: Any = None  # what the source needs to pick up here, and to check that it has
+    mark: Any = None  # for a resume: the previous batch's indices, or a stream's state
 
 
 class Batch(NamedTuple):
@@ -60,7 +60,7 @@ class Source(ABC):
         return length(self.loader)
 
     def objects(self) -> dict[str, Any]:
-        """The user's objects that reading may change, by name. A stream has none: what was read stays read."""
+        """The user's objects that reading may change, by name. A stream has none, since it cannot be rewound."""
         return {}
 
     def close(self) -> None:  # noqa: B027

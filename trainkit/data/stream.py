@@ -27,7 +27,7 @@ class StreamSource(Source):
         if in_workers:
             self.loader = copy.copy(loader)
             self.loader.worker_init_fn = self.worker_init
-        # The state of a dataset that is read in workers is in their copies, out of reach.
+        # Each worker has its own copy of the dataset, whose state this process cannot read.
         owners = [self.loader] if in_workers else [self.loader, self.dataset]
         self.stateful = next((o for o in owners if hasattr(o, "state_dict") and hasattr(o, "load_state_dict")), None)
         self._peeked: deque[_Read] = deque()
@@ -38,7 +38,7 @@ class StreamSource(Source):
         return [*known, *itertools.islice(self.ahead(), count - len(known))]
 
     def ahead(self) -> Iterator[Batch]:
-        """Copies of the next batches to peek at. A stream may not start again, so training gets them too."""
+        """Copies of the next batches. The originals are kept for training, since a stream may not restart."""
         if self._after_peeked is None:
             self._after_peeked = self._read(0, 0)
         for read in self._after_peeked:
@@ -54,6 +54,7 @@ class StreamSource(Source):
         rank, ranks = self.ranks.rank, self.ranks.size
         reads, number = self._open(start), start.batch
         following = next(reads, None)
+        # If the ranks' first batches differ, the stream already gives each rank its own shard.
         sharded = self.ranks.differ(lambda: following and batches.digest(following[0].data))
         share = accumulate if sharded else accumulate * ranks
         while True:
@@ -63,8 +64,8 @@ class StreamSource(Source):
             marks = [(mine[-1].number + 1, group[-1][1]) if group else None]
             size, more = len(group), following is not None
             if sharded:
-                sizes, mores, marks = map(list, zip(*self.ranks.gather((size, more, marks[0])), strict=True))
-                size, more = sum(sizes), any(mores)
+                sizes, has_more, marks = map(list, zip(*self.ranks.gather((size, more, marks[0])), strict=True))
+                size, more = sum(sizes), any(has_more)
                 mine = [batch._replace(number=batch.number * ranks + rank) for batch in mine]
             else:
                 mine = mine[rank::ranks]

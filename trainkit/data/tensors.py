@@ -1,4 +1,4 @@
-"""Questions that can be asked of any tensor, whatever its kind."""
+"""Small tests on tensors that also accept sparse, nested, quantized, lazy and meta ones."""
 
 import zlib
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def fingerprint(tensor: Tensor) -> int:
-    """Tells whether a tensor has changed, without a copy of it."""
+    """A checksum of the values, to tell whether a tensor has changed without keeping a copy."""
     if not has_values(tensor):
         return 0
     return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
@@ -28,7 +28,7 @@ def is_finite(value: Any) -> bool:
     if not isinstance(value, Tensor) or not has_values(value) or not (value.is_floating_point() or value.is_complex()):
         return True
     values = value.detach()
-    # The two extremes say as much as all values, and need no tensor of flags.
+    # The minimum and maximum show any NaN or infinity, without allocating a tensor of flags.
     return bool((values if values.is_complex() else torch.stack(values.aminmax())).isfinite().all())
 
 
@@ -42,9 +42,8 @@ def same_bits(tensor: Tensor, copy: Tensor) -> bool:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """Those in an operation's arguments or result."""
+    """The tensors in an operation's arguments or result."""
     if isinstance(value, list | tuple | dict):
-        return [
-            tensor for part in (value.values() if isinstance(value, dict) else value) for tensor in tensors_in(part)
-        ]
+        parts = value.values() if isinstance(value, dict) else value
+        return [tensor for part in parts for tensor in tensors_in(part)]
     return [value] if isinstance(value, Tensor) else []

@@ -38,7 +38,7 @@ class WorkerInit:
 
 
 def _leave_stopping_to_parent() -> None:
-    """Terminals and schedulers signal the whole job. A worker that died would fail the final step."""
+    """Ctrl-C and job schedulers signal every process. Workers must survive, so that the last step can finish."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if not hasattr(signal, "sigwaitinfo"):  # macOS
@@ -54,7 +54,7 @@ def _leave_stopping_to_parent() -> None:
 
 
 class _Tickets:
-    """The sampler of the workers' loader. It outlives an epoch, so that persistent workers do."""
+    """The sampler of the workers' loader. It is reused in every epoch, so that persistent workers can be too."""
 
     pending: Iterator[Batch] = iter(())
 
@@ -87,7 +87,7 @@ class WorkerPool:
 
 
 def _unchanged(batch: Any) -> Any:
-    return batch
+    return batch  # not a lambda, since spawned workers must pickle it
 
 
 def _unwrap_error(batch: Batch) -> Batch:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -15,15 +15,20 @@ from trainkit.findings import first_line
 
 class Failure(NamedTuple):
     error: Exception
-    activity: str  # load, forward, backward or update; or else it came between steps
+    activity: str  # load, forward, backward or update; outside a step, callback or between
     batch: Batch | None = None
 
     @classmethod
     def of(cls, error: Exception, step: Step) -> Failure:
-        """Of an error that `step` has just raised."""
-        return cls(
-            step.batch.error if step.batch and isinstance(error, LoadError) else error, step.activity, step.batch
-        )
+        """Describes an error that `step` has just raised. A LoadError is replaced by the loader's own error."""
+        if step.batch and isinstance(error, LoadError):
+            error = step.batch.error
+        return cls(error, step.activity, step.batch)
+
+    @property
+    def frames(self) -> list[tuple[FrameType, int]]:
+        """The traceback's frames and line numbers, outermost first."""
+        return list(traceback.walk_tb(self.error.__traceback__))
 
     @property
     def headline(self) -> str:
@@ -35,43 +40,40 @@ class Failure(NamedTuple):
 
     @property
     def is_skippable(self) -> bool:
-        """Any other exception is a bug, which would come again."""
+        """Bad data can be skipped. Any other exception is a bug in the code, and would happen again."""
         return self.is_non_finite or self.activity == "load"
 
     @property
     def is_dead_worker(self) -> bool:
-        """torch says so if it notices in time. Otherwise the connection to the worker breaks first."""
+        """torch names a dead worker if it notices in time. Otherwise all we see is a broken connection."""
         if isinstance(self.error, RuntimeError) and str(self.error).startswith("DataLoader worker (pid"):
             return True
-        in_transfer = any("multiprocessing" in frame.f_code.co_filename for frame, _ in self._frames())
+        in_transfer = any("multiprocessing" in frame.f_code.co_filename for frame, _ in self.frames)
         return self.activity == "load" and in_transfer and isinstance(self.error, OSError | EOFError)
 
     def is_like(self, other: Failure | None) -> bool:
         return other is not None and self._kind() == other._kind()
 
     def _kind(self) -> tuple[Any, ...]:
-        lines = [(frame.f_code, line) for frame, line in self._frames()]
-        return type(self.error), self.activity, None if self.is_non_finite else lines[-1:]
-
-    def _frames(self) -> Iterator[tuple[FrameType, int]]:
-        return traceback.walk_tb(self.error.__traceback__)
+        last_line = [(frame.f_code, line) for frame, line in self.frames[-1:]]
+        return type(self.error), self.activity, None if self.is_non_finite else last_line
 
 
 @dataclass
 class Attempt:
     step: Step
-    reset: Callable[[], Any]
+    reset: Callable[[], Any]  # restores the state from before the step
     validating: bool = False
 
     def __call__(self, batches: Sequence[Batch], update: bool = False) -> Failure | None:
         self.reset()
         try:
-            self.run([batch.copy() for batch in batches], update)
+            self._run([batch.copy() for batch in batches], update)
         except Exception as error:
             return Failure.of(error, self.step)
         return None
 
-    def run(self, batches: Sequence[Batch], update: bool = False) -> None:
+    def _run(self, batches: Sequence[Batch], update: bool) -> None:
         model = self.step.program.model
         if self.validating:
             with evaluating(model):
@@ -80,7 +82,7 @@ class Attempt:
         elif not update:
             self.step.run(batches, update=False)
         else:
-            masks: list[str] = []  # these hold an infinity on purpose
+            masks: list[str] = []  # non-finite before the update, so on purpose, as an attention mask is
             updated = self.step.run(batches, before_update=lambda: masks.extend(non_finite(model.state_dict().items())))
-            if updated and (spoiled := [name for name in non_finite(model.state_dict().items()) if name not in masks]):
-                raise NonFiniteError(f"{spoiled[0]} turned non-finite")
+            if updated and (broken := [name for name in non_finite(model.state_dict().items()) if name not in masks]):
+                raise NonFiniteError(f"{broken[0]} turned non-finite")

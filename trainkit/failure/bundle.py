@@ -15,7 +15,7 @@ from trainkit.config import settings
 from trainkit.data import Batch, IndexedSource, Source, StreamSource, derive, leaves
 from trainkit.failure import folders
 from trainkit.failure.attempt import Failure
-from trainkit.failure.differences import Past
+from trainkit.failure.differences import RecentSteps
 from trainkit.findings import Finding, SettingsError, to_json
 from trainkit.storage import store
 from trainkit.storage.codec import Unsaved
@@ -27,26 +27,25 @@ class Incident(NamedTuple):
     failure: Failure
     batches: Sequence[Batch]  # this rank's share of the step; none if the loader itself failed
     validating: bool
-    past: Past
+    past: RecentSteps
     skipped: bool = False
 
 
 def write(session: Session, incident: Incident) -> Path:
-    """Needs no other rank. If the state cannot be read, as after a CUDA assert, the rest is still kept."""
-    assert session.config.seed is not None
-    seed, failure, loader = session.config.seed, incident.failure, session.program.train.loader
+    """Needs no other rank. If the state cannot be read, as after a CUDA assert, everything else is still saved."""
+    seed, failure, loader = session.step.seed, incident.failure, session.program.train.loader
     split = "val" if incident.validating else "train"
     batches = [
         {
             "epoch": batch.epoch,
             "number": batch.number,
             "indices": batch.indices,
-            "seeds": {use: derive(seed, f"{split}/{use}", *batch[:2])[:3] for use in ("fetch", "model")},
+            "seeds": {use: derive(seed, f"{split}/{use}", batch.epoch, batch.number)[:3] for use in ("fetch", "model")},
         }
         for batch in incident.batches
     ]
     trace = "".join(traceback.format_exception(failure.error))
-    summary = {
+    summary = {  # failure.json, for people to read
         "step": incident.step,
         "rank": session.ranks.rank,
         "ranks": session.ranks.size,
@@ -60,16 +59,16 @@ def write(session: Session, incident: Incident) -> Path:
         "recent_metrics": list(incident.past.rows)[-20:],
         "versions": _versions(session.ranks.device),
     }
-    record = {
+    record = {  # stored with the state, for replay
         "prefetched": getattr(loader, "num_workers", 0) * (getattr(loader, "prefetch_factor", 0) or 0),
         "position": list(session.state.progress.position),
         "batches": [
             entry | {"data": batch.data, "loaded": batch.error is None}
             for entry, batch in zip(batches, incident.batches, strict=True)
         ],
-        "past": [list(incident.past.rows), list(incident.past.forms), incident.past.lr],
+        "past": [list(incident.past.rows), list(incident.past.specs), incident.past.lr],
     }
-    path = folders.unused(session.run_dir, incident.step)
+    path = folders.new_path(session.run_dir, incident.step)
     texts = {"config.yaml": settings.to_yaml(session.config), "traceback.txt": trace}
 
     def save(state: dict[str, Any]) -> None:
@@ -77,7 +76,7 @@ def write(session: Session, incident: Incident) -> Path:
         store.write(path, state | {"failure": record}, texts, notes)
 
     try:
-        save({} if session.state.spoiled_weights() else session.state_dict())
+        save({} if session.state.newly_non_finite_weights() else session.state_dict())
     except (RuntimeError, OSError):
         save({})
     return path
@@ -93,14 +92,14 @@ def saved_batches(record: dict[str, Any], source: Source, refetch: bool) -> list
     batches = []
     for entry in record["batches"]:
         batch = Batch(entry["epoch"], entry["number"], entry["indices"], entry["data"])
-        whole = entry["loaded"] and not any(isinstance(leaf, Unsaved) for _, leaf in leaves(batch.data))
+        complete = entry["loaded"] and not any(isinstance(leaf, Unsaved) for _, leaf in leaves(batch.data))
         if isinstance(source, IndexedSource) and batch.indices is not None:
             kept = [index for index in batch.indices if index not in source.skip] if source.skip else batch.indices
             if not kept:
                 continue
-            if refetch or not whole or kept != batch.indices:
+            if refetch or not complete or kept != batch.indices:
                 batch = source.fetch(kept, batch.epoch, batch.number)
-        elif refetch or not whole:
+        elif refetch or not complete:
             if not isinstance(source, StreamSource) or batch.indices is not None:
                 raise SettingsError("the failed batch cannot be fetched again: today's loader is of another kind")
             batch = source.reread(batch.epoch, batch.number)

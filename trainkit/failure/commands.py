@@ -15,33 +15,33 @@ from trainkit.findings import Finding
 from trainkit.storage.session import Session
 
 
-def replay(session: Session, folder: Path) -> str:
+def replay_command(session: Session, folder: Path) -> str:
     path = short_path(str(folder))
     return _command({"replay": path}) if session.config.recipe else f"trainer.replay({path!r})"
 
 
-def carry_on(session: Session, incident: bundle.Incident, finding: Finding, folder: Path | None) -> str:
-    """From the failure's own state where that is sound, so that no step is lost; else from a checkpoint."""
-    assert session.folder is not None
-    run, config, ranks = short_path(str(session.folder.path)), session.config, session.ranks.size
+def continue_command(session: Session, incident: bundle.Incident, finding: Finding, folder: Path | None) -> str:
+    """Resumes from the failure's own state if that is usable, so that no step is lost, and else from a checkpoint."""
+    run, config, ranks = short_path(str(session.run_dir)), session.config, session.ranks.size
     if finding.code == DIVERGENCE.name:
         began = rise.step if (rise := climb(incident.past)) else 0
-        slower = {"optim.lr": float(f"{config.optim.lr / 10:.3g}")} if config.optim.get("lr") else {}
-        slower = slower or {"clip_norm": (config.clip_norm or 10) / 10}
-        earlier = [c.step for c in session.folder.checkpoints.all() if c.step <= began]
+        if config.optim.get("lr"):
+            slower = {"optim.lr": float(f"{config.optim.lr / 10:.3g}")}
+        else:
+            slower = {"clip_norm": (config.clip_norm or 10) / 10}
+        earlier = [c.step for c in session.claimed_folder.checkpoints.all() if c.step <= began]
         if not earlier:
             return f"no checkpoint is from before the climb; start again with {_arguments(slower)}"
         return resume_command(config, ranks, {"resume": run, "resume_step": max(earlier), **slower})
-    sound = folder is not None and incident.failure.activity != "update" and folders.summary(folder)["has_state"]
-    overrides: dict[str, Any] = {"resume": short_path(str(folder)) if sound else run}
+    usable = folder is not None and incident.failure.activity != "update" and folders.summary(folder)["has_state"]
+    overrides: dict[str, Any] = {"resume": short_path(str(folder)) if usable else run}
     if finding.samples and all(isinstance(index, int) for index in finding.samples):
-        if incident.validating:  # skip_samples is for the training set
-            if incident.failure.is_skippable:
-                return resume_command(config, ranks, overrides | {"on_failure": "skip"})
+        if not incident.validating:  # skip_samples applies only to the training set
+            overrides["skip_samples"] = sorted({*config.skip_samples, *finding.samples})
+        elif incident.failure.is_skippable:
+            overrides["on_failure"] = "skip"
+        else:
             return f"mend it, and then {resume_command(config, ranks, overrides)}"
-        return resume_command(
-            config, ranks, overrides | {"skip_samples": sorted({*config.skip_samples, *finding.samples})}
-        )
     return resume_command(config, ranks, overrides)
 
 

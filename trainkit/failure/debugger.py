@@ -1,4 +1,4 @@
-"""`on_failure=pdb`."""
+"""Opens a debugger on a failure, for `on_failure=pdb`."""
 
 import pdb
 import traceback

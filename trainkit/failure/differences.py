@@ -1,4 +1,4 @@
-"""What sets the failed step apart from those before it."""
+"""How the failed step differs from those before it: in its batch, its learning rate or a climbing loss."""
 
 import itertools
 import statistics
@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from trainkit.data import batches
 from trainkit.storage.history import Row
 
-Form = dict[str, tuple[str, str, tuple[int, ...]]]  # each field's dtype, device and shape
+BatchSpec = dict[str, tuple[str, str, tuple[int, ...]]]  # each field's dtype, device and shape
 
-_JUMP, _CLIMB = 3.0, 10.0
+_LR_JUMP_RATIO, _CLIMB_RATIO = 3.0, 10.0
 
 
-class Past(NamedTuple):
+class RecentSteps(NamedTuple):
     rows: Sequence[Row] = ()  # the latest metrics
-    forms: Sequence[Form] = ()  # of a selection of earlier batches
+    specs: Sequence[BatchSpec] = ()  # of a selection of earlier batches
     lr: float | None = None  # of the failed step
 
 
@@ -30,7 +30,7 @@ class Climb(NamedTuple):
         return f"the {self.name} had been climbing since step {self.step}, {span}"
 
 
-def form_of(data: Any) -> Form:
+def spec_of(data: Any) -> BatchSpec:
     return {
         name: (str(tensor.dtype).removeprefix("torch."), tensor.device.type, tuple(tensor.shape))
         for name, tensor in batches.tensors(data).items()
@@ -38,11 +38,11 @@ def form_of(data: Any) -> Form:
     }
 
 
-def differences(data: Any, size: int, batch_size: int | None, past: Past) -> Iterator[str]:
+def differences(data: Any, size: int, batch_size: int | None, past: RecentSteps) -> Iterator[str]:
     if batch_size and size < batch_size:
         yield f"a short batch, of {size} samples instead of {batch_size}"
-    for name, (dtype, device, shape) in form_of(data).items():
-        usual = [form[name] for form in past.forms if name in form]
+    for name, (dtype, device, shape) in spec_of(data).items():
+        usual = [spec[name] for spec in past.specs if name in spec]
         if not usual:
             continue
         if all(dtype != earlier[0] for earlier in usual):
@@ -57,37 +57,45 @@ def differences(data: Any, size: int, batch_size: int | None, past: Past) -> Ite
         yield str(rise)
 
 
-def lr_jump(past: Past) -> str | None:
+def lr_jump(past: RecentSteps) -> str | None:
     rates = [(row["step"], row["lr"]) for row in past.rows if row.get("lr")]
-    if rates and past.lr:
+    if not rates:
+        return None
+    if past.lr:
         rates.append((rates[-1][0] + 1, past.lr))
-    rise = climb(past)
-    since = min(rates[-1][0] - 20, rise.step - 5 if rise else rates[-1][0]) if rates else 0
+    # Look at the last 20 steps, or from 5 steps before a climb if that began earlier.
+    since = rates[-1][0] - 20
+    if rise := climb(past):
+        since = min(since, rise.step - 5)
     for (_, before), (step, after) in itertools.pairwise(rates):
-        if step > max(since, 2) and after > _JUMP * before:  # a warm-up's first steps multiply too
+        if step > max(since, 2) and after > _LR_JUMP_RATIO * before:  # a warm-up's first steps jump too
             return f"the learning rate jumped from {before:.3g} to {after:.3g} at step {step}"
     return None
 
 
-def climb(past: Past) -> Climb | None:
+def climb(past: RecentSteps) -> Climb | None:
     for key, name in (("grad_norm", "gradient norm"), ("loss", "loss")):
         rows = [row for row in past.rows if row.get(key)]
         values = [abs(row[key]) for row in rows]
         if len(values) < 2:
             continue
-        calm = statistics.quantiles(values, n=4, method="inclusive")[0]
-        start = max(index for index, value in enumerate(values) if value <= 2 * calm)
+        baseline = statistics.quantiles(values, n=4, method="inclusive")[0]
+        # The climb starts at the last value near the lower quartile, or at a clearly lower one just before that.
+        start = max(index for index, value in enumerate(values) if value <= 2 * baseline)
         while start and (low := min(values[max(start - 5, 0) : start])) < values[start] / 1.5:
             start = values.index(low, max(start - 5, 0))
-        if values[-1] > _CLIMB * max(values[max(start - 50, 0) : start + 1]):
+        # It counts if it ends far above the highest of the 50 steps before it.
+        if values[-1] > _CLIMB_RATIO * max(values[max(start - 50, 0) : start + 1]):
             return Climb(name, rows[start]["step"], rows[start][key], rows[-1][key])
     return None
 
 
 def _is_unusual(shape: tuple[int, ...], usual: list[tuple[int, ...]], size: int) -> bool:
     alike = [earlier for earlier in usual if len(earlier) == len(shape)]
-    return not alike or any(
+    if not alike:
+        return True
+    return any(
         not min(lengths) <= length <= max(lengths)
         for length, lengths in zip(shape, zip(*alike, strict=True), strict=True)
-        if length != size or max(lengths) < length  # or it is the batch's own axis
+        if length != size or max(lengths) < length  # skips the batch axis, since a short batch is reported apart
     )

@@ -12,10 +12,10 @@ from trainkit.analysis.memory import read_memory
 from trainkit.data import IndexedSource, take_rows, tensors
 from trainkit.failure import blame, numerics
 from trainkit.failure.differences import climb
-from trainkit.failure.inquiry import MEND_SAMPLE, Inquiry
+from trainkit.failure.inquiry import FIX_SAMPLE_HINT, Inquiry
 from trainkit.findings import FAILED_STEP, Code, Finding
 
-_SUBJECTS = {"load": "loading", "update": "the update", "callback": "a callback", "between": "the run"}
+_ACTIVITY_NAMES = {"load": "loading", "update": "the update", "callback": "a callback", "between": "the run"}
 
 
 LABEL_OUT_OF_RANGE = Code(
@@ -24,10 +24,10 @@ LABEL_OUT_OF_RANGE = Code(
     stage="data scan",
     means="a class label is negative or not below the number of outputs, or a binary cross-entropy target is outside "
     "0 to 1.",
-    measured="against the scores and `ignore_index` that reach the loss. Where the loss is unknown, one negative "
-    "value in under 10% of samples is a warning.",
+    measured="each label, against the scores and `ignore_index` that reach the loss. Where the loss is unknown, "
+    "one negative value in under 10% of samples is a warning.",
     fix='correct the labels, subtract 1 if they count from 1, or pass the code for "no label" as `ignore_index`.',
-    limits="a loss of your own may mean its rare negative label. Labels that the step recodes are not checked.",
+    limits="a loss of your own may use a rare negative label on purpose. Labels that the step recodes are not checked.",
     symptoms=(*FAILED_STEP, "targets-not-probabilities"),
     cure=cures.mend_fields(torch.zeros_like),
 )
@@ -98,20 +98,20 @@ def cause(inquiry: Inquiry) -> Finding:
         inquiry.place = finder.current.place
     if found := _out_of_range(inquiry) or _short_batch(inquiry, finder.ops):
         return found
-    # With weights that have run away, some sample is the first to trip a check on values, through no fault of its own.
+    # Once the weights have diverged, some sample is the first to fail a range check, but it is not the cause.
     effect = f"the {inquiry.failure.activity} pass raises {inquiry.failure.headline}"
     if climb(inquiry.past) and _passes_with_small_weights(inquiry) and (found := numerics.divergence(inquiry, effect)):
         return found
-    inquiry.experiment()
+    inquiry.search_for_samples()
     if not inquiry.rows:
         return symptom(inquiry)
-    message = f"{inquiry.guilty} made the {inquiry.failure.activity} pass raise {inquiry.failure.headline}"
-    return inquiry.finding(EXCEPTION, message, MEND_SAMPLE)
+    message = f"{inquiry.sample_names} made the {inquiry.failure.activity} pass raise {inquiry.failure.headline}"
+    return inquiry.finding(EXCEPTION, message, FIX_SAMPLE_HINT)
 
 
 def symptom(inquiry: Inquiry) -> Finding:
     failure = inquiry.failure
-    subject = _SUBJECTS.get(failure.activity, f"the {failure.activity} pass")
+    subject = _ACTIVITY_NAMES.get(failure.activity, f"the {failure.activity} pass")
     if is_out_of_memory(failure.error):
         inquiry.evidence |= {"error": failure.headline, "memory": str(read_memory())}
         hint = "Lower the batch size and raise `accumulate` to match, or use precision=bf16."
@@ -149,20 +149,21 @@ def _short_batch(inquiry: Inquiry, ops: list[Op]) -> Finding | None:
     size, full = blame.size_of(batch), inquiry.source.batch_size if inquiry.source else None
     if not full or size >= full:
         return None
-    if inquiry.attempt([batch._replace(data=take_rows(batch.data, blame.filled(range(size), full), size))]):
+    repeated = take_rows(batch.data, blame.repeat_to_size(range(size), full), size)
+    if inquiry.attempt([batch._replace(data=repeated)]):
         return None
-    # Such a reshape often succeeds, and a later operation raises.
+    # A reshape to a hard-coded batch size often succeeds, and only a later operation raises.
     if reshape := next((op for op in ops if _reshapes_to_full(op, size, full)), None):
         inquiry.op, inquiry.place = reshape, reshape.place
     inquiry.evidence["error"] = inquiry.failure.headline
     inquiry.evidence["blame"] = f"no sample is to blame: repeated up to {full}, the same samples pass"
-    thinned = isinstance(inquiry.source, IndexedSource) and inquiry.source.lost_samples(batch)
-    split = "validation " * inquiry.attempt.validating
-    subject = "this batch, less skip_samples, has" if thinned else f"the short last {split}batch has"
+    has_skips = isinstance(inquiry.source, IndexedSource) and inquiry.source.has_skipped_samples(batch)
+    split = "validation " if inquiry.attempt.validating else ""
+    subject = "this batch, less skip_samples, has" if has_skips else f"the short last {split}batch has"
     return inquiry.finding(
         SHORT_LAST_BATCH,
         f"{subject} {size} of {full} samples, a size that the step cannot take.",
-        f"Take the batch size from the input, as x.shape[0]{'' if thinned else ', or set drop_last=True'}.",
+        f"Take the batch size from the input, as x.shape[0]{'' if has_skips else ', or set drop_last=True'}.",
     )
 
 
@@ -185,24 +186,25 @@ def _out_of_range(inquiry: Inquiry) -> Finding | None:
     if not outside.numel():
         return None
     fields = {name: t.cpu().long() for name, t in tensors(inquiry.batch.data).items() if not t.is_floating_point()}
+    # Find the field that the indices came from. An exact copy beats one that only contains the bad values.
     holders = [name for name, field in fields.items() if torch.isin(outside, field).all()]
     holders = [name for name in holders if torch.equal(fields[name].flatten(), indices.flatten())][:1] or holders
     if len(holders) == 1:
         inquiry.fields = holders
         inquiry.rows = blame.rows_where(torch.isin(fields[holders[0]], outside), inquiry.batch)
     else:
-        inquiry.experiment()
+        inquiry.search_for_samples()
     inquiry.evidence["error"] = inquiry.failure.headline
     values = ", ".join(map(str, outside.unique()[:5].tolist()))
     if op.name == "embedding":
         return inquiry.finding(
             INDEX_OUT_OF_RANGE,
-            f"{inquiry.guilty_have} index {values}, but the embedding has rows 0 to {limit - 1}.",
+            f"{inquiry.samples_have} index {values}, but the embedding has rows 0 to {limit - 1}.",
             "Mend the indices, or enlarge the embedding.",
         )
     return inquiry.finding(
         LABEL_OUT_OF_RANGE,
-        f"{inquiry.guilty_have} label {values}, out of range for classes 0 to {limit - 1}.",
+        f"{inquiry.samples_have} label {values}, out of range for classes 0 to {limit - 1}.",
         "Mend the labels, or give the model one output for each class.",
     )
 
@@ -215,6 +217,7 @@ def _indices_and_limit(op: Op) -> tuple[Tensor, int] | None:
             return (target, scores.shape[1]) if fits and scores.ndim > 1 else None
         case "embedding", [indices, weight] if not indices.is_floating_point():
             return indices, len(weight)
+        # The default of num_classes is -1, which sets no limit.
         case "one_hot", [indices] if (classes := [*op.args[1:], *op.kwargs.values(), -1][0]) > 0:
             return indices, classes
     return None

@@ -3,32 +3,50 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.data import Batch, Source
 from trainkit.engine import Step
 from trainkit.failure import exceptions, loading, numerics
 from trainkit.failure.attempt import Attempt
-from trainkit.failure.differences import Past
+from trainkit.failure.bundle import Incident
+from trainkit.failure.differences import RecentSteps
 from trainkit.failure.inquiry import Inquiry
-from trainkit.findings import Finding
+from trainkit.findings import Finding, first_line, logger
 
 
 def explain(
-    step: Step,
-    batches: Sequence[Batch],
-    source: Source | None,
-    reset: Callable[[], Any],
-    validating: bool = False,
+    step: Step, batches: Sequence[Batch], source: Source | None, reset: Callable[[], Any], validating: bool = False
 ) -> Finding | None:
     """Why these batches fail, or None if they pass. `reset` brings back the state before the step."""
     attempt = Attempt(step, reset, validating)
     try:
         failure = attempt(batches, update=True)
-        return None if failure is None else cause(Inquiry(attempt, batches, source, failure, Past()))
+        return None if failure is None else _cause(Inquiry(attempt, batches, source, failure, RecentSteps()))
     finally:
         reset()
 
 
-def cause(inquiry: Inquiry) -> Finding:
+def investigate(step: Step, incident: Incident, source: Source) -> tuple[Finding, BaseException]:
+    """The cause of a failure that has already happened, and an exception to open a debugger on."""
+    step, failure = step.alone(), incident.failure
+
+    def new_inquiry(reset: Any) -> Inquiry:
+        attempt = Attempt(step, reset, incident.validating)
+        return Inquiry(attempt, incident.batches, source, failure, incident.past)
+
+    try:
+        if failure.activity not in ("load", "forward", "backward") or exceptions.is_out_of_memory(failure.error):
+            return _symptom(new_inquiry(reset=None)), failure.error
+        with sandbox(step_objects(step)) as snapshot:
+            inquiry = new_inquiry(snapshot.restore)
+            return _cause(inquiry), inquiry.error_at_origin() if step.config.on_failure == "pdb" else failure.error
+    except Exception as error:
+        logger.debug("The failure could not be explained", exc_info=True)
+        message = f"The step failed with {failure.headline}"
+        return exceptions.EXCEPTION.finding(message, evidence={"not explained": first_line(error)}), failure.error
+
+
+def _cause(inquiry: Inquiry) -> Finding:
     failure = inquiry.failure
     if failure.activity == "load":
         return loading.cause(inquiry)
@@ -36,12 +54,12 @@ def cause(inquiry: Inquiry) -> Finding:
         for batch in inquiry.batches:
             if (again := inquiry.attempt([batch])) is not None and failure.is_like(again):
                 inquiry.batch = batch
-                inquiry.take(again)
+                inquiry.set_failure(again)
                 return numerics.cause(inquiry) if again.is_non_finite else exceptions.cause(inquiry)
         inquiry.evidence["blame"] = "no sample is to blame: no batch fails again, run alone and uncompiled"
-    return symptom(inquiry)
+    return _symptom(inquiry)
 
 
-def symptom(inquiry: Inquiry) -> Finding:
+def _symptom(inquiry: Inquiry) -> Finding:
     """What can be said without running anything."""
     return numerics.symptom(inquiry) if inquiry.failure.is_non_finite else exceptions.symptom(inquiry)

@@ -11,7 +11,7 @@ from trainkit.findings import SettingsError
 SUMMARY = "failure.json"
 
 
-def unused(run_dir: Path, step: int) -> Path:
+def new_path(run_dir: Path, step: int) -> Path:
     """step-N, or step-N.1 and so on if that step has failed before."""
     names = (f"step-{step}.{repeat}" if repeat else f"step-{step}" for repeat in itertools.count())
     return next(path for name in names if not (path := run_dir / "failures" / name).exists())
@@ -22,12 +22,12 @@ def was_killed(folder: Path) -> bool:
 
 
 def may_kill(failure: Path) -> bool:
-    """Whether replaying this could end the process that does it."""
+    """Whether a replay of this failure could kill its own process, as a segfault or a lack of memory would."""
     return was_killed(failure) or not summary(failure).get("batches")
 
 
 def newest_failure(folder: Path) -> Path:
-    """A failure's folder. If the run last ended in a kill, which leaves none, the run's own folder."""
+    """The newest failure's folder. A killed run leaves none, so then it is the run's own folder."""
     if (folder / "manifest.json").exists() and folder.resolve().parent.name == "checkpoints":
         raise SettingsError(f"replay: {folder} is a checkpoint, not a failure; see resume")
     if (folder / SUMMARY).exists() or was_killed(folder):

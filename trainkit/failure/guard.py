@@ -1,4 +1,4 @@
-"""Stands around the loop, and decides what a failure leads to."""
+"""Wraps the training loop, and decides whether a failure is skipped or ends the run."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from trainkit.failure import debugger, inflight, killed, peers, workers
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.bundle import Incident
 from trainkit.failure.capture import capture
-from trainkit.failure.differences import Past
+from trainkit.failure.differences import RecentSteps
 from trainkit.failure.monitor import Monitor
 from trainkit.failure.skipping import SKIPPED_STEP, Skipper
 from trainkit.failure.watchdog import Watchdog
 from trainkit.findings import Code, Finding, Interrupted, SettingsError, TrainingFailure, logger
 from trainkit.storage.session import Session
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 CANNOT_SAVE = Code(
@@ -36,7 +36,7 @@ CANNOT_SAVE = Code(
     measured="an `OSError` while saving, or a full disk, quota or file size limit between steps. `evidence` names the "
     "last whole checkpoint.",
     fix="make room or lower `checkpoint.keep`, and resume.",
-    limits="a network file system's fault may have passed.",
+    limits="the fault may have been temporary, as on a network file system.",
 )
 
 DATA_EXHAUSTED = Code(
@@ -46,7 +46,7 @@ DATA_EXHAUSTED = Code(
     means="`train_loader` gave no batches in a later epoch, so training ended early.",
     measured="an epoch is empty after at least one update. With none, it is a `SettingsError`.",
     fix="an iterator can be read only once. Pass something that starts again, such as a `DataLoader`.",
-    limits="one pass over a stream may be meant. Set `epochs=1` then.",
+    limits="you may want only one pass over a stream. Set `epochs=1` then.",
 )
 
 
@@ -60,15 +60,15 @@ class Guard:
 
     def __enter__(self) -> Guard:
         session, stacks = self._session, inflight.stacks_file(self._run_dir, self._ranks.rank)
-        self._ranks.on_main(lambda: killed.acknowledge(session))
-        self.monitor = Monitor(session, self._exits.enter_context(workers.deaths_held(session.program.sources)))
+        self._ranks.on_main(lambda: killed.report_earlier_kill(session))
+        self.monitor = Monitor(session, self._exits.enter_context(workers.defer_worker_errors(session.program.sources)))
         self._watchdog = Watchdog(session, self.monitor, self._claim)
         self._exits.callback(self._clean_up)
         for source in session.program.sources:
             source.worker_init.stacks_file = stacks
         with suppress(OSError):
             file = self._exits.enter_context(stacks.open("ab"))
-            if not faulthandler.is_enabled():  # so that a segfault leaves its line
+            if not faulthandler.is_enabled():  # so that a segfault records where it happened
                 faulthandler.enable(file)
                 self._exits.callback(faulthandler.disable)
         return self
@@ -81,10 +81,10 @@ class Guard:
             if isinstance(error, Exception) and not isinstance(error, TrainingFailure):
                 self._ranks.in_lockstep = False
                 if not isinstance(error, SettingsError):
-                    raise TrainingFailure([self._unforeseen(error)]) from error
+                    raise TrainingFailure([self._handle_exception(error)]) from error
 
     def evaluate(self, batch: Batch) -> Totals:
-        """One validation batch, which counts for nothing if it fails and may be skipped."""
+        """Evaluates one validation batch. If it fails and may be skipped, it adds nothing to the totals."""
         self.monitor.validating([batch])
         try:
             totals = evaluate(self._step, batch)
@@ -98,23 +98,24 @@ class Guard:
         return totals
 
     def bad_step(self, error: BadStep) -> None:
-        """All ranks know that the step is not sound. Returns if it can be dropped, and else raises."""
+        """Every rank calls this for the same bad step. Returns if the step can be skipped, and otherwise raises."""
         step, strategy, rank = self._step, self._step.strategy, self._ranks.rank
         self.monitor.heartbeat = None
         strategy.unwrap()
         self.monitor.buffers.restore()
         strategy.share_buffers(step.program.model)
-        guilty = error.ranks or strategy.suspects(self._fails_alone)
-        failure = Failure.of(error, step) if rank in guilty else None
-        if self._skipper.take_step():
+        failed_ranks = error.ranks or strategy.suspects(self._fails_alone)
+        failure = Failure.of(error, step) if rank in failed_ranks else None
+        if self._skipper.try_skip_step():
             if failure is not None:
-                self._skipper.report(self._incident(failure, skipped=True), save=rank == guilty[0])
+                self._skipper.report(self._incident(failure, skipped=True), save=rank == failed_ranks[0])
             strategy.wrap(step.program)
             return
-        own = self._fail(failure) if failure and rank == guilty[0] else None
+        # Only the first of the failed ranks saves and explains the failure.
+        own = self._fail(failure) if failure and rank == failed_ranks[0] else None
         findings = [finding for finding in self._ranks.gather(own) if finding is not None]
         if own is None:
-            secondary = peers.secondary(self.monitor.number, guilty[0], failure.headline if failure else "")
+            secondary = peers.secondary(self.monitor.number, failed_ranks[0], failure.headline if failure else "")
             findings.append(self._session.journal.record(secondary, show=False))
         raise TrainingFailure(findings) from (failure.error if failure else None)
 
@@ -144,42 +145,42 @@ class Guard:
         if self._ranks.is_main:
             self._session.journal.report(DATA_EXHAUSTED.finding(message, step=step, help=hint))
 
-    def _unforeseen(self, error: Exception) -> Finding:
-        """This rank is alone with an exception, and the others may be inside a collective."""
+    def _handle_exception(self, error: Exception) -> Finding:
+        """Only this rank knows of the exception. The others may be waiting in a collective, so it must use none."""
         journal, monitor, failure = self._session.journal, self.monitor, Failure.of(error, self._step)
-        if not self._ranks.is_alone and (peers.is_lost_peer(error) or not self._claim.take()):
+        if not self._ranks.is_alone and (peers.is_lost_peer(error) or not self._claim.acquire()):
             return journal.record(peers.secondary(monitor.number, self._claim.failed_rank(), failure.headline))
         try:
             if isinstance(error, OSError) and (
-                monitor.is_saving or (error.errno in _NO_ROOM and failure.activity == "between")
+                monitor.is_saving or (error.errno in _DISK_FULL and failure.activity == "between")  # a log's write
             ):
                 return journal.record(self._cannot_save(error))
             if failure.activity in ("forward", "backward") and not monitor.is_validating:
-                with suppress(RuntimeError):  # the device may be lost
+                with suppress(RuntimeError):  # a CUDA error may have left the device unusable
                     monitor.buffers.restore()
-            if failure.is_dead_worker and monitor.dead_workers:  # which also names the signal
+            if failure.is_dead_worker and monitor.dead_workers:  # torch's own error names the signal
                 failure = Failure(monitor.dead_workers[0], "load")
             return self._fail(failure)
         finally:
             if not self._ranks.is_alone:
-                self._claim.settle()
+                self._claim.mark_saved()
 
     def _fail(self, failure: Failure) -> Finding:
         self.display.close()
         with suppress(RuntimeError):
             self._step.zero_grad()
         finding, origin = capture(self._session, self._incident(failure))
-        if note := self._skipper.exhausted:
+        if note := self._skipper.stop_reason:
             finding = replace(finding, evidence={"stopped": note} | finding.evidence)
         finding = self._session.journal.record(finding)
-        for record in (self._run_dir / inflight.FOLDER).glob("rank-*.json"):  # or a peer would seem killed
+        for record in (self._run_dir / inflight.FOLDER).glob("rank-*.json"):  # or other ranks would look killed
             record.unlink(missing_ok=True)
         debugger.open_if_asked(self._session.config, origin)
         return finding
 
     def _incident(self, failure: Failure, skipped: bool = False) -> Incident:
         monitor, rate = self.monitor, learning_rates(self._step.program.param_groups)[0]
-        past = Past(list(monitor.rows), [] if monitor.is_validating else list(monitor.forms), rate)
+        past = RecentSteps(list(monitor.rows), [] if monitor.is_validating else list(monitor.specs), rate)
         return Incident(monitor.number, failure, monitor.batches, monitor.is_validating, past, skipped)
 
     def _fails_alone(self) -> bool:
@@ -188,15 +189,14 @@ class Guard:
             return bool(batches) and Attempt(step, snapshot.restore)(batches) is not None
 
     def _cannot_save(self, error: OSError) -> Finding:
-        assert self._session.folder is not None
-        folder, reason = self._session.folder, os.strerror(error.errno) if error.errno else str(error)
+        folder, reason = self._session.claimed_folder, os.strerror(error.errno) if error.errno else str(error)
         whole = [checkpoint.path.name for checkpoint in folder.checkpoints.all()]
-        cause = "The disk is full" if error.errno in _NO_ROOM else "Writing failed"
+        cause = "The disk is full" if error.errno in _DISK_FULL else "Writing failed"
         return CANNOT_SAVE.finding(
-            f"{cause}, so {folder.shown} could not be saved: {reason}.",
+            f"{cause}, so {folder.label} could not be saved: {reason}.",
             step=self._progress.step,
             evidence={"last whole checkpoint": whole[-1] if whole else "none"},
-            help=f"Make room, or lower checkpoint.keep, and go on with resume={folder.shown}.",
+            help=f"Make room, or lower checkpoint.keep, and go on with resume={folder.label}.",
         )
 
     def _clean_up(self) -> None:

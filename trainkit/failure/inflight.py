@@ -1,4 +1,4 @@
-"""What each rank is working on, kept where it outlives a kill: in a memory-mapped file."""
+"""Records what each rank is working on in a memory-mapped file, which survives even SIGKILL."""
 
 import json
 import mmap
@@ -17,7 +17,7 @@ class InFlight:
     def __init__(self, run_dir: Path, rank: int, ranks: int) -> None:
         self._path = run_dir / FOLDER / f"rank-{rank}.json"
         who = b'{"rank": %d, "ranks": %d, ' % (rank, ranks)
-        self._form, self._length = who + b'"step": %d, "phase": "%b", "epoch": %d, "batch": %d, "samples": %b}', 0
+        self._template, self._length = who + b'"step": %d, "phase": "%b", "epoch": %d, "batch": %d, "samples": %b}', 0
         try:
             self._path.parent.mkdir(exist_ok=True)
             self._path.write_bytes(b" " * _SIZE)
@@ -29,9 +29,9 @@ class InFlight:
     def write(self, step: int, phase: str, epoch: int, batch: int, samples: Any = None) -> None:
         """`epoch` and `batch` are the position in the training data, and count from 0."""
         listed = b"%a" % (samples or [],)
-        if listed.strip(b"[], 0123456789"):  # whole numbers are JSON as they are, and the encoder is slow
+        if listed.strip(b"[], 0123456789"):  # the repr of integers is already JSON, and the encoder is slow
             listed = _encode(samples).encode()
-        record = self._form % (step, phase.encode(), epoch, batch, listed)
+        record = self._template % (step, phase.encode(), epoch, batch, listed)
         if len(record) > _SIZE:
             self.write(step, phase, epoch, batch)
             return
@@ -45,7 +45,7 @@ class InFlight:
 
 
 def read(run_dir: Path) -> list[dict[str, Any]]:
-    """The records of the ranks that are running, or that died without a word. The earliest step first."""
+    """The records of the ranks that are running, or that were killed. The earliest step comes first."""
     records = []
     for path in (run_dir / FOLDER).glob("rank-*.json"):
         with suppress(OSError, ValueError):  # it died before its first step, or in the middle of a record

@@ -1,6 +1,5 @@
-"""What is known about one failure so far, and the means to learn more."""
+"""Collects the evidence about one failure, by running its batch again, and turns that into a finding."""
 
-import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,33 +11,32 @@ from trainkit.data import Batch, Source, file_of, tensors
 from trainkit.engine import NonFiniteError, evaluating
 from trainkit.failure import blame
 from trainkit.failure.attempt import Attempt, Failure
-from trainkit.failure.differences import Past, differences
+from trainkit.failure.differences import RecentSteps, differences
 from trainkit.failure.origins import Origin, OriginFinder
 from trainkit.findings import Code, Finding
 
-MEND_SAMPLE = "Mend the sample where it is made or read, or leave it out."
+FIX_SAMPLE_HINT = "Mend the sample where it is made or read, or leave it out."
 
 
 class Inquiry:
     def __init__(
-        self, attempt: Attempt, batches: Sequence[Batch], source: Source | None, failure: Failure, past: Past
+        self, attempt: Attempt, batches: Sequence[Batch], source: Source | None, failure: Failure, past: RecentSteps
     ) -> None:
         self.attempt, self.step, self.source, self.past = attempt, attempt.step, source, past
         self.batches = batches
         self.batch = failure.batch or (batches[0] if batches else Batch(0, 0, []))  # the one that fails
-        self.rows: list[int] = []  # the guilty ones, in that batch
-        self.fields: list[str] = []
-        self.op: Op | None = None
+        self.rows: list[int] = []  # the rows of that batch that cause the failure
+        self.fields: list[str] = []  # the batch fields or weights that are at fault
+        self.op: Op | None = None  # the operation that raised, or that made the bad value
         self.evidence: dict[str, Any] = {}
-        self.take(failure)
+        self.set_failure(failure)
 
-    def take(self, failure: Failure) -> None:
-        frames = reversed(list(traceback.walk_tb(failure.error.__traceback__)))
+    def set_failure(self, failure: Failure) -> None:
         self.failure = failure
-        self.place = Place() if failure.is_non_finite else Locator(self.step.program.model).place(frames)
+        self.place = Place() if failure.is_non_finite else Locator(self.step.program.model).place(failure.frames[::-1])
 
     def trace(self) -> tuple[OriginFinder, Origin | None]:
-        """The batch once more. If it raises, the finder knows where; else the bad value's origin is found."""
+        """Runs the batch again. If it raises, the finder knows where. Otherwise it gives the bad value's origin."""
         finder, batch = self._finder()
         with suppress(Exception):
             return finder, self._run(finder, batch)
@@ -54,29 +52,28 @@ class Inquiry:
                 return error
         return self.failure.error
 
-    def experiment(self) -> None:
-        found = blame.by_experiment(self.attempt, self.batch, self.failure, self.source)
-        self.rows, self.evidence["blame"] = found
+    def search_for_samples(self) -> None:
+        self.rows, self.evidence["blame"] = blame.by_experiment(self.attempt, self.batch, self.failure, self.source)
 
     @property
     def samples(self) -> list[Any]:
         return [self.batch.indices[row] for row in self.rows] if self.batch.indices else []
 
     @property
-    def guilty(self) -> str:
+    def sample_names(self) -> str:
         """Such as `sample 37`, for a message."""
         names = self.samples or self.rows
         if not names:
             return "the batch"
         listed = ", ".join(map(str, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-        plural = "s" * (len(names) > 1)
+        plural = "s" if len(names) > 1 else ""
         if self.batch.indices is None:
             return f"row{plural} {listed} of the stream's batch {self.batch.number}"
-        return f"{'validation ' * self.attempt.validating}sample{plural} {listed}"
+        return f"{'validation ' if self.attempt.validating else ''}sample{plural} {listed}"
 
     @property
-    def guilty_have(self) -> str:
-        return f"{self.guilty} {'have' if len(self.rows) > 1 else 'has'}"
+    def samples_have(self) -> str:
+        return f"{self.sample_names} {'have' if len(self.rows) > 1 else 'has'}"
 
     def finding(self, code: Code, message: str, hint: str = "") -> Finding:
         source, batch = self.source, self.batch
@@ -90,7 +87,7 @@ class Inquiry:
         evidence |= self.evidence | {"different": different}
         evidence = {name: value for name, value in evidence.items() if value != ""}
         where = [*self.fields, *self.place.where()]
-        if not message.startswith(tuple(self.fields)):
+        if not message.startswith(tuple(self.fields)):  # a field's name keeps its case
             message = message[:1].upper() + message[1:]
         return code.finding(message, where, self.samples, stage="failure", evidence=evidence, help=hint)
 
@@ -103,12 +100,12 @@ class Inquiry:
         step = self.step
         if self.attempt.validating:
             with evaluating(step.program.model), finder:
-                ends: list[Any] = [step.forward(batch, "val/model").loss]
+                results: list[Any] = [step.forward(batch, "val/model").loss]
         elif self.failure.activity == "forward":
             with finder:
-                ends = [step.forward(batch).loss]
+                results = [step.forward(batch).loss]
         else:
             with finder, suppress(NonFiniteError):
                 step.run([batch], update=False)
-            ends = [parameter.grad for parameter in step.program.optimized]
-        return next(filter(None, map(finder.origin_of, ends)), None)
+            results = [parameter.grad for parameter in step.program.optimized]
+        return next(filter(None, map(finder.origin_of, results)), None)

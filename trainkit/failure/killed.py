@@ -1,8 +1,7 @@
-"""What can be said of a run that died with no chance to save."""
+"""Reports a run that died with no chance to save, from its in-flight records."""
 
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 from trainkit.analysis.places import is_users, short_path
@@ -18,8 +17,8 @@ KILLED = Code(
     severity="info",
     stage="failure",
     means="an earlier attempt died with no chance to save, as by SIGKILL or a segmentation fault. It is always `info`.",
-    measured="each rank keeps its step, phase and samples in `in-flight/`, and removes the record when it ends in "
-    "order. A resume or a replay finds it. After a crash, the finding also has the reason and your line.",
+    measured="each rank keeps its step, phase and samples in `in-flight/`, and removes the record on a normal "
+    "exit. A resume or a replay finds it. After a crash, the finding also has the reason and your line.",
     fix="resume. If it dies at the same step again, replay the run, and look at `samples` and at memory.",
     limits="the samples were in flight, but a kill from outside has nothing to do with them.",
 )
@@ -33,20 +32,18 @@ def finding(run_dir: Path) -> Finding | None:
     reason, where = _crash(inflight.stacks_file(run_dir, first["rank"]))
     ranks = f" on rank {', '.join(str(record['rank']) for record in records)}" if first["ranks"] > 1 else ""
     doing = _DOING.get(first["phase"], "between steps")
-    return replace(
-        KILLED.finding(
-            f"The run was killed{ranks} at step {first['step']}, while {doing}{reason}.",
-            where,
-            [index for record in records for batch in record["samples"] or () for index in batch or ()],
-            step=first["step"],
-            evidence={"in flight": f"batch {first['batch']} of epoch {first['epoch'] + 1}"},
-        ),
+    return KILLED.finding(
+        f"The run was killed{ranks} at step {first['step']}, while {doing}{reason}.",
+        where,
+        [index for record in records for batch in record["samples"] or () for index in batch or ()],
+        step=first["step"],
+        evidence={"in flight": f"batch {first['batch']} of epoch {first['epoch'] + 1}"},
         rank=first["rank"],
     )
 
 
-def acknowledge(session: Session) -> None:
-    """Puts an earlier attempt's death on record, before this attempt writes over its traces."""
+def report_earlier_kill(session: Session) -> None:
+    """Call this before training, which overwrites the in-flight records of the attempt that was killed."""
     if found := finding(session.run_dir):
         session.journal.report(found)
     shutil.rmtree(session.run_dir / inflight.FOLDER, ignore_errors=True)

@@ -8,10 +8,10 @@ from trainkit.data import Batch, IndexedSource, leaves, reseed
 from trainkit.failure import exceptions
 from trainkit.failure.attempt import Failure
 from trainkit.failure.blame import other_indices
-from trainkit.failure.inquiry import MEND_SAMPLE, Inquiry
+from trainkit.failure.inquiry import FIX_SAMPLE_HINT, Inquiry
 from trainkit.findings import FAILED_STEP, Code, Finding
 
-_REFERENCES = 8  # samples from outside the batch, which settle what is usual when the batch is small
+_REFERENCE_SAMPLES = 8  # samples from outside the batch, since a small batch cannot show what is usual
 
 
 UNREADABLE_SAMPLE = Code(
@@ -21,7 +21,7 @@ UNREADABLE_SAMPLE = Code(
     means="the dataset or the collate function raises on these samples.",
     measured="each sample of a batch that fails is loaded again alone.",
     fix="repair or remove the file, or pass `skip_samples`.",
-    limits="if the cause has passed, as a network error may.",
+    limits="the cause may have been temporary, such as a network error.",
     symptoms=FAILED_STEP,
 )
 
@@ -51,43 +51,43 @@ def cause(inquiry: Inquiry) -> Finding:
     batch, source = inquiry.batch, inquiry.source
     if not isinstance(source, IndexedSource) or not batch.indices:
         return exceptions.symptom(inquiry)
-    again = source.fetch(batch.indices, batch.epoch, batch.number)  # here, where its frames can be seen
+    again = source.fetch(batch.indices, batch.epoch, batch.number)  # in this process, to get a traceback
     if again.error is not None:
-        inquiry.take(Failure(again.error, "load"))
+        inquiry.set_failure(Failure(again.error, "load"))
     else:
         inquiry.evidence["re-run"] = "it loads now, in the main process"
-    forms = _forms(source, batch.indices, batch.epoch, batch.number)
-    unreadable = {row for row, form in enumerate(forms) if form is None}
+    specs = _sample_specs(source, batch.indices, batch.epoch, batch.number)
+    unreadable = {row for row, spec in enumerate(specs) if spec is None}
     if batch.failed_index is not None:
         unreadable.add(batch.indices.index(batch.failed_index))
     inquiry.rows = sorted(unreadable)
     if not unreadable and again.error is not None:
         if misfit := find_misfit(source, batch):
             return _misshapen(inquiry, misfit)
-        inquiry.experiment()
+        inquiry.search_for_samples()
     if not inquiry.rows:
         return exceptions.symptom(inquiry)
-    message = f"{inquiry.guilty} cannot be loaded: {inquiry.failure.headline}"
-    return inquiry.finding(UNREADABLE_SAMPLE, message, MEND_SAMPLE)
+    message = f"{inquiry.sample_names} cannot be loaded: {inquiry.failure.headline}"
+    return inquiry.finding(UNREADABLE_SAMPLE, message, FIX_SAMPLE_HINT)
 
 
 def find_misfit(source: IndexedSource, batch: Batch) -> Misfit | None:
-    """The field on which the samples agree best short of wholly, since a collate_fn may pad the others."""
+    """Picks the varying field on which most samples agree. One that varies more may be padded by a collate_fn."""
     own = batch.indices or []
-    forms = _forms(source, own + other_indices(source, batch, _REFERENCES), batch.epoch, batch.number)
-    voters = [form or {} for row, form in enumerate(forms) if form or row < len(own)]
-    verdicts = []
-    for field in dict.fromkeys(name for form in voters for name in form):
-        found = [form.get(field, "missing") for form in voters]
+    specs = _sample_specs(source, own + other_indices(source, batch, _REFERENCE_SAMPLES), batch.epoch, batch.number)
+    voters = [spec or {} for row, spec in enumerate(specs) if spec or row < len(own)]
+    candidates = []  # for each field that varies in the batch; the first two items rank them
+    for field in dict.fromkeys(name for spec in voters for name in spec):
+        found = [spec.get(field, "missing") for spec in voters]
         if len(set(found[: len(own)])) > 1:
             usual, count = Counter(found).most_common(1)[0]
-            verdicts.append((count, usual != "missing", field, found[: len(own)], usual))
-    if not verdicts:
+            candidates.append((count, usual != "missing", field, found[: len(own)], usual))
+    if not candidates:
         return None
-    count, _, field, found, usual = max(verdicts, key=lambda verdict: verdict[:2])
+    count, _, field, found, usual = max(candidates, key=lambda candidate: candidate[:2])
     if count <= len(voters) / 2:
         return Misfit([], field, ", then ".join(list(dict.fromkeys(found))[:3]), None)
-    rows = [row for row, form in enumerate(found) if form != usual]
+    rows = [row for row, spec in enumerate(found) if spec != usual]
     return Misfit(rows, field, found[rows[0]], usual)
 
 
@@ -96,21 +96,21 @@ def _misshapen(inquiry: Inquiry, misfit: Misfit) -> Finding:
     if misfit.usual is None:
         message = f"the samples cannot be collated, because {misfit.field} varies: it is {misfit.found}."
         return inquiry.finding(MISSHAPEN_SAMPLE, message, "Bring the samples to one size, or pad them in a collate_fn.")
-    message = f"in {inquiry.guilty}, {misfit.field} is {misfit.found}; in the others it is {misfit.usual}."
-    return inquiry.finding(MISSHAPEN_SAMPLE, message, MEND_SAMPLE)
+    message = f"in {inquiry.sample_names}, {misfit.field} is {misfit.found}; in the others it is {misfit.usual}."
+    return inquiry.finding(MISSHAPEN_SAMPLE, message, FIX_SAMPLE_HINT)
 
 
-def _forms(source: IndexedSource, indices: list[Any], epoch: int, number: int) -> list[dict[str, str] | None]:
-    """For each sample, its fields' shapes or types; None if it raises. Random crops fall as they did."""
+def _sample_specs(source: IndexedSource, indices: list[Any], epoch: int, number: int) -> list[dict[str, str] | None]:
+    """For each sample, its fields' shapes or types; None if it raises. The seeds are the batch's own."""
     reseed(source.seed, f"{source.split}/fetch", epoch, number)
-    forms: list[dict[str, str] | None] = [None] * len(indices)
+    specs: list[dict[str, str] | None] = [None] * len(indices)
     for row, index in enumerate(indices):
         with suppress(Exception):
-            forms[row] = {name: _form(leaf) for name, leaf in leaves(source.dataset[index])}
-    return forms
+            specs[row] = {name: _describe_leaf(leaf) for name, leaf in leaves(source.dataset[index])}
+    return specs
 
 
-def _form(leaf: Any) -> str:
+def _describe_leaf(leaf: Any) -> str:
     if len(getattr(leaf, "shape", ())):
         return f"of shape {list(leaf.shape)}"
     return "a number" if isinstance(leaf, int | float) or hasattr(leaf, "shape") else type(leaf).__name__

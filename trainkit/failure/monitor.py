@@ -1,4 +1,4 @@
-"""Keeps, at almost no cost to a step, all that explaining a failure or a stall will need."""
+"""Records, at almost no cost to a step, what is needed to explain a failure or a stall later."""
 
 import time
 from collections import deque
@@ -7,29 +7,29 @@ from collections.abc import Sequence
 from trainkit.callbacks import Run
 from trainkit.data import Batch
 from trainkit.failure.buffers import BufferBackup
-from trainkit.failure.differences import Form, form_of
+from trainkit.failure.differences import BatchSpec, spec_of
 from trainkit.failure.inflight import InFlight
 from trainkit.report import keep_preview
 from trainkit.storage.history import Row
 from trainkit.storage.metrics import RECENT_ROWS
 from trainkit.storage.session import Session
 
-_FORM_EVERY = 16  # steps; looking at every batch's shapes would show in a fast loop
+_SPEC_EVERY = 16  # steps; looking at every batch's shapes would show in a fast loop
 
 
 class Monitor:
-    """The loop tells it what it is about to do. It is also a built-in callback."""
+    """The loop calls one of its methods before each activity. It is also a built-in callback."""
 
     def __init__(self, session: Session, dead_workers: Sequence[RuntimeError]) -> None:
         self._session, self._step, self._progress = session, session.step, session.state.progress
         self.in_flight = InFlight(session.run_dir, session.ranks.rank, session.ranks.size)
         self.buffers, self.dead_workers = BufferBackup(session.program.model), dead_workers
         self.rows: deque[Row] = deque(maxlen=RECENT_ROWS)
-        self.forms: deque[Form] = deque(maxlen=64)
+        self.specs: deque[BatchSpec] = deque(maxlen=64)
         self.batches: Sequence[Batch] = ()
         self.number = self._progress.step + 1  # of the step that is under way, or being validated
         self.is_validating, self.is_saving = False, True
-        self.heartbeat: tuple[int, float] | None = None  # the step and the time; None for work that may take long
+        self.heartbeat: tuple[int, float] | None = None  # step and start time; None pauses the watchdog
 
     def on_start(self, run: Run) -> None:
         log, self.is_saving = self._session.metrics, False
@@ -37,9 +37,9 @@ class Monitor:
 
     def on_step(self, run: Run, row: Row) -> None:
         self.rows.append(row)
-        if self.batches and (len(self.forms) < _FORM_EVERY or run.step % _FORM_EVERY == 0):
-            self.forms.append(form_of(self.batches[0].data))
-            if len(self.forms) == 1:
+        if self.batches and (len(self.specs) < _SPEC_EVERY or run.step % _SPEC_EVERY == 0):
+            self.specs.append(spec_of(self.batches[0].data))
+            if len(self.specs) == 1:
                 keep_preview(self._session.report_dir, self.batches, self._step.program.train.dataset)
 
     def loading(self) -> None:
@@ -49,7 +49,7 @@ class Monitor:
             raise self.dead_workers[0]
 
     def computing(self, batches: Sequence[Batch]) -> None:
-        self.buffers.take()
+        self.buffers.save()
         self._record("step", batches)
 
     def validating(self, batches: Sequence[Batch] = ()) -> None:

@@ -7,12 +7,12 @@ from trainkit.analysis import cures
 from trainkit.data import non_finite, tensors
 from trainkit.failure import blame
 from trainkit.failure.differences import climb
-from trainkit.failure.inquiry import MEND_SAMPLE, Inquiry
+from trainkit.failure.inquiry import FIX_SAMPLE_HINT, Inquiry
 from trainkit.failure.origins import Origin
 from trainkit.findings import FAILED_STEP, Code, Finding
 
-_BOTTOMLESS = 100.0  # times the first loss, below 0
-_RUNAWAY_WEIGHT = 1e6
+_UNBOUNDED_LOSS_RATIO = 100.0  # a loss this many times its first size below 0 has no lower bound
+_DIVERGED_WEIGHT = 1e6
 
 
 NON_FINITE_SAMPLE = Code(
@@ -35,8 +35,8 @@ NON_FINITE_LOSS = Code(
     means="the loss is NaN or infinite. The update was not made.",
     measured="before every update. The re-run traces the value back to the operation that made it, and says if a "
     "mask's infinity was involved. `watch` gives this code too, with no re-run.",
-    fix="keep that operation's input from where it is undefined or overflows, with a clamp or an `eps`. With a mask, "
-    "leave a position in each row unmasked, mask no target, and do not multiply a masked value.",
+    fix="keep the named operation's input away from where it is undefined or overflows, with a clamp or an `eps`. "
+    "With a mask, leave a position in each row unmasked, mask no target, and do not multiply a masked value.",
     limits="the value is real, but the mistake may lie before the operation that is named. None is named if no batch "
     "fails again alone and uncompiled.",
 )
@@ -49,7 +49,7 @@ NON_FINITE_GRADIENT = Code(
     measured="the gradient's norm, before every update. With `precision=fp16` it is ordinary overflow, and no "
     "failure, while the loss scale is over 1. The re-run names the operation whose gradient it was. `watch` and "
     "`check_gradients` give this code too, and name the parameters.",
-    fix="keep that operation's input from where its slope is infinite, with a clamp or an `eps`.",
+    fix="keep the named operation's input away from where its slope is infinite, with a clamp or an `eps`.",
     limits="with `precision=fp16`, a huge gradient may overflow even at a scale of 1.",
 )
 
@@ -87,33 +87,33 @@ def cause(inquiry: Inquiry) -> Finding:
         inquiry.op, inquiry.place = origin.op, origin.op.place
     source = None if origin is None or origin.harmless else origin.source
     if source is not None and source in (fields := tensors(inquiry.batch.data)):
-        return _sample(inquiry, source, fields[source])
+        return _blame_sample(inquiry, source, fields[source])
     if source is not None and source in inquiry.step.program.model.state_dict():
-        return _weights(inquiry, [source])
+        return _blame_weights(inquiry, [source])
     if diverged := divergence(inquiry, _effect(inquiry)):
         return diverged
-    inquiry.experiment()
-    return symptom(inquiry) if origin is None or origin.op is None else _operation(inquiry, origin)
+    inquiry.search_for_samples()
+    return (
+        symptom(inquiry) if origin is None or origin.op is None else _blame_operation(inquiry, origin, origin.op.name)
+    )
 
 
 def symptom(inquiry: Inquiry) -> Finding:
     if inquiry.failure.activity in ("forward", "backward"):
         return _finding(inquiry, f"{inquiry.failure.error}.", "")
-    return _weights(inquiry, non_finite(inquiry.step.program.model.state_dict().items()) or ["a weight"])
+    return _blame_weights(inquiry, non_finite(inquiry.step.program.model.state_dict().items()) or ["a weight"])
 
 
-def _sample(inquiry: Inquiry, name: str, field: Tensor) -> Finding:
+def _blame_sample(inquiry: Inquiry, name: str, field: Tensor) -> Finding:
     inquiry.fields, inquiry.rows = [name], blame.rows_where(~field.to_dense().isfinite(), inquiry.batch)
     if not inquiry.rows:
-        inquiry.experiment()
+        inquiry.search_for_samples()
     value = "NaN" if field.isnan().any() else "infinity"
-    message = f"{inquiry.guilty_have} {value} in {name}, so {_effect(inquiry)}."
-    return inquiry.finding(NON_FINITE_SAMPLE, message, MEND_SAMPLE)
+    message = f"{inquiry.samples_have} {value} in {name}, so {_effect(inquiry)}."
+    return inquiry.finding(NON_FINITE_SAMPLE, message, FIX_SAMPLE_HINT)
 
 
-def _operation(inquiry: Inquiry, origin: Origin) -> Finding:
-    assert origin.op is not None
-    name = origin.op.name
+def _blame_operation(inquiry: Inquiry, origin: Origin, name: str) -> Finding:
     subject = f"the gradient of {name}, in backward," if origin.in_backward else f"the result of {name}"
     hint = f"Keep the input of {name} from where it is undefined or overflows, with a clamp or an eps."
     if origin.mask is not None:
@@ -121,18 +121,18 @@ def _operation(inquiry: Inquiry, origin: Origin) -> Finding:
         hint = "Leave a position in each row unmasked, mask no target, and do not multiply a masked value."
     elif origin.source is not None:
         subject, hint = f"a tensor that {name} takes from outside the step", ""
-    samples = f" for {inquiry.guilty}" if inquiry.rows else ""
+    samples = f" for {inquiry.sample_names}" if inquiry.rows else ""
     return _finding(inquiry, f"{subject} is not finite{samples}, so {_effect(inquiry)}.", hint)
 
 
 def divergence(inquiry: Inquiry, effect: str) -> Finding | None:
     weights = (p.detach().abs().nan_to_num(0, 0).max() for p in inquiry.step.program.optimized if p.numel())
     rise, largest = climb(inquiry.past), max(map(float, weights), default=0)
-    if rise is None and (largest < _RUNAWAY_WEIGHT or not inquiry.past.rows):
+    if rise is None and (largest < _DIVERGED_WEIGHT or not inquiry.past.rows):
         return None
     inquiry.evidence |= {"blame": "no sample is to blame", "largest weight": largest}
     first, last = (inquiry.past.rows[end].get("loss") or 0.0 for end in (0, -1))
-    if last < -_BOTTOMLESS * max(abs(first), 1):
+    if last < -_UNBOUNDED_LOSS_RATIO * max(abs(first), 1):
         message = f"training diverged: the loss fell without bound, to {last:.3g}, and now {effect}."
         hint = "Look for a term of the loss that has the wrong sign, or no lower bound."
         return inquiry.finding(DIVERGENCE, message, hint)
@@ -143,7 +143,7 @@ def divergence(inquiry: Inquiry, effect: str) -> Finding | None:
     )
 
 
-def _weights(inquiry: Inquiry, names: list[str]) -> Finding:
+def _blame_weights(inquiry: Inquiry, names: list[str]) -> Finding:
     inquiry.fields = names[:3]
     if diverged := divergence(inquiry, f"{names[0]} is not finite"):
         return diverged
@@ -153,18 +153,16 @@ def _weights(inquiry: Inquiry, names: list[str]) -> Finding:
         message = f"{names[0]} turned non-finite in an update whose loss and gradients were finite."
         hint = "Look at the optimizer's eps and rate, at half-precision weights, and at code that writes to it."
     else:
-        message, hint = (
-            f"{names[0]} is not finite before any update.",
-            "Look at how it is initialised or loaded.",
-        )
+        message = f"{names[0]} is not finite before any update."
+        hint = "Look at how it is initialised or loaded."
     return inquiry.finding(NON_FINITE_WEIGHTS, message, hint)
 
 
 def _effect(inquiry: Inquiry) -> str:
+    # Of "the loss is 0.3, but the gradient's norm is nan", only the second half.
     return str(inquiry.failure.error).rpartition(", but ")[2]
 
 
 def _finding(inquiry: Inquiry, message: str, hint: str) -> Finding:
-    return inquiry.finding(
-        NON_FINITE_LOSS if inquiry.failure.activity == "forward" else NON_FINITE_GRADIENT, message, hint
-    )
+    code = NON_FINITE_LOSS if inquiry.failure.activity == "forward" else NON_FINITE_GRADIENT
+    return inquiry.finding(code, message, hint)

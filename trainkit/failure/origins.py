@@ -20,18 +20,18 @@ from trainkit.data import is_finite, tensors_in
 
 
 class Origin(NamedTuple):
-    op: Op | None  # that made the value, or was the first to use one that came from outside
+    op: Op | None  # the one that made the value or, if it came from outside the step, first used it
     in_backward: bool = False
     source: str | None = None  # the batch field, weight or buffer that it came from
     mask: Place | None = None  # where an infinity was put in on purpose
-    harmless: bool = False  # so far it is only that infinity
+    harmless: bool = False  # true while it is only a mask's infinity, or uninitialised memory
 
 
 class OriginFinder(Recorder):
     keeps_values = follows_kernels = True
 
     def __init__(self, model: nn.Module, fields: Mapping[str, Tensor], stop_after: int | None = None) -> None:
-        """With `stop_after`, the operation of that number raises, to give a debugger its frame."""
+        """The operation numbered `stop_after` raises, so that a debugger can stop there."""
         super().__init__(model, fields)
         named = {**dict(model.named_parameters()), **dict(model.named_buffers()), **fields}
         self._names = {_key(tensor): name for name, tensor in named.items()}
@@ -47,7 +47,7 @@ class OriginFinder(Recorder):
 
     def kernel(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = tree_leaves((args, kwargs))
-        # An in-place operation overwrites the evidence.
+        # An in-place operation overwrites its inputs, so look at them first.
         bad = self._bad_inputs(given) if function._schema.is_mutable else None
         result = function(*args, **kwargs)
         if outputs := [tensor for tensor in tensors_in(result) if not is_finite(tensor)]:
@@ -57,24 +57,26 @@ class OriginFinder(Recorder):
         return result
 
     def _bad_inputs(self, given: list[Any]) -> list[tuple[Origin, bool, int]]:
+        # For each non-finite input: its origin, whether it has NaN, and its size.
         return [(self._origin(leaf), _has_nan(leaf), leaf.numel()) for leaf in given if not is_finite(leaf)]
 
-    def _trace(self, name: str, given: list[Any], bad: list[tuple[Origin, bool, int]], nan: bool) -> Origin:
-        here = Origin(self._here(name.partition(".")[0]), self.in_backward)
+    def _trace(self, name: str, given: list[Any], bad: list[tuple[Origin, bool, int]], made_nan: bool) -> Origin:
+        here = Origin(self._current_op(name.partition(".")[0]), self.in_backward)
         assert here.op is not None
-        if "empty" in name:  # whatever was in that memory, which is about to be overwritten
+        if "empty" in name:  # uninitialised memory, which is about to be overwritten
             return here._replace(harmless=True)
         if not bad:
-            on_purpose = not nan and any(isinstance(leaf, float) and math.isinf(leaf) for leaf in given)
+            on_purpose = not made_nan and any(isinstance(leaf, float) and math.isinf(leaf) for leaf in given)
             return here._replace(mask=here.op.place, harmless=True) if on_purpose else here
+        # Follow the worst input: a harmful one before a mask, and NaN before infinity.
         origin, had_nan, size = min(bad, key=lambda entry: (entry[0].harmless, not entry[1]))
-        if origin.harmless and nan and not had_nan:
+        if origin.harmless and made_nan and not had_nan:  # this operation turned a mask's infinity into NaN
             return here._replace(mask=origin.mask)
-        unused = origin.source is not None and (origin.op is None or not origin.op.place.where())
+        first_use = origin.source is not None and (origin.op is None or not origin.op.place.where())
         # If a mask's infinity reaches the loss, the last operation to pick it out is the one to show.
-        return origin._replace(op=here.op) if unused or (origin.harmless and size > 1) else origin
+        return origin._replace(op=here.op) if first_use or (origin.harmless and size > 1) else origin
 
-    def _here(self, name: str) -> Op:
+    def _current_op(self, name: str) -> Op:
         # A backward that the user wrote has a line of its own.
         place = self.locator.here() if self.in_backward or self.current is None else Place()
         if self.current is None:
@@ -85,6 +87,7 @@ class OriginFinder(Recorder):
         if _key(tensor) in self._origins:
             return self._origins[_key(tensor)]
         source, values = self._names.get(_key(tensor), "a constant"), _values(tensor)
+        # A mask has infinities and at most one finite value. In a batch field, only -inf counts as one.
         is_mask = not _has_nan(values) and len(values[values.isfinite()].unique()) <= 1
         is_mask = is_mask and not (source in self._fields and values.isposinf().any())
         return Origin(None, source=source, mask=Place(source) if is_mask else None, harmless=is_mask)
@@ -99,6 +102,6 @@ def _has_nan(tensor: Tensor) -> bool:
 
 
 def _key(tensor: Tensor) -> int:
-    """By storage, which views and autograd's saved copies share."""
+    """Identifies a tensor by its storage, which views and autograd's saved copies share."""
     values = tensor._values() if tensor.is_sparse else tensor
     return values.untyped_storage()._cdata if values.layout == torch.strided else id(tensor)

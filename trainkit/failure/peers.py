@@ -1,4 +1,4 @@
-"""Settles, without a collective, which of several failing ranks saves the run's state."""
+"""Decides, without a collective, which of several failing ranks saves the run's state."""
 
 import re
 from contextlib import suppress
@@ -25,10 +25,9 @@ SECONDARY_FAILURE = Code(
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether this is a collective's complaint that another rank is gone."""
-    return isinstance(error, dist.DistError) or (
-        isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
-    )
+    if isinstance(error, dist.DistError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
 
 
 class Claim:
@@ -37,7 +36,7 @@ class Claim:
     def __init__(self, run_dir: Path, rank: int) -> None:
         self._path, self._rank = run_dir / inflight.FOLDER / "failed", rank
 
-    def take(self) -> bool:
+    def acquire(self) -> bool:
         try:
             self._path.touch(exist_ok=False)
         except FileExistsError:
@@ -46,7 +45,7 @@ class Claim:
             pass
         return True
 
-    def settle(self) -> None:
+    def mark_saved(self) -> None:
         with suppress(OSError):
             self._path.write_text(str(self._rank))
 

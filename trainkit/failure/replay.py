@@ -1,4 +1,4 @@
-"""Re-runs a failed step with today's code, in this one process."""
+"""Re-runs a failed step with the current code, in this one process."""
 
 import copy
 import logging
@@ -12,12 +12,10 @@ from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.config import settings
 from trainkit.data import Batch, Position, Source
 from trainkit.engine import Step, materialise, open_source
-from trainkit.failure import bundle, debugger, folders, inflight, killed, workers
+from trainkit.failure import bundle, debugger, explain, folders, inflight, killed, workers
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.buffers import BufferBackup
-from trainkit.failure.bundle import Incident
-from trainkit.failure.capture import investigate
-from trainkit.failure.differences import Past
+from trainkit.failure.differences import RecentSteps
 from trainkit.failure.exceptions import WORKER_DIED
 from trainkit.findings import Finding, SettingsError, console, logger, terminal
 from trainkit.storage import store
@@ -50,16 +48,16 @@ def replay(session: Session, path: Path, refetch: bool) -> Replay:
         raise SettingsError(f"replay: {folder} is still running; name one of its failures' folders")
     with session.environment(), ExitStack() as stack:
         saved, precision = settings.from_saved(folder), session.config.precision
-        if (then := settings.lookup(saved, "precision")) != precision:
-            logger.warning("The step failed with precision=%s, and is replayed with %s.", then, precision)
+        if (old_precision := settings.lookup(saved, "precision")) != precision:
+            logger.warning("The step failed with precision=%s, and is replayed with %s.", old_precision, precision)
         materialise(session.step)
-        stack.enter_context(workers.deaths_held(session.program.sources))
+        stack.enter_context(workers.defer_worker_errors(session.program.sources))
         stack.enter_context(sandbox(step_objects(session.step), traceable=False))
         state = _with_seed(session, settings.lookup(saved, "seed"))
         for source in state.step.program.sources:
             stack.callback(source.close)
         replayer = _Replayer(state, folder)
-        return replayer.kill() if folders.was_killed(folder) else replayer.failure(refetch)
+        return replayer.replay_kill() if folders.was_killed(folder) else replayer.replay_failure(refetch)
 
 
 def _with_seed(session: Session, seed: int) -> TrainingState:
@@ -78,36 +76,37 @@ class _Replayer:
         self._settings = settings.from_saved(folder)
         self._buffers = BufferBackup(state.step.program.model)
         self._notes: list[Finding] = []
-        self._before, self._code = "", ""  # the original error, if there was one, and its finding's code
+        self._old_error, self._old_code = "", ""  # both stay empty for a kill
 
-    def failure(self, refetch: bool) -> Replay:
+    def replay_failure(self, refetch: bool) -> Replay:
         summary = folders.summary(self._folder)
         store.verify(self._folder)
         saved = store.read(self._folder)
-        record, self._before = saved["failure"], summary["error"]
-        self._code = (summary.get("finding") or {}).get("code", "")
-        step, validating, past = summary["step"], summary["validating"], Past(*record["past"])
-        if "model" not in saved:  # the weights were spoiled, or out of reach
-            return self._go_forward(step, Position(*record["position"]), summary["ranks"], validating)
+        record, self._old_error = saved["failure"], summary["error"]
+        self._old_code = (summary.get("finding") or {}).get("code", "")
+        step, validating, past = summary["step"], summary["validating"], RecentSteps(*record["past"])
+        if "model" not in saved:  # the weights were non-finite, or could not be read
+            return self._train_up_to(step, Position(*record["position"]), summary["ranks"], validating)
         if summary["phase"] in ("callback", "between"):
             raise SettingsError(f"replay: {self._folder} failed between steps, so there is no step to run again")
         self._state.load_state_dict(saved)
-        del saved  # as large as the training state
+        del saved  # frees a whole copy of the training state
         if not record["batches"]:  # the loader itself failed, perhaps in a worker that was batches ahead
             return self._from_loader(step, summary["ranks"], validating, past, record["prefetched"])
         batches = bundle.saved_batches(record, self._source(validating), refetch)
-        return self._verdict(step, self._try(batches, validating), batches, validating, past)
+        return self._result(step, self._try(batches, validating), batches, validating, past)
 
-    def kill(self) -> Replay:
+    def replay_kill(self) -> Replay:
         record = inflight.read(self._folder)[0]
-        self._notes = list(filter(None, [killed.finding(self._folder)]))
-        for note in self._notes:
+        if note := killed.finding(self._folder):
+            self._notes.append(note)
             console.show(terminal.render_finding(note))
         position = Position(record["epoch"], record["batch"])
-        step = record["step"] + (record["phase"] in ("save", "between"))
-        return self._go_forward(step, position, record["ranks"], record["phase"] == "validation")
+        step = record["step"] + 1 if record["phase"] in ("save", "between") else record["step"]
+        return self._train_up_to(step, position, record["ranks"], record["phase"] == "validation")
 
-    def _go_forward(self, step: int, target: Position, ranks: int, validating: bool) -> Replay:
+    def _train_up_to(self, step: int, target: Position, ranks: int, validating: bool) -> Replay:
+        # With no saved state for the failed step, train up to it from the last checkpoint before it.
         run = run_of(self._folder)
         if run is None:
             raise SettingsError(f"replay: {self._folder} holds no weights, so it needs its run's checkpoints")
@@ -126,13 +125,13 @@ class _Replayer:
                 if (failure := self._try(batches)) is None:
                     progress.step += bool(batches) and self._step.activity == "update"
                 elif settings.lookup(self._settings, "on_failure") != "skip" or failure.activity == "update":
-                    past = Past([row for row in rows if row["step"] <= progress.step])
-                    return self._verdict(progress.step + 1, failure, batches, False, past)
+                    past = RecentSteps([row for row in rows if row["step"] <= progress.step])
+                    return self._result(progress.step + 1, failure, batches, False, past)
                 progress.position = after
-        return self._from_loader(step, ranks, validating, Past(list(rows)))
+        return self._from_loader(step, ranks, validating, RecentSteps(list(rows)))
 
-    def _from_loader(self, step: int, ranks: int, validating: bool, past: Past, ahead: int = 0) -> Replay:
-        """The step at the state's position, or the validation before it, with batches fetched afresh."""
+    def _from_loader(self, step: int, ranks: int, validating: bool, past: RecentSteps, ahead: int = 0) -> Replay:
+        """Runs the next step and `ahead` more, or the validation before it, on batches that are fetched again."""
         logger.info("Running %s %d", "the validation after step" if validating else "step", step)
         progress = Progress() if validating else self._state.progress
         try:
@@ -146,7 +145,7 @@ class _Replayer:
             raise
         except Exception as error:
             failure, batches = Failure(error, "load"), []
-        return self._verdict(step, failure, batches, validating, past)
+        return self._result(step, failure, batches, validating, past)
 
     def _windows(
         self, progress: Progress, ranks: int, validating: bool = False
@@ -166,24 +165,24 @@ class _Replayer:
     def _try(self, batches: Sequence[Batch], validating: bool = False) -> Failure | None:
         if not batches:
             return None
-        self._buffers.take()
+        self._buffers.save()
         failure = Attempt(self._step, lambda: None, validating)(batches, update=True)
         if failure is not None and failure.activity != "update":
             self._buffers.restore()
         return failure
 
-    def _verdict(
-        self, step: int, failure: Failure | None, batches: Sequence[Batch], validating: bool, past: Past
+    def _result(
+        self, step: int, failure: Failure | None, batches: Sequence[Batch], validating: bool, past: RecentSteps
     ) -> Replay:
         if failure is None:
             logger.warning("Not reproduced: step %d passes.", step)
             return Replay(False, step, self._notes)
-        finding, origin = investigate(
-            self._step, Incident(step, failure, batches, validating, past), self._source(validating)
-        )
-        same = not self._before or self._before.partition(":")[0] == failure.headline.partition(":")[0]
-        same = same or finding.code == self._code == WORKER_DIED.name  # which shows as any of several errors
-        finding = replace(finding, step=step, evidence=finding.evidence | ({} if same else {"before": self._before}))
+        incident = bundle.Incident(step, failure, batches, validating, past)
+        finding, origin = explain.investigate(self._step, incident, self._source(validating))
+        # The failure is the same if the exception's type is. A dead worker can raise any of several types.
+        same = not self._old_error or self._old_error.partition(":")[0] == failure.headline.partition(":")[0]
+        same = same or finding.code == self._old_code == WORKER_DIED.name
+        finding = replace(finding, step=step, evidence=finding.evidence | ({} if same else {"before": self._old_error}))
         console.show(terminal.render_finding(finding), logging.ERROR)
         logger.warning("Reproduced: step %d fails %s.", step, "again" if same else "again, though in another way")
         debugger.open_if_asked(self._step.config, origin)

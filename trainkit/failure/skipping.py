@@ -10,8 +10,8 @@ from trainkit.failure.capture import capture
 from trainkit.findings import Code, Finding
 from trainkit.storage.session import Session
 
-_SPAN = 50  # steps, within which `max_skips` counts
-_MOST_SAVED = 3  # each holds a whole copy of the training state
+_SKIP_WINDOW = 50  # `max_skips` applies to this many steps
+_MAX_SAVED = 3  # failure folders; each holds a whole copy of the training state
 
 
 SKIPPED_STEP = Code(
@@ -22,48 +22,48 @@ SKIPPED_STEP = Code(
     "ends with no update at all.",
     measured="its batch could not be loaded, or its loss or gradient was not finite. The first three are saved and "
     "explained in full; later ones name only unreadable samples and those with NaN. The run stops with the cause's "
-    "own code past `max_skips` (10) training steps in 50, or if the weights are spoiled.",
+    "own code past `max_skips` (10) training steps in 50, or if the weights are not finite.",
     fix="mend the samples, or pass `skip_samples`, which keeps the rest of their batch.",
-    limits="no, but the samples may be innocent if the model is near divergence.",
+    limits="the step was skipped for certain, but the named samples may be sound if the model is near divergence.",
 )
 
 
 class Skipper:
     def __init__(self, session: Session) -> None:
         self._session, self._saved = session, 0
-        self.exhausted = ""  # why skipping was given up
+        self.stop_reason = ""  # why skipping was given up
 
     def may_skip(self, failure: Failure) -> bool:
         return self._session.config.on_failure == "skip" and failure.is_skippable
 
-    def take_step(self) -> bool:
+    def try_skip_step(self) -> bool:
         """Counts a bad training step, if it may be dropped. Every rank comes to the same answer."""
         config, state = self._session.config, self._session.state
-        if config.on_failure != "skip" or state.spoiled_weights():
+        if config.on_failure != "skip" or state.newly_non_finite_weights():
             return False
         step = state.progress.step + 1
-        recent = [skipped for skipped in state.progress.skips if skipped > step - _SPAN]
+        recent = [skipped for skipped in state.progress.skips if skipped > step - _SKIP_WINDOW]
         if len(recent) >= config.max_skips:
-            self.exhausted = (
-                f"too many skips: {len(recent)} in the last {_SPAN} steps, and max_skips={config.max_skips}"
+            self.stop_reason = (
+                f"too many skips: {len(recent)} in the last {_SKIP_WINDOW} steps, and max_skips={config.max_skips}"
             )
             return False
         state.progress.skips = [*recent, step]
         return True
 
     def report(self, incident: Incident, save: bool = True) -> None:
-        if save and self._saved < _MOST_SAVED:
+        if save and self._saved < _MAX_SAVED:
             self._saved += 1
             cause, _ = capture(self._session, incident)
         else:
-            cause = _at_a_glance(incident)
+            cause = _quick_finding(incident)
         what = "A validation batch" if incident.validating else "The step"
         message = f"{what} was skipped. {cause.message}"
         self._session.journal.report(replace(cause, code=SKIPPED_STEP.name, severity="warning", message=message))
 
 
-def _at_a_glance(incident: Incident) -> Finding:
-    """Names the samples that can be told without running the step again."""
+def _quick_finding(incident: Incident) -> Finding:
+    """Names the bad samples that can be found without running the step again."""
     samples = [batch.failed_index for batch in incident.batches if batch.failed_index is not None]
     for batch in incident.batches:
         for field in tensors(batch.data).values():

@@ -18,10 +18,10 @@ from trainkit.failure.monitor import Monitor
 from trainkit.findings import Code
 from trainkit.storage.session import Session
 
-_PEER_GRACE_SECONDS = 3.0  # for a failed rank's exit to reach this one as an ordinary error
+_PEER_GRACE_SECONDS = 3.0  # time for another rank's exit to raise an ordinary error in this one
 _WAITING = "waiting for the other ranks"
-_COLLECTIVES = (f"torch{os.sep}distributed", f"nn{os.sep}parallel")
-_BLOCKING = ("_engine_run_backward", "to_floats")  # where the gradients' all-reduce is waited for
+_COLLECTIVE_PATHS = (f"torch{os.sep}distributed", f"nn{os.sep}parallel")
+_BLOCKING_FUNCTIONS = ("_engine_run_backward", "to_floats")  # where the gradients' all-reduce is waited for
 
 
 STALLED_STEP = Code(
@@ -33,7 +33,7 @@ STALLED_STEP = Code(
     "the first step of a compiled model. The message names the rank that lags, and `stalls/rank-N.txt` has the stacks "
     "of its threads and loader workers.",
     fix="look in the stacks for a lock, a read that hangs, or a collective that only some ranks call.",
-    limits="steps may be meant to take this long. Raise `stall_after` then.",
+    limits="your steps may really take this long. Raise `stall_after` then.",
 )
 
 
@@ -41,7 +41,7 @@ class Watchdog:
     def __init__(self, session: Session, monitor: Monitor, claim: peers.Claim) -> None:
         self._session, self._monitor, self._claim = session, monitor, claim
         self._run_dir, self._rank = session.run_dir, session.ranks.rank
-        self._first_step, self._main = session.state.progress.step + 1, threading.get_ident()
+        self._first_step, self._main_thread = session.state.progress.step + 1, threading.get_ident()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="trainkit-watchdog", daemon=True)
         self._thread.start()
@@ -52,9 +52,9 @@ class Watchdog:
 
     def _watch(self) -> None:
         session, limit, reported = self._session, self._session.config.stall_after, None
-        while not self._stopped.wait(min(1.0, (limit or 4) / 4)):
+        while not self._stopped.wait(min(1.0, (limit or 4) / 4)):  # polls at least once a second
             if not session.ranks.is_alone and (rank := self._claim.failed_rank()) not in (None, self._rank):
-                self._leave(rank)
+                self._exit_after_peer_failure(rank)
             if (heartbeat := self._monitor.heartbeat) is None or limit is None or heartbeat[0] == reported:
                 continue
             step, began = heartbeat
@@ -64,8 +64,8 @@ class Watchdog:
                 with suppress(OSError):
                     self._report(step, waited)
 
-    def _leave(self, failed_rank: int | None) -> None:
-        """No signal handler runs inside a collective, so this rank would wait there until its time-out."""
+    def _exit_after_peer_failure(self, failed_rank: int | None) -> None:
+        """Exits the process. A collective cannot be interrupted, so it would otherwise wait until its time-out."""
         if not self._stopped.wait(_PEER_GRACE_SECONDS):
             self._session.journal.record(peers.secondary(self._session.state.progress.step + 1, failed_rank))
             self._monitor.in_flight.remove()
@@ -73,24 +73,26 @@ class Watchdog:
 
     def _report(self, step: int, waited: float) -> None:
         session, since = self._session, time.time() - waited
-        frames = list(traceback.walk_stack(sys._current_frames()[self._main]))
+        frames = list(traceback.walk_stack(sys._current_frames()[self._main_thread]))
         code = frames[0][0].f_code
         waiting = not session.ranks.is_alone and (
-            code.co_name in _BLOCKING or any(part in code.co_filename for part in _COLLECTIVES)
+            code.co_name in _BLOCKING_FUNCTIONS or any(part in code.co_filename for part in _COLLECTIVE_PATHS)
         )
         activity = session.step.activity
-        doing = _WAITING if waiting else {"load": "loading a batch"}.get(activity, f"in {activity}")
+        working = "loading a batch" if activity == "load" else f"in {activity}"
+        doing = _WAITING if waiting else working
         path = self._stacks_file(self._rank)
         self._write_stacks(path, f"Rank {self._rank}, {waited:.0f} s into step {step}, {doing}")
         place, lagging = Locator(session.program.model).place(frames), [self._rank]
         message = f"Step {step} has stalled for {waited:.0f} s: rank {self._rank} lags, {doing}."
-        if waiting:  # a rank that lags says so itself, unless it is frozen
-            self._stopped.wait(2)
-            states = {rank: self._state_of(rank, since) for rank in range(session.ranks.size)}
-            heard = {rank: state for rank, state in states.items() if state is not None}
-            if self._stopped.is_set() or min(heard, default=None) != self._rank or not all(heard.values()):
+        if waiting:  # a rank that lags reports itself, unless it is frozen
+            self._stopped.wait(2)  # for the other ranks to write their stacks
+            states = {rank: self._is_waiting(rank, since) for rank in range(session.ranks.size)}
+            answers = {rank: state for rank, state in states.items() if state is not None}
+            # If all ranks that answer are waiting, the lowest of them reports.
+            if self._stopped.is_set() or min(answers, default=None) != self._rank or not all(answers.values()):
                 return
-            lagging = [rank for rank in states if rank not in heard]
+            lagging = [rank for rank in states if rank not in answers]
             who = f"rank {', '.join(map(str, lagging))} lags, and does not answer" if lagging else "every rank waits"
             message = f"Step {step} has stalled for {waited:.0f} s: {who}."
         session.journal.report(
@@ -104,7 +106,7 @@ class Watchdog:
             )
         )
 
-    def _state_of(self, rank: int, since: float) -> bool | None:
+    def _is_waiting(self, rank: int, since: float) -> bool | None:
         """Whether that rank is waiting too. None if it has written nothing in this stall."""
         with suppress(OSError):
             if (path := self._stacks_file(rank)).stat().st_mtime >= since:

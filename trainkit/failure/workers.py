@@ -1,4 +1,4 @@
-"""torch raises for a dead loader worker from a signal handler, which could cut an update or a save in half."""
+"""Delays torch's error for a dead loader worker. It comes from a signal handler, so it could interrupt a save."""
 
 import signal
 import threading
@@ -12,20 +12,20 @@ from trainkit.data import Source
 
 
 @contextmanager
-def deaths_held(sources: Sequence[Source]) -> Iterator[list[RuntimeError]]:
-    """Collects those errors instead. A loader that waits for the worker still notices by itself."""
+def defer_worker_errors(sources: Sequence[Source]) -> Iterator[list[RuntimeError]]:
+    """Collects the errors instead of raising them. A loader that waits for the worker still notices by itself."""
     deaths: list[RuntimeError] = []
     has_workers = any(getattr(source.loader, "num_workers", 0) for source in sources)
     if not has_workers or threading.current_thread() is not threading.main_thread():
         yield deaths
         return
-    _set_SIGCHLD_handler()  # now, or the first worker would put it over ours
-    theirs: Any = signal.getsignal(signal.SIGCHLD)
+    _set_SIGCHLD_handler()  # install torch's handler now, or starting the first worker would replace ours
+    torch_handler: Any = signal.getsignal(signal.SIGCHLD)
 
     def handle(*arguments: Any) -> None:
         try:
-            if callable(theirs):
-                theirs(*arguments)
+            if callable(torch_handler):
+                torch_handler(*arguments)
         except RuntimeError as error:
             deaths.append(error)
 
@@ -33,4 +33,4 @@ def deaths_held(sources: Sequence[Source]) -> Iterator[list[RuntimeError]]:
     try:
         yield deaths
     finally:
-        signal.signal(signal.SIGCHLD, theirs)
+        signal.signal(signal.SIGCHLD, torch_handler)

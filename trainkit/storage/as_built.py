@@ -1,4 +1,7 @@
-"""The settings that the program's objects were built with. Where they have changed, they override a checkpoint."""
+"""The hyperparameters that the optimizer, scheduler and loss were built with.
+
+Loading a checkpoint would overwrite them. Comparing them with the saved ones lets a user's change survive a resume.
+"""
 
 import math
 from typing import Any
@@ -10,14 +13,14 @@ from torch.optim.lr_scheduler import LambdaLR
 from trainkit.engine import Program
 from trainkit.storage.codec import Encoder
 
-SCHEDULER = "scheduler"  # among the changes, for another schedule altogether
+SCHEDULER = "scheduler"  # listed among the changes when the scheduler itself was replaced
 
 
 def record(program: Program) -> dict[str, Any]:
     schedule = program.scheduler.state_dict() if hasattr(program.scheduler, "state_dict") else {}
     return {
-        "groups": [{k: _setting(v) for k, v in g.items() if k != "params"} for g in program.optimizer.param_groups],
-        "scheduler": {key: _setting(value) for key, value in schedule.items()},
+        "groups": [{k: _plain_copy(v) for k, v in g.items() if k != "params"} for g in program.optimizer.param_groups],
+        "scheduler": {key: _plain_copy(value) for key, value in schedule.items()},
         "scheduler_type": type(program.scheduler).__name__,
         "class_weights": _class_weights(program),
     }
@@ -34,7 +37,7 @@ def changes(saved: dict[str, Any], now: dict[str, Any], scheduler: Any) -> list[
     replaced = before.get("scheduler_type", now["scheduler_type"]) != now["scheduler_type"]
     if replaced or bool(before["scheduler"]) != bool(now["scheduler"]):
         keys.append(SCHEDULER)
-    elif not keys and _has_another_function(scheduler, saved["parts"].get("scheduler", {})):
+    elif not keys and _lr_lambda_changed(scheduler, saved["parts"].get("scheduler", {})):
         keys.append("lr_lambda")
     return list(dict.fromkeys(key for key in keys if not key.startswith("_")))
 
@@ -57,20 +60,20 @@ def _class_weights(program: Program) -> dict[str, Any]:
     }
 
 
-def _has_another_function(scheduler: Any, saved: dict[str, Any]) -> bool:
-    """A function is not saved, but the rate that it last gave is."""
+def _lr_lambda_changed(scheduler: Any, saved: dict[str, Any]) -> bool:
+    """Whether a LambdaLR's function has changed. The function is not saved, but the rate that it last gave is."""
     if not isinstance(scheduler, LambdaLR) or "_last_lr" not in saved or any(saved.get("lr_lambdas", ())):
         return False
     groups = zip(scheduler.base_lrs, scheduler.lr_lambdas, saved["_last_lr"], strict=False)
     return not all(math.isclose(base * factor(saved["last_epoch"]), last) for base, factor, last in groups)
 
 
-def _setting(value: Any) -> Any:
+def _plain_copy(value: Any) -> Any:
     """A copy of a hyperparameter in plain values, with None for what cannot be compared."""
     if isinstance(value, dict):
-        return {str(key): _setting(item) for key, item in value.items()}
+        return {str(key): _plain_copy(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map(_setting, value)) if type(value) in (list, tuple) else None
+        return type(value)(map(_plain_copy, value)) if type(value) in (list, tuple) else None
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if isinstance(value, bool | int | float | str) else None

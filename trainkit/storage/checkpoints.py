@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from trainkit.findings import SettingsError
 from trainkit.storage import store
 
-_HELD = "held"
-_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+_HELD = "held"  # a file of this name protects a checkpoint from pruning
+_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")  # step-STEP, or step-STEP.BRANCH
 
 
 class Checkpoint(NamedTuple):
@@ -32,7 +32,7 @@ class Checkpoints:
     def newest_whole(
         self, at_or_before: int | None = None, latest_branch: bool = False
     ) -> tuple[Checkpoint | None, list[str]]:
-        """The checkpoint to resume from, and why each newer one was passed over."""
+        """The newest undamaged checkpoint, and what is wrong with each newer one."""
         candidates = [c for c in reversed(self.all()) if at_or_before is None or c.step <= at_or_before]
         if at_or_before is not None and not latest_branch:
             candidates.sort(key=lambda checkpoint: -checkpoint.step)

@@ -60,12 +60,7 @@ class Encoder:
             return {"$": "counter" if kind is Counter else "dict", "items": items}
         parts = value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else named_parts(value)
         if parts is not None:
-            return {
-                "$": "record",
-                "module": kind.__module__,
-                "name": kind.__qualname__,
-                "fields": self(dict(parts)),
-            }
+            return {"$": "record", "module": kind.__module__, "name": kind.__qualname__, "fields": self(dict(parts))}
         if isinstance(value, list):
             return [self(item) for item in value]
         if isinstance(value, deque):
@@ -78,12 +73,7 @@ class Encoder:
     def _tensor(self, tensor: Tensor) -> dict[str, Any]:
         if tensor.layout != torch.strided:
             coo = tensor.to_sparse_coo().coalesce()
-            return {
-                "$": "sparse",
-                "indices": self(coo.indices()),
-                "values": self(coo.values()),
-                "shape": [*coo.shape],
-            }
+            return {"$": "sparse", "indices": self(coo.indices()), "values": self(coo.values()), "shape": [*coo.shape]}
         if tensor.is_complex():
             return {"$": "complex", "parts": self(torch.view_as_real(tensor.resolve_conj()))}
         identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
@@ -142,7 +132,7 @@ def decode(node: Any, tensor: Callable[[str], Tensor]) -> Any:
 
 
 def fill_unsaved(saved: Any, live: Any) -> Any:
-    """`saved`, with today's value wherever one could not be stored."""
+    """`saved`, with the value from `live` wherever one could not be stored."""
     if isinstance(saved, Unsaved):
         return live
     if type(saved) is dict and isinstance(live, Mapping):

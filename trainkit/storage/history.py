@@ -10,10 +10,10 @@ Row = dict[str, Any]
 
 
 def read_lines(path: Path) -> Iterator[Row]:
-    """The records of a JSON Lines file, less any that a kill or a full disk cut short."""
+    """The records of a JSON Lines file, without any that a kill or a full disk cut short."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         while lines := file.readlines(1 << 18):
-            try:  # many lines at a time, which a million steps make worth while
+            try:  # parsing many lines in one call is much faster for a long run
                 yield from json.loads(b"[%b]" % b",".join(lines))
             except ValueError:
                 for line in lines:
@@ -60,5 +60,5 @@ class History(Sequence[Row]):
         stat = self.path.stat() if self.path and self.path.exists() else None
         version = stat and (stat.st_size, stat.st_mtime_ns)
         if version != self._cached[0]:
-            self._cached = (version, list(iter(self)))
+            self._cached = (version, list(iter(self)))  # list(self) would call __len__, and so recurse
         return self._cached[1]

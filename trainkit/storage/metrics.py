@@ -24,7 +24,7 @@ _encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
 class MetricsLog:
-    """The log of a run that has made `step` updates. What an earlier attempt logged past that is cut."""
+    """The log of a run that has made `step` updates. Rows that an earlier attempt logged after that are removed."""
 
     def __init__(self, run_dir: Path, step: int, log_every: int) -> None:
         self.recent: deque[Row] = deque(maxlen=RECENT_ROWS)
@@ -45,7 +45,7 @@ class MetricsLog:
             self.flush()
 
     def on_validation(self, run: Run, metrics: Row) -> None:
-        """Adds to the row of this step, which is the last."""
+        """Rewrites the log's last row, which is this step's, with the validation metrics added."""
         step = run.step
         row: Row = {"step": step}
         self.flush()

@@ -8,7 +8,7 @@ import torch
 
 from trainkit.analysis import objects
 from trainkit.analysis.sandbox import sandbox, step_objects
-from trainkit.config import Config, flatten
+from trainkit.config import RECIPE_SECTIONS, Config, flatten
 from trainkit.data import IndexedSource, Position, Source, length
 from trainkit.engine import Step
 from trainkit.findings import Code, Finding, SettingsError, Severity
@@ -24,7 +24,7 @@ DAMAGED_CHECKPOINT = Code(
     means="a newer checkpoint was passed over, and the run resumes from an older one.",
     measured="its manifest is unreadable, or a file is missing or does not match its checksum. If no checkpoint is "
     "whole, it is a `SettingsError`.",
-    fix="none: the steps since the older one are made again. If it recurs, check the disk.",
+    fix="none: the steps since the older checkpoint are trained again. If it recurs, check the disk.",
     limits="the checkpoint may still be being copied, or have been edited on purpose.",
 )
 
@@ -52,14 +52,14 @@ SETTINGS_CHANGED = Code(
     means="the resumed run uses other settings than the checkpoint's, from the next step on. It is always `info`.",
     measured="the values under `data`, `model` and `optim`, and the optimizer's hyperparameters as the program builds "
     "them, against the saved ones.",
-    fix="none if it is meant.",
+    fix="none, if you meant to change them.",
     limits="the weights come from the checkpoint, so a `model` setting that only initialises them has no effect.",
 )
 
 
 class Choice(NamedTuple):
     path: Path
-    damaged: tuple[str, ...] = ()
+    damaged: tuple[str, ...] = ()  # what is wrong with each newer checkpoint
 
 
 def choose(folder: Path, config: Config) -> Choice | None:
@@ -80,7 +80,7 @@ def choose(folder: Path, config: Config) -> Choice | None:
     return None
 
 
-def circumstances(config: Config, source: Source) -> dict[str, Any]:
+def run_conditions(config: Config, source: Source) -> dict[str, Any]:
     """What must stay the same for a resume to be exact. Saved with each checkpoint."""
     indexed = isinstance(source, IndexedSource)
     return {
@@ -115,7 +115,7 @@ def load(choice: Choice, state: TrainingState, config: Config) -> tuple[int, lis
             f"epochs={config.epochs} ends before the checkpoint at step {saved['step']}; see resume_step"
         )
     if config.recipe is None:
-        _refuse_unread({key: value for key, value in now.items() if before.get(key) != value}, state)
+        _refuse_unused_settings({key: value for key, value in now.items() if before.get(key) != value}, state)
     try:
         hyperparameters = state.load_state_dict(saved)
     except SettingsError as error:
@@ -127,9 +127,9 @@ def load(choice: Choice, state: TrainingState, config: Config) -> tuple[int, lis
         for problem in choice.damaged
     ]
     if overrides or hyperparameters:
-        findings.append(_overrides(overrides, hyperparameters, now, step))
+        findings.append(_settings_changed(overrides, hyperparameters, now, step))
     with sandbox(source.objects()):  # asking a sampler for its order may change it
-        reasons = list(_differences(saved["circumstances"], state, source, config))
+        reasons = list(_changed_conditions(saved["circumstances"], state, source, config))
     reasons += [("info", reason) for reason in obstacles(state.step, state.progress.position.epoch).values()]
     if reasons:
         severity: Severity = "warning" if any(level == "warning" for level, _ in reasons) else "info"
@@ -139,11 +139,11 @@ def load(choice: Choice, state: TrainingState, config: Config) -> tuple[int, lis
 
 
 def recipe_settings(config: Config) -> dict[str, Any]:
-    return {name: value for name, value in config.to_dict().items() if name in ("data", "model", "optim")}
+    return {name: value for name, value in config.to_dict().items() if name in RECIPE_SECTIONS}
 
 
 def obstacles(step: Step, epoch: int = 1) -> dict[str, str]:
-    """Parts of the program whose state in that epoch no checkpoint holds, each with the reason."""
+    """The parts of the program that prevent an exact resume in `epoch`, since no checkpoint holds their state."""
     source = step.program.train
     roots = step_objects(step, with_data=False) | source.objects()
     roots.pop("sampler", None)  # its generators are reseeded
@@ -153,27 +153,25 @@ def obstacles(step: Step, epoch: int = 1) -> dict[str, str]:
     }
     if isinstance(source, IndexedSource) and epoch and source.batches_per_epoch():
         with sandbox(source.objects()):
-            if source.order.remembers():
+            if source.order.is_stateful():
                 found["sampler"] = "the sampler keeps state from epoch to epoch; give it a set_epoch method instead"
     if not isinstance(source, IndexedSource) and getattr(source.loader, "persistent_workers", False):
         found["train_loader"] = "a stream's persistent workers carry their random state from epoch to epoch"
     return found
 
 
-def _differences(
+def _changed_conditions(
     before: dict[str, Any], state: TrainingState, source: Source, config: Config
 ) -> Iterator[tuple[Severity, str]]:
-    now, position = circumstances(config, source), state.progress.position
+    now, position = run_conditions(config, source), state.progress.position
     changed = [name for name in now if before.get(name, now[name]) != now[name]]
     for name in changed:
         reorders = name in ("dataset length", "batch size", "seed", "worker count") and position.batch > 0
         effect = ", so this epoch may repeat or miss samples" if reorders else ""
-        yield (
-            "warning" if reorders else "info",
-            f"the {name} changed from {before.get(name)} to {now[name]}{effect}",
-        )
+        yield "warning" if reorders else "info", f"the {name} changed from {before.get(name)} to {now[name]}{effect}"
     if not isinstance(source, IndexedSource):
         return
+    # With another batch size, move the position so that about as many samples have been seen.
     if "batch size" in changed and before["batch size"] and now["batch size"]:
         state.progress.position = Position(position.epoch, position.batch * before["batch size"] // now["batch size"])
     elif not {"dataset length", "seed"} & set(changed) and not source.order_matches(position):
@@ -183,7 +181,8 @@ def _differences(
         )
 
 
-def _refuse_unread(settings: dict[str, Any], state: TrainingState) -> None:
+def _refuse_unused_settings(settings: dict[str, Any], state: TrainingState) -> None:
+    # Without a recipe nothing reads `optim.lr`, so a new value that the optimizer lacks would be silently ignored.
     for key, value in settings.items():
         name = key.removeprefix("optim.")
         used = [g[k] for g in state.step.program.param_groups for k in (name, f"initial_{name}") if k in g]
@@ -191,7 +190,7 @@ def _refuse_unread(settings: dict[str, Any], state: TrainingState) -> None:
             raise SettingsError(f"{key}={value} is read only by a recipe; build the optimizer with that {name}")
 
 
-def _overrides(keys: list[str], hyperparameters: list[str], values: dict[str, Any], step: int) -> Finding:
+def _settings_changed(keys: list[str], hyperparameters: list[str], values: dict[str, Any], step: int) -> Finding:
     parts = [f"{key}={values[key]}" for key in keys]
     message = f"From step {step + 1} the run uses {', '.join(parts) or 'the new ' + ', '.join(hyperparameters)}."
     if any(key.startswith("model.") for key in keys) or (keys and not hyperparameters):

@@ -1,4 +1,4 @@
-"""The run's folder: choosing it, holding it, and never writing over another run."""
+"""The run's folder: choosing it, locking it, and never writing over another run."""
 
 import fcntl
 import itertools
@@ -15,9 +15,9 @@ from trainkit.storage import store
 from trainkit.storage.checkpoints import Checkpoints
 
 WEIGHTS, METRICS, FINDINGS = "model.safetensors", "metrics.jsonl", "findings.jsonl"
-BY_PRODUCTS = (FINDINGS, "preflight.json", "samples.json", "status.json")
+OUTPUT_FILES = (FINDINGS, "preflight.json", "samples.json", "status.json")
 
-_held: set[Path] = set()  # a process may take its own POSIX lock twice, so it must remember
+_locked_folders: set[Path] = set()  # by this process, which a POSIX lock does not stop from locking again
 
 
 def run_of(folder: Path) -> Path | None:
@@ -25,11 +25,8 @@ def run_of(folder: Path) -> Path | None:
     if not (folder / store.MANIFEST).exists() and not (folder / "state.json").exists():
         return folder
     parent = folder.resolve().parent
-    return (
-        parent.parent
-        if parent.name in ("checkpoints", "failures") and (parent.parent / "config.yaml").exists()
-        else None
-    )
+    is_inside_run = parent.name in ("checkpoints", "failures") and (parent.parent / "config.yaml").exists()
+    return parent.parent if is_inside_run else None
 
 
 def choose(config: Config, resumed: Path | None) -> Path:
@@ -44,7 +41,7 @@ def choose(config: Config, resumed: Path | None) -> Path:
             path.mkdir(parents=True)
             return path
         except FileExistsError:
-            if not path.exists():  # it is `runs` that is in the way
+            if not path.exists():  # `runs` itself exists, but is not a folder
                 raise
     raise AssertionError
 
@@ -52,19 +49,19 @@ def choose(config: Config, resumed: Path | None) -> Path:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        self.shown = str(path)  # as the user wrote it
+        self.label = str(path)  # for messages: as the user wrote it
         self.checkpoints = Checkpoints(self.path)
         self._lock: int | None = None
 
     def refuse_if_used(self) -> None:
         """A folder that holds only a preflight's output is free."""
         if (self.path / "config.yaml").exists() and not settings.holds_settings(self.path):
-            raise SettingsError(f"run_dir {self.shown} has a config.yaml of its own; choose another run_dir")
+            raise SettingsError(f"run_dir {self.label} has a config.yaml of its own; choose another run_dir")
         metrics = self.path / METRICS
         trained = self.checkpoints.all() or (metrics.exists() and metrics.stat().st_size)
         if trained or (self.path / WEIGHTS).exists() or any(self.path.glob("failures/step-*")):
             raise SettingsError(
-                f"run_dir {self.shown} already holds a run; continue it with resume={self.shown}, "
+                f"run_dir {self.label} already holds a run; continue it with resume={self.label}, "
                 "or choose another run_dir"
             )
 
@@ -72,31 +69,31 @@ class RunFolder:
         """The kernel drops this lock when the process dies, and forked workers do not inherit it."""
         if new and not (self.path / ".lock").exists():
             self.refuse_if_used()
-            theirs = [name for name in (*BY_PRODUCTS, "report.html") if (self.path / name).exists()]
-            if theirs and not (self.path / "config.yaml").exists():
-                raise SettingsError(f"run_dir {self.shown} has a {theirs[0]} of its own; choose another run_dir")
+            foreign = [name for name in (*OUTPUT_FILES, "report.html") if (self.path / name).exists()]
+            if foreign and not (self.path / "config.yaml").exists():
+                raise SettingsError(f"run_dir {self.label} has a {foreign[0]} of its own; choose another run_dir")
         if self.is_live():
-            raise SettingsError(f"run_dir {self.shown} is in use by a run that is still going")
+            raise SettingsError(f"run_dir {self.label} is in use by a run that is still going")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
-            raise SettingsError(f"cannot write to run_dir {self.shown}: {error.strerror}") from None
-        _held.add(self.path.resolve())
+            raise SettingsError(f"cannot write to run_dir {self.label}: {error.strerror}") from None
+        _locked_folders.add(self.path.resolve())
         if not _try_lock(self._lock):
             self.unlock()
-            raise SettingsError(f"run_dir {self.shown} is in use by a run that is still going")
+            raise SettingsError(f"run_dir {self.label} is in use by a run that is still going")
         for leftover in (*self.path.glob(f".*{store.PARTIAL}"), *self.path.glob(f"*/.*{store.PARTIAL}")):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
     def unlock(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
-            _held.discard(self.path.resolve())
+            _locked_folders.discard(self.path.resolve())
             self._lock = None
 
     def is_live(self) -> bool:
-        if self.path.resolve() in _held:
+        if self.path.resolve() in _locked_folders:
             return True
         try:
             with (self.path / ".lock").open("rb") as file:
@@ -112,7 +109,7 @@ class RunFolder:
         with store.replacing(self.path / WEIGHTS) as staging:
             store.save_tensors(weights, staging)
 
-    def set_aside(self, branch: int) -> None:
+    def archive_branch(self, branch: int) -> None:
         """Keeps the log and final weights of a branch that the run is about to leave."""
         kept = self.path / "earlier" / f"branch-{branch}"
         kept.mkdir(parents=True, exist_ok=True)
@@ -122,8 +119,8 @@ class RunFolder:
         if (self.path / WEIGHTS).exists():
             (self.path / WEIGHTS).replace(kept / WEIGHTS)
 
-    def take_log(self, run: Path, branch: int) -> None:
-        """Starts from the log that led to a checkpoint on that branch of that run."""
+    def copy_log_from(self, run: Path, branch: int) -> None:
+        """Replaces this folder's metrics with those of a branch of `run`, in order to resume from that branch."""
         logs = (run / "earlier" / f"branch-{branch}" / METRICS, run / METRICS)
         log = next((path for path in logs if path.exists()), None)
         if log is not None and log.resolve() != (self.path / METRICS).resolve():

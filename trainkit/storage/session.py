@@ -1,6 +1,5 @@
-"""A trainer's hold on its run folder: claiming it, loading the state from it and saving the state to it."""
+"""Connects a trainer to its run folder: locks the folder, loads the state from it and saves the state to it."""
 
-import functools
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -31,14 +30,18 @@ class Session:
         self.resumed = self.ranks.on_main(lambda: settings.resumed_folder(config.to_dict()))
         self.origin: Path | None = None  # the checkpoint that the state came from
         self.saved_at = time.monotonic()
-        self._branch, self._ready, self._locked, self._trained = 0, False, False, False
-        self._notes: list[Finding] = []
+        self._branch, self._loaded, self._locked, self._trained = 0, False, False, False
+        self._notes: list[Finding] = []  # about the resume; reported when training starts
+
+    @property
+    def claimed_folder(self) -> RunFolder:
+        """`folder`, for code that runs only after the session has been opened for writing."""
+        assert self.folder is not None
+        return self.folder
 
     @property
     def run_dir(self) -> Path:
-        """Only once the session has been opened for writing."""
-        assert self.folder is not None
-        return self.folder.path
+        return self.claimed_folder.path
 
     @property
     def report_dir(self) -> Path | None:
@@ -47,11 +50,11 @@ class Session:
 
     @contextmanager
     def opened(self, write: bool = True) -> Iterator[None]:
-        """Loads the state and, to `write`, holds the run folder. May be nested."""
+        """Loads the state and, with `write`, locks the run folder. May be nested."""
         with self.environment(), ExitStack() as stack:
             if write and not self._locked:
                 self._claim_folder(stack)
-            if not self._ready:
+            if not self._loaded:
                 self._load()
             yield
 
@@ -73,7 +76,7 @@ class Session:
         for note in self._notes if self.ranks.is_main else ():
             self.journal.report(note)
         self._notes = []
-        self.strategy.with_whole_model(self._begin)
+        self.strategy.with_whole_model(self._start_logs)
         self._trained, self.saved_at = True, time.monotonic()
         try:
             yield
@@ -89,14 +92,14 @@ class Session:
         """The steps in an epoch and in the whole run, where they are known."""
         max_steps, epochs = self.config.limits()
         batches = self.program.train.batches_per_epoch()
-        per_epoch = -(-batches // (self.config.accumulate * self.ranks.size)) if batches else None
+        per_epoch = -(-batches // (self.config.accumulate * self.ranks.size)) if batches else None  # rounded up
         total = min(max_steps, epochs * (per_epoch or math.inf))
         return per_epoch, None if total == math.inf else int(total)
 
     def state_dict(self) -> dict[str, Any]:
         return self.state.state_dict() | {
             "branch": self._branch,
-            "circumstances": resume.circumstances(self.config, self.program.train),
+            "circumstances": resume.run_conditions(self.config, self.program.train),
             "recipe_settings": resume.recipe_settings(self.config),
         }
 
@@ -108,9 +111,8 @@ class Session:
 
     def export(self) -> None:
         """Writes the final weights. Every rank must call it."""
-        assert self.folder is not None
         self.strategy.share_buffers(self.program.model)
-        self.strategy.with_whole_model(functools.partial(self.folder.write_weights, self.program.model))
+        self.strategy.with_whole_model(lambda: self.claimed_folder.write_weights(self.program.model))
 
     def stays_stopped(self) -> bool:
         """Whether a callback stopped this run for good. A requeued job must not train past an early stop."""
@@ -122,7 +124,7 @@ class Session:
         new = self.folder is None
         if self.folder is None:
             self.folder = RunFolder(self.ranks.on_main(self._choose_folder))
-            self.config.run_dir = self.folder.shown
+            self.config.run_dir = self.folder.label
         stack.callback(self._release)
         try:
             self.ranks.on_main(lambda: self._lock(new and not self._continues_in_place()))
@@ -141,13 +143,12 @@ class Session:
             raise SettingsError(f"cannot make a folder in runs/: {error.strerror}; set run_dir") from None
 
     def _lock(self, new: bool) -> None:
-        assert self.folder is not None
-        self.folder.lock(new)
+        self.claimed_folder.lock(new)
         if new:
-            self.folder.refuse_if_used()
-            for name in run_folder.BY_PRODUCTS:  # an earlier preflight's
-                (self.folder.path / name).unlink(missing_ok=True)
-            self.folder.write_settings(self.config)
+            self.claimed_folder.refuse_if_used()
+            for name in run_folder.OUTPUT_FILES:  # left by an earlier preflight
+                (self.run_dir / name).unlink(missing_ok=True)
+            self.claimed_folder.write_settings(self.config)
 
     def _release(self) -> None:
         self._locked = False
@@ -171,22 +172,21 @@ class Session:
                 self.origin = choice.path
                 logger.info("Resuming after step %d, from %s", self.state.progress.step, choice.path)
         materialise(self.step)
-        self._ready = True
+        self._loaded = True
 
-    def _begin(self) -> None:
-        assert self.folder is not None
-        folder, existing = self.folder, self.folder.checkpoints.all()
-        branching = False
+    def _start_logs(self) -> None:
+        folder, branching = self.claimed_folder, False
         if self.origin is not None and not self._trained:
-            newest = existing[-1] if existing else None
-            # A failure's state that lies ahead of the newest checkpoint continues its branch.
-            ahead = newest is not None and (self._branch, self.state.progress.step) > newest[:2]
+            newest = max(folder.checkpoints.all(), default=None)
+            # Resuming from anything but the newest checkpoint starts a new branch. The exception is a failure's
+            # state that is ahead of that checkpoint.
+            ahead = newest is not None and (self._branch, self.state.progress.step) > (newest.branch, newest.step)
             branching = newest is None or not (ahead or newest.path.resolve() == self.origin.resolve())
-            if branching and newest is not None:
-                folder.set_aside(newest.branch)
-            if branching and (run := run_folder.run_of(self.origin)) is not None:
-                folder.take_log(run, self._branch)
             if branching:
+                if newest is not None:
+                    folder.archive_branch(newest.branch)
+                if (run := run_folder.run_of(self.origin)) is not None:
+                    folder.copy_log_from(run, self._branch)
                 self._branch = newest.branch + 1 if newest else 0
         folder.write_settings(self.config)
         if branching:  # from now on, the newest checkpoint is on this branch
@@ -194,12 +194,11 @@ class Session:
         self.metrics = MetricsLog(folder.path, self.state.progress.step, self.config.log_every)
 
     def _write_checkpoint(self) -> Path:
-        assert self.folder is not None
-        if spoiled := self.state.spoiled_weights():
-            raise NonFiniteError(f"{', '.join(spoiled[:3])} turned non-finite, so no checkpoint was written")
+        if broken := self.state.newly_non_finite_weights():
+            raise NonFiniteError(f"{', '.join(broken[:3])} turned non-finite, so no checkpoint was written")
         if self.metrics is not None:
             self.metrics.flush(sync=True)
-        checkpoints, text = self.folder.checkpoints, settings.to_yaml(self.config)
+        checkpoints, text = self.claimed_folder.checkpoints, settings.to_yaml(self.config)
         path = checkpoints.save(self.state_dict(), text, self._branch, self.config.checkpoint.keep)
         logger.debug("Saved %s", path)
         return path

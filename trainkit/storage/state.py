@@ -1,4 +1,4 @@
-"""The training state as one dictionary, and back."""
+"""Turns the training state into one dictionary for a checkpoint, and loads it back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ class TrainingState:
         self._as_built = as_built.record(step.program)
         self._built_trainable = {name: p.requires_grad for name, p in step.program.model.named_parameters()}
         # A mask may be -inf from the start; only a value that turns non-finite is a failure.
-        self._born_non_finite = set(non_finite(step.program.model.state_dict().items()))
+        self._initially_non_finite = set(non_finite(step.program.model.state_dict().items()))
 
     def state_dict(self) -> dict[str, Any]:
         program, progress = self.step.program, self.progress
@@ -56,28 +56,28 @@ class TrainingState:
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> list[str]:
-        """Returns the names of the hyperparameters in which today's program overrides the saved ones."""
+        """Returns the names of the hyperparameters in which the current program overrides the saved ones."""
         program = self.step.program
         if saved["optimizer_type"] != type(program.optimizer).__name__:
             raise SettingsError(f"the optimizer was {saved['optimizer_type']}, not {type(program.optimizer).__name__}")
         changed = as_built.changes(saved, self._as_built, program.scheduler)
         class_weights = as_built.changed_class_weights(saved, self._as_built)
         self._load_weights(saved)
-        replayed = bool(changed) and program.scheduler is not None and not follows_validation(program.scheduler)
-        self._load_optimizer(saved, changed, replayed)
-        anew = replayed or as_built.SCHEDULER in changed
-        todays = {*(f"scheduler.{key}" for key in changed), *class_weights}
+        # With new hyperparameters, the scheduler is stepped up to the saved step instead of being loaded.
+        fast_forward = bool(changed) and program.scheduler is not None and not follows_validation(program.scheduler)
+        self._load_optimizer(saved, changed, fast_forward)
+        keep_scheduler = fast_forward or as_built.SCHEDULER in changed
+        overridden = {*(f"scheduler.{key}" for key in changed), *class_weights}
         for name, part in self._parts().items():
-            if name in saved["parts"] and not (name == "scheduler" and anew):
-                _load_part(name, part, saved["parts"][name], todays)
+            if name in saved["parts"] and not (name == "scheduler" and keep_scheduler):
+                _load_part(name, part, saved["parts"][name], overridden)
         position, stopped = Position(*saved["position"]), saved.get("stopped", False)
         self.progress = Progress(saved["step"], position, list(saved["skips"]), stopped)
         return changed + class_weights
 
-    def spoiled_weights(self) -> list[str]:
-        """The parameters and buffers that have turned non-finite."""
+    def newly_non_finite_weights(self) -> list[str]:
         found = non_finite(self.step.program.model.state_dict().items())
-        return [name for name in found if name not in self._born_non_finite]
+        return [name for name in found if name not in self._initially_non_finite]
 
     def _parts(self) -> dict[str, Any]:
         """Everything with a state, besides the model and the first optimizer."""
@@ -110,9 +110,9 @@ class TrainingState:
             for tensor, value in zip(self._other_parameters(), saved["other_parameters"], strict=False):
                 tensor.copy_(value)
 
-    def _load_optimizer(self, saved: dict[str, Any], changed: list[str], replayed: bool) -> None:
+    def _load_optimizer(self, saved: dict[str, Any], changed: list[str], fast_forward: bool) -> None:
         optimizer, scheduler = self.step.program.optimizer, self.step.program.scheduler
-        if replayed:  # the schedule that today's settings would have followed from the start
+        if fast_forward:  # follow the schedule that the new settings would have given from the start
             optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch warns about the order
             for _ in range(saved["step"]):
                 scheduler.step()
@@ -123,30 +123,31 @@ class TrainingState:
         stored = fill_unsaved(saved["optimizer"], live)
         if [len(g["params"]) for g in stored["param_groups"]] != [len(g["params"]) for g in live["param_groups"]]:
             raise SettingsError("the optimizer does not hold the same groups of parameters as the saved one")
-        if replayed:
+        if fast_forward:
             stored["param_groups"] = [*live["param_groups"][:built], *stored["param_groups"][built:]]
         elif changed:
             groups = zip(stored["param_groups"], saved["as_built"]["groups"], self._as_built["groups"], strict=False)
             for group, before, now in groups:
+                # A new learning rate keeps the decay that the old one had reached.
                 decay = group["lr"] / before["lr"] if before.get("lr") else 1
                 group.update({key: now[key] * decay if key == "lr" else now[key] for key in changed if key in now})
         optimizer.load_state_dict(stored)
 
     def _add_groups(self, groups: list[list[str]]) -> None:
-        """Those that the optimizer was given during the run."""
+        """Adds the parameter groups that the optimizer was given during the saved run, as when layers are unfrozen."""
         named, held = dict(self.step.program.model.named_parameters()), set(self.step.program.optimized)
         for names in groups:
             if all(name in named and named[name] not in held for name in names):
                 self.step.program.optimizer.add_param_group({"params": [named[name] for name in names]})
 
 
-def _load_part(name: str, part: Any, saved: Any, todays: set[str]) -> None:
-    """`todays` has the paths of the entries that keep the value which today's program gives them."""
+def _load_part(name: str, part: Any, saved: Any, overridden: set[str]) -> None:
+    """The entries whose paths are in `overridden` keep their current values instead of the saved ones."""
     live = part.state_dict()
     state = fill_unsaved(saved, live)
-    if any(path.startswith(f"{name}.") for path in todays):
-        state = {key: value for key, value in state.items() if f"{name}.{key}" not in todays}
-        state |= {key: value for key, value in live.items() if f"{name}.{key}" in todays}
+    if any(path.startswith(f"{name}.") for path in overridden):
+        state = {key: value for key, value in state.items() if f"{name}.{key}" not in overridden}
+        state |= {key: value for key, value in live.items() if f"{name}.{key}" in overridden}
     try:
         part.load_state_dict(state)
     except RuntimeError as error:

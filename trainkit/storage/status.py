@@ -20,8 +20,8 @@ def recorded(run_dir: Path, step: int, is_main: bool = True) -> Iterator[None]:
 
     def write(state: str, **more: str) -> None:
         if is_main:
-            with suppress(OSError), store.replacing(run_dir / STATUS) as staging:
-                staging.write_text(json.dumps({"state": state, **attempt, **more}))
+            with suppress(OSError):
+                store.write_text(run_dir / STATUS, json.dumps({"state": state, **attempt, **more}))
 
     write("training")
     try:

@@ -1,4 +1,4 @@
-"""Folders that are either whole or absent: checkpoints and failure bundles. See docs/checkpoints.md."""
+"""Writes checkpoints and failure bundles atomically, so that none is half written. See docs/checkpoints.md."""
 
 import errno
 import json
@@ -29,7 +29,7 @@ class DamagedError(SettingsError):
 
 
 def write(folder: Path, tree: Any, texts: Mapping[str, str], notes: Mapping[str, str] | None = None) -> None:
-    """Writes, syncs, then renames. `texts` are further files, by name; `notes` too, but may change later."""
+    """Writes, syncs, then renames. `texts` and `notes` are more files, by name. `notes` get no checksum."""
     staging = folder.with_name(f".{folder.name}.{os.getpid()}{PARTIAL}")
     shutil.rmtree(staging, ignore_errors=True)
     try:
@@ -95,7 +95,7 @@ def remove(folder: Path) -> None:
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """safetensors takes only dense tensors that share no memory; these may be anything."""
+    """Saves any tensors, although safetensors takes only dense ones that share no memory."""
     separate, storages = {}, set()
     for name, tensor in tensors.items():
         dense = tensor.detach().to_dense().cpu().contiguous()
@@ -113,7 +113,7 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which then takes the place of `path` in one move."""
+    """Yields a path to write, which then replaces `path` atomically."""
     staging = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
     try:
         yield staging
@@ -124,7 +124,6 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """The file is either as it was, or whole."""
     with replacing(path) as staging:
         staging.write_text(text, encoding="utf-8")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class EventFile:
-    """SummaryWriter writes an event per number from a thread; this writes one per step, in place."""
+    """Writes one event per step, with no thread. SummaryWriter writes one per number, from a thread."""
 
     def __init__(self, folder: Path, step: int) -> None:
         from tensorboard.compat.proto import event_pb2
@@ -17,7 +17,8 @@ class EventFile:
         self.file = (folder / f"events.out.tfevents.{time.time():.6f}.trainkit").open("wb")
         self._writer, self._event = RecordWriter(self.file), event_pb2.Event
         self._add(self._event(file_version="brain.Event:2"))
-        # A start hides what was logged from its step on. Readers ignore a run's first, so all have one.
+        # A START event hides what earlier attempts logged from its step on. TensorBoard ignores a run's first
+        # START, so the first attempt must write one too.
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self._add(self._event(step=step + 1 if step else 0, session_log=start))
 
