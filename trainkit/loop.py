@@ -26,7 +26,7 @@ class Loop:
         self.max_steps, self.epochs = self.config.limits()
         self.validated_at: int | None = None
         self.view = make_run(session)  # what callbacks see
-        self.built_in = collect_hooks([c for c in (guard.monitor, guard.display, session.metrics) if c is not None])
+        self.built_in = collect_hooks([guard.monitor, guard.display, *session.built_in_callbacks()])
         self.hooks = collect_hooks(session.state.callbacks)
 
     def run(self) -> None:

@@ -88,6 +88,9 @@ class Session:
                     self.metrics.close()
                 self.metrics = None
 
+    def built_in_callbacks(self) -> list[Any]:
+        return [] if self.metrics is None else [self.metrics]
+
     def planned_steps(self) -> tuple[int | None, int | None]:
         """The steps in an epoch and in the whole run, where they are known."""
         max_steps, epochs = self.config.limits()

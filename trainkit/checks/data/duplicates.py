@@ -17,7 +17,8 @@ DUPLICATE_SAMPLES = Code(
     severity="info",
     stage="data scan",
     means="some training samples have the same input as another. It is always `info`.",
-    measured="by a hash of each input, and reported from 1% of the samples. A sample that the sampler draws twice counts once.",
+    measured="by a hash of each input, and reported from 1% of the samples. A sample that the sampler draws twice "
+    "counts once.",
     fix="remove the copies, unless they come from oversampling or few inputs are possible.",
     limits="random augmentation hides duplicates.",
     about_learning=False,

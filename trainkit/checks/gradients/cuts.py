@@ -35,8 +35,8 @@ GRAPH_CUT = Code(
     measured="their gradient is missing or zero, and on their way to the loss lies `no_grad`, `detach`, `.data`, a "
     "trip through NumPy or Python, an operation with no slope such as `argmax` or `round`, or a softmax over one "
     "value. It is an error if the loss or the whole optimizer has no gradient. A teacher model is left out, and "
-    "trained weights behind `no_grad` or `detach` get only `info`. A normal `sample()` that feeds later layers is a cut "
-    "too, even if another term reaches the parameters, unless its log-probability is used.",
+    "trained weights behind `no_grad` or `detach` get only `info`. A normal `sample()` that feeds later layers is a "
+    "cut too, even if another term reaches the parameters, unless its log-probability is used.",
     fix="stay with the tensor itself from input to loss, and compute the loss on continuous scores.",
     limits="`no_grad` may freeze a backbone whose weights do not show that they were trained. Call "
     "`requires_grad_(False)` on it too.",

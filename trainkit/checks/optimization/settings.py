@@ -112,14 +112,14 @@ def _try_lower_settings(lab: Lab, baseline: Fit, trial: Callable[..., Fit], shru
     for factor in (1e-1, 1e-2, 1e-3, 1e-4) if rate else ():
         better = trial(factor)
         if better.verdict == "fits":
-            warm_up_shortened = lab.rates.warm_up > LONGEST_WARM_UP
+            shortened = lab.rates.warm_up > LONGEST_WARM_UP
             return [
                 LEARNING_RATE_TOO_HIGH.finding(
-                    f"The learning rate is too high{', unless its warm-up makes up for it' * warm_up_shortened}: the model "
+                    f"The learning rate is too high{', unless its warm-up makes up for it' * shortened}: the model "
                     f"fits at lr {rate * factor:.3g}, not at your {rate:.3g}, where "
                     f"{'the loss diverges' if baseline.verdict == 'diverges' else 'it learns nothing'}.",
                     ["lr"],
-                    severity="info" if warm_up_shortened else "warning",
+                    severity="info" if shortened else "warning",
                     evidence=_compared(baseline, better, f"at lr {rate * factor:.3g}"),
                     help=f"Lower the learning rate to {rate * factor:.3g} or less.",
                 )
