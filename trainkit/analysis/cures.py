@@ -4,10 +4,9 @@ A cure takes a program and the `where` of a finding, and returns the program to 
 optimizers in place, so it needs a sandbox.
 """
 
-import functools
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any, cast
 
 import torch
@@ -101,8 +100,6 @@ def _patch(names: Collection[str], replacement: Callable[..., Any]) -> Cure:
 
 def _around_objective(run: Callable[..., Outcome], program: Program, where: Collection[str]) -> Program:
     """The wrapper gets the objective's attributes, so that the checks still find the user's functions on it."""
-    wrapped = [
-        functools.update_wrapper(partial(run, where, phase.objective), phase.objective) for phase in program.phases
-    ]
+    wrapped = [update_wrapper(partial(run, where, phase.objective), phase.objective) for phase in program.phases]
     phases = [phase._replace(objective=cast(Objective, w)) for phase, w in zip(program.phases, wrapped, strict=True)]
     return replace(program, phases=phases)

@@ -86,6 +86,11 @@ class ModuleCall:
     shapes: list[Shape] = field(default_factory=list)  # of its outputs
 
 
+def where_of(*ops: Op | None) -> list[str]:
+    """The modules and lines of these operations, for a finding's `where`."""
+    return [part for op in ops if op for part in op.place.where()]
+
+
 def shape_of(tensor: Tensor) -> Shape:
     """A nested tensor's ragged sizes are -1, and a lazy one has no sizes yet."""
     if tensor.is_nested:

@@ -1,11 +1,9 @@
 """One traced forward pass of the real step, with what the checks need to know about it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -45,11 +43,10 @@ class Observation(Recorder):
         self.outputs: dict[Op, Tensor] = {}
         self._results: dict[Term, Tensor] = {}
 
-    def run(self) -> Observation:
+    def run(self) -> Self:
         """An error, or a loss that is not finite, is kept in `error`."""
-        hook = self._step.program.model.register_forward_hook(self._keep_output)
         try:
-            with hook, self:
+            with self._step.program.model.register_forward_hook(self._keep_output), self:
                 outcome = self._step.forward(self.batch._replace(data=self._data))
             self.loss, self.value = self.maker(outcome.loss), outcome.loss.item()
             if not math.isfinite(self.value):

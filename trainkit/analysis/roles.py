@@ -1,7 +1,5 @@
 """What each field of a batch is for: seen in a traced step, or else guessed from the batch's layout."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter
@@ -71,10 +69,9 @@ class Roles:
 def find_roles(rows: Rows, step: Step | None, classes: int | None, training: bool) -> Roles:
     if step is None:
         return _guess(rows, classes)
-    trace, error = _run(step, rows.batch, training, backward=False)
+    trace, error = try_step(step, rows.batch, training, backward=False)
     guess = _guess(rows, classes if error else None, step.program.phases[0].objective.loss_fn is not None)
-    weighted_ops = (op for op in trace.ops if op.is_layer or _meets_weights(op))
-    fed = frozenset().union(*(op.fields for op in weighted_ops))
+    fed = {name for op in trace.ops if op.is_layer or _meets_weights(op) for name in op.fields}
     inputs = [name for name in rows.fields if name in fed] or guess.inputs
     # A loop over time steps uses a field in many slices, which together are the field.
     slices = Counter(use[:4] for use in trace.uses)  # by field, kind, size and ignored label
@@ -88,12 +85,8 @@ def find_roles(rows: Rows, step: Step | None, classes: int | None, training: boo
     return Roles(inputs, uses, trace.entries(), traced=True)
 
 
-def failure_of(step: Step, batch: Batch, training: bool) -> str | None:
-    """What goes wrong when this batch goes through the step, if anything does. Nothing is updated."""
-    return _run(step, batch, training, backward=training)[1]
-
-
-def _run(step: Step, batch: Batch, training: bool, backward: bool) -> tuple[_UseRecorder, str | None]:
+def try_step(step: Step, batch: Batch, training: bool, backward: bool) -> tuple["_UseRecorder", str | None]:
+    """The trace of this batch through the step, and what goes wrong, if anything does. Nothing is updated."""
     batch = batch._replace(data=batches.to_device(batches.clone(batch.data), step.device))
     trace = _UseRecorder(step.program.model, batches.tensors(batch.data))
     try:

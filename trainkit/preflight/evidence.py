@@ -7,18 +7,13 @@ from trainkit.analysis.graph import Op
 from trainkit.analysis.places import lies_in
 from trainkit.engine import Program
 from trainkit.findings import CODES, POOR_FIT, Finding, Rule, listed, logger, share_samples
-from trainkit.preflight.budget import OutOfTime
-from trainkit.preflight.lab import Lab
+from trainkit.preflight import Lab, OutOfTime
 
 
 def find_cause(lab: Lab, finders: Mapping[int, Rule], symptom: Finding, suspects: list[Finding]) -> Finding | None:
     """`finders` has the check that gave each finding, by the finding's id."""
     if shared := next((suspect for suspect in suspects if share_samples(suspect, symptom)), None):
         return shared  # the step was seen to pass without those samples
-
-    def goes_away(finding: Finding, causes: list[Finding]) -> bool:
-        return _goes_away(lab, finders[id(finding)], finding, causes)
-
     # A repeated scan would read the data as it is, and an `info` is not worth an experiment.
     testable = symptom.severity != "info" and symptom.stage != "data scan"
     curable = [suspect for suspect in suspects if testable and CODES[suspect.code].cure]
@@ -26,10 +21,10 @@ def find_cause(lab: Lab, finders: Mapping[int, Rule], symptom: Finding, suspects
     try:
         # Each cure alone, and then all together, for a symptom that has several causes.
         for tried in [*([suspect] for suspect in curable), *([curable] if len(curable) > 1 else [])]:
-            if goes_away(symptom, tried):
+            if _goes_away(lab, finders, symptom, tried):
                 return tried[0]
         # A cure that works and leaves the symptom clears its suspect. One that does not work shows nothing.
-        cleared = [s for s in curable if s.stage == "data scan" or needs_cure or goes_away(s, [s])]
+        cleared = [s for s in curable if s.stage == "data scan" or needs_cure or _goes_away(lab, finders, s, [s])]
     except (Exception, OutOfTime):  # with no verdict, only an error is too grave to leave to the data's flow
         logger.debug("A cure could not be tried", exc_info=True)
         needs_cure = symptom.severity == "error"
@@ -41,7 +36,7 @@ def find_cause(lab: Lab, finders: Mapping[int, Rule], symptom: Finding, suspects
     return None
 
 
-def _goes_away(lab: Lab, rule: Rule, symptom: Finding, causes: Sequence[Finding]) -> bool:
+def _goes_away(lab: Lab, finders: Mapping[int, Rule], symptom: Finding, causes: Sequence[Finding]) -> bool:
     """Repeats the check that found the symptom, with the causes undone."""
 
     def start_cured() -> Program:
@@ -57,7 +52,7 @@ def _goes_away(lab: Lab, rule: Rule, symptom: Finding, causes: Sequence[Finding]
     cured.sampled = lab.sampled
     if symptom.stage != "overfit sweep":  # some checks are only as severe as the sweep's verdict
         cured.learns = lab.learns
-    found = [result for result in rule.function(cured) if isinstance(result, Finding) and result.severity != "info"]
+    found = [f for f in finders[id(symptom)].function(cured) if isinstance(f, Finding) and f.severity != "info"]
     if cured.blocker or any(finding.code == symptom.code for finding in found):
         return False
     if symptom.code == "cannot-overfit":  # the sweep can judge the optimizer's settings only now

@@ -1,12 +1,10 @@
 """Trains on a few fixed batches from the starting state, and says how far the loss fell."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 from trainkit.analysis.observation import Observation
 from trainkit.analysis.terms import bounds
@@ -29,7 +27,7 @@ class Goal:
     known: bool  # False for a custom loss, whose `chance` and `floor` are guesses
 
     @classmethod
-    def of(cls, passes: Sequence[Observation]) -> Goal:
+    def of(cls, passes: Sequence[Observation]) -> Self:
         initial = statistics.fmean(trace.value for trace in passes)
         terms = [term for trace in passes if (term := trace.main)]
         # The main term's bounds hold for the whole loss only if the other terms add under 10% to it.
@@ -86,15 +84,12 @@ def fit(steps: Iterator[float], goal: Goal, per_epoch: int, epochs: int, enough:
             best, waited = (loss, 0) if loss < best - 0.005 * goal.gap else (best, waited + 1)
     except OutOfTime:
         result.out_of_time = True
-        return result
     except Exception as error:
-        result.verdict, result.error = (
-            "diverges" if isinstance(error, NonFiniteError) else "skipped",
-            error.with_traceback(None),
-        )
-        return result
-    if result.final > goal.initial + 2 * (goal.initial - goal.floor):
-        result.verdict = "diverges"
-    elif waited >= min(max(_PATIENCE / per_epoch, 5), len(result.losses) / 2):
-        result.verdict = "levels off" if result.progress >= 0.1 else "stuck"
+        result.verdict = "diverges" if isinstance(error, NonFiniteError) else "skipped"
+        result.error = error.with_traceback(None)
+    else:
+        if result.final > goal.initial + 2 * (goal.initial - goal.floor):
+            result.verdict = "diverges"
+        elif waited >= min(max(_PATIENCE / per_epoch, 5), len(result.losses) / 2):
+            result.verdict = "levels off" if result.progress >= 0.1 else "stuck"
     return result

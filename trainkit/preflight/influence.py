@@ -1,6 +1,7 @@
 """Compares forward passes on slightly different batches, to see which inputs influence which outputs."""
 
-from collections import Counter
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -44,9 +45,5 @@ def compare_outputs(lab: Lab, *variants: Batch) -> Iterator[tuple[Op, list[Tenso
 
 def _by_call(trace: Observation) -> dict[object, tuple[Op, Tensor]]:
     """Keys each output by operation, place and repeat, so that it can be matched across passes."""
-    counts: Counter[object] = Counter()
-    found: dict[object, tuple[Op, Tensor]] = {}
-    for op, output in trace.outputs.items():
-        counts[op.name, op.place] += 1
-        found[op.name, op.place, counts[op.name, op.place]] = op, output
-    return found
+    repeats: dict[object, Iterator[int]] = defaultdict(itertools.count)
+    return {(op.name, op.place, next(repeats[op.name, op.place])): (op, out) for op, out in trace.outputs.items()}

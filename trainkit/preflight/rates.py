@@ -30,9 +30,7 @@ def dry_run(program: Program, steps: int | None, seconds: float) -> Rates:
     peaks = learning_rates(program.param_groups)
     curve, deadline = [max(peaks)], time.monotonic() + seconds
     schedulers = [scheduler for scheduler in program.schedulers if not follows_validation(scheduler)]
-    if not schedulers:
-        return Rates(curve, peaks)
-    while len(curve) < _MAX_STEPS and (len(curve) < _DEFAULT_STEPS or time.monotonic() < deadline):
+    while schedulers and len(curve) < _MAX_STEPS and (len(curve) < _DEFAULT_STEPS or time.monotonic() < deadline):
         rising = len(curve) < 2 or curve[-1] > curve[-2] or (not max(peaks) and len(curve) < _DEFAULT_STEPS)
         if len(curve) > (steps or _DEFAULT_STEPS) and not rising:
             break

@@ -11,8 +11,8 @@ import torch
 from trainkit.analysis.arrays import arrays
 from trainkit.analysis.objects import own_generators
 from trainkit.data import Batch, IndexedSource
-from trainkit.findings import Code, Finding, check
-from trainkit.preflight import Survey
+from trainkit.findings import Code, check
+from trainkit.preflight import Results, Survey
 
 _DRAWS = 32  # samples from each worker: even a coin toss for each agrees by chance once in four billion
 
@@ -51,10 +51,10 @@ def is_random(source: IndexedSource) -> bool:
 
 
 @check("data scan", reads="training")
-def repeated_randomness(survey: Survey) -> list[Finding]:
+def repeated_randomness(survey: Survey) -> Results:
     source = survey.source
     if not isinstance(source, IndexedSource):
-        return _repeated_stream(survey)
+        return
     generators = list(own_generators({"dataset": source.dataset, "collate_fn": source.loader.collate_fn}))
     if repeats := _repeats_in_workers(source, survey.first, bool(generators)):
         owner = f"the generator {generators[0]}" if generators else "the dataset's random generator"
@@ -68,10 +68,13 @@ def repeated_randomness(survey: Survey) -> list[Finding]:
         message = f"Loading a sample reseeds {library} with a constant, so augmentations repeat {repeats}."
         hint = "Remove the call that sets the seed: trainkit seeds each batch."
     else:
-        return []
-    evidence = {"repeats": repeats, "workers": source.loader.num_workers}
-    where = generators[:4] or ["train_loader"]
-    return [AUGMENTATION_REPEATS.finding(message, where, evidence=evidence, help=hint)]
+        return
+    yield AUGMENTATION_REPEATS.finding(
+        message,
+        generators[:4] or ["train_loader"],
+        evidence={"repeats": repeats, "workers": source.loader.num_workers},
+        help=hint,
+    )
 
 
 def _repeats_in_workers(source: IndexedSource, first: Batch, owns_generator: bool) -> str | None:
@@ -118,22 +121,20 @@ def _reseeded_library(source: IndexedSource, ids: list[Any]) -> str | None:
     return next((name for name, values in libraries if len(values) > 1 and len(set(values)) == 1), None)
 
 
-def _repeated_stream(survey: Survey) -> list[Finding]:
+@check("data scan", reads="training")
+def repeated_stream(survey: Survey) -> Results:
     workers = getattr(survey.source.loader, "num_workers", 0)
-    if workers < 2:
-        return []
+    if isinstance(survey.source, IndexedSource) or workers < 2:
+        return
     digests = [_digest(batch) for batch in survey.source.peek(2 * workers)]
-    if len(set(digests[:workers])) > 1 or len(set(digests)) != 2:
-        return []
-    return [
-        WORKERS_REPEAT_STREAM.finding(
+    if len(set(digests[:workers])) == 1 and len(set(digests)) == 2:
+        yield WORKERS_REPEAT_STREAM.finding(
             f"Each of the {workers} loader workers reads the same stream, so every batch is duplicated "
             f"{workers} times in a row.",
             ["train_loader"],
             evidence={"distinct batches": 2, "batches read": len(digests)},
             help="In __iter__, use get_worker_info() to give each worker its own shard or seed.",
         )
-    ]
 
 
 def _digest(batch: Batch) -> int:

@@ -1,19 +1,18 @@
 """Values that a step cannot take: NaN, infinity, and labels or token ids that are out of range."""
 
-import functools
 from collections import Counter
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from trainkit.analysis.arrays import Array, Fields, Rows
+from trainkit.analysis.arrays import Array, Rows
 from trainkit.analysis.roles import Use
 from trainkit.data import Batch, has_values, map_leaves
 from trainkit.failure.exceptions import INDEX_OUT_OF_RANGE, LABEL_OUT_OF_RANGE
 from trainkit.failure.numerics import NON_FINITE_SAMPLE
 from trainkit.findings import Finding, Severity, check, listed
-from trainkit.preflight import Survey, Suspects, describe_samples, sample_files, skip_hint
+from trainkit.preflight import Results, Survey, Suspects, describe_samples, sample_files, skip_hint
 
 _RARE = 0.1  # if the number of classes is unknown, a negative label on more samples than this is taken as deliberate
 _ROUNDING = 1e-4
@@ -26,14 +25,10 @@ class NonFinite:
 
     def see(self, rows: Rows) -> None:
         for name, array in rows.fields.items():
-            if array.dtype.kind != "f" or np.isfinite(array).all():
-                continue
-            # Tracked separately, so that a mask's -inf does not hide a NaN in the same field.
-            for kind in ("NaN", "infinity"):
-                if (name, kind) not in self._suspects:
-                    test = functools.partial(_flags, name, kind)
-                    self._suspects[name, kind] = Suspects(self._survey.source, name, test)
-                self._suspects[name, kind].see(rows)
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                # Tracked separately, so that a mask's -inf does not hide a NaN in the same field.
+                for kind, test in (("NaN", np.isnan), ("infinity", np.isinf)):
+                    self._suspects.setdefault((name, kind), Suspects(self._survey.source, name, test)).see(rows)
 
     def findings(self) -> list[Finding]:
         found: list[Finding] = []
@@ -72,10 +67,6 @@ class NonFinite:
         return survey.severity, f", and so {failure if str(failure).startswith('the ') else 'the step raises'}"
 
 
-def _flags(name: str, kind: str, fields: Fields) -> Array:
-    return np.isnan(fields[name]) if kind == "NaN" else np.isinf(fields[name])
-
-
 def _made_finite(leaf: Any) -> Any:
     return leaf.nan_to_num(0.5, 0.5, 0.5) if isinstance(leaf, Tensor) and has_values(leaf) else leaf
 
@@ -90,28 +81,31 @@ class Range:
         before = self._suspects.count
         self._suspects.see(rows)
         if self._suspects.count > before and len(self._values) < 100:
-            self._values.update(np.unique(self._use.of(rows.fields)[self._outside(rows.fields)]).tolist())
+            self._values.update(
+                np.unique(self._use.of(rows.fields)[self._outside(rows.fields[self._use.field])]).tolist()
+            )
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> Results:
         survey, use = self._survey, self._use
         if (severity := self._severity()) is None:
-            return []
+            return
         samples, count = self._suspects.indices_and_count()
         values = listed(f"{value:g}" for value in sorted(self._values))
         valid = "0 to 1" if use.kind == "binary" else f"0 to {use.size - 1}" if use.size else "0 upwards"
         noun = "index" if use.kind == "token" else "label"
-        message = (
-            f"{use.field} has the {noun} {values} in {describe_samples(survey.source, samples, count)}, "
-            f"outside the valid range of {valid}."
-        )
-        where = [use.field, *sample_files(survey.source, samples)]
-        evidence = {"values": sorted(self._values)[:10], "valid": valid, "affected": count}
-        hint = self._advice() + (skip_hint(survey.source, samples) if count == len(samples) else "")
         code = INDEX_OUT_OF_RANGE if use.kind == "token" else LABEL_OUT_OF_RANGE
-        return [code.finding(message, where, samples, severity=severity, evidence=evidence, help=hint)]
+        yield code.finding(
+            f"{use.field} has the {noun} {values} in {describe_samples(survey.source, samples, count)}, "
+            f"outside the valid range of {valid}.",
+            [use.field, *sample_files(survey.source, samples)],
+            samples,
+            severity=severity,
+            evidence={"values": sorted(self._values)[:10], "valid": valid, "affected": count},
+            help=self._advice() + (skip_hint(survey.source, samples) if count == len(samples) else ""),
+        )
 
-    def _outside(self, fields: Fields) -> Array:
-        use, values = self._use, self._use.of(fields)
+    def _outside(self, field: Array) -> Array:
+        use, values = self._use, field[self._use.key]
         if use.kind == "binary":
             return (values < -_ROUNDING) | (values > 1 + _ROUNDING)
         outside = (values < 0) | (values >= use.size) if use.size else values < 0

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, Finding, check
-from trainkit.preflight import Survey, describe_samples, sample_files
+from trainkit.preflight import Results, Survey, describe_samples, sample_files
 
 _MIN_DUPLICATES = 0.01  # of the samples, for a finding
 _MIN_CONFLICTS = 0.1  # of the samples, for a finding
@@ -50,7 +50,7 @@ def is_continuous(survey: Survey) -> bool:
 
 
 @check("data scan", reads="training")
-def duplicates(survey: Survey) -> list[Finding]:
+def duplicates(survey: Survey) -> Results:
     groups = defaultdict(list)
     for position in survey.unique_positions if survey.digests else ():
         groups[survey.digests[position]].append(position)
@@ -58,20 +58,16 @@ def duplicates(survey: Survey) -> list[Finding]:
     copies = len({repr(index) for index in survey.ids}) if survey.ids[:1] != [None] else count
     copies -= len(set(survey.digests))
     if len(groups) < 2 or copies < max(1, _MIN_DUPLICATES * count):
-        return []
+        return
     repeated = [group for group in groups.values() if len(group) > 1]
-    if conflict := _conflict(survey, repeated):
-        return [conflict]
     samples = survey.indices_at(position for group in repeated for position in group[1:])
-    return [
-        DUPLICATE_SAMPLES.finding(
-            f"Of {count:,} training samples, {copies:,} are exact duplicates of another's input.",
-            [*survey.inputs, *sample_files(survey.source, samples)],
-            samples,
-            evidence={"share": copies / count, "threshold": _MIN_DUPLICATES},
-            help="This is normal after oversampling, or with few possible inputs. Otherwise remove them.",
-        )
-    ]
+    yield _conflict(survey, repeated) or DUPLICATE_SAMPLES.finding(
+        f"Of {count:,} training samples, {copies:,} are exact duplicates of another's input.",
+        [*survey.inputs, *sample_files(survey.source, samples)],
+        samples,
+        evidence={"share": copies / count, "threshold": _MIN_DUPLICATES},
+        help="This is normal after oversampling, or with few possible inputs. Otherwise remove them.",
+    )
 
 
 def _conflict(survey: Survey, groups: list[list[int]]) -> Finding | None:

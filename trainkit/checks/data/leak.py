@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from trainkit.findings import Code, Finding, check
-from trainkit.preflight import Survey
+from trainkit.findings import Code, check
+from trainkit.preflight import Results, Survey
 
 _MIN_SAMPLES = 64
 _MIN_CORRELATION = 1 - 1e-7  # a correlation that leaves room for rounding alone
@@ -22,13 +22,13 @@ TARGET_IN_INPUT = Code(
 
 
 @check("data scan", reads="training")
-def leaked_target(survey: Survey) -> list[Finding]:
+def leaked_target(survey: Survey) -> Results:
     sketch, targets = survey.sketch, survey.targets
     if targets is None or survey.target is None or targets.shape[1] != 1 or sketch.size < _MIN_SAMPLES:
-        return []
+        return
     target = targets[: sketch.size, 0]
     if not np.isfinite(target).all() or (target != np.median(target)).sum() < _MIN_SAMPLES / 4:
-        return []
+        return
     for name in sorted(sketch.floats):
         shape = sketch.exact_shape(name)
         if len(shape) not in (1, 2):  # neither a table nor a sequence
@@ -44,13 +44,11 @@ def leaked_target(survey: Survey) -> list[Finding]:
             # A rescaled copy of a real-valued target is also what a noiseless toy problem looks like.
             certain = survey.labels is not None or np.allclose(values[:, column], target, rtol=1e-6)
             place = f"{name}[:, {'-1, ' * (len(shape) - 1)}{column % shape[-1]}]"
-            return [
-                TARGET_IN_INPUT.finding(
-                    f"The target leaks into the input: {place} is a copy of {survey.target.field}.",
-                    [name, survey.target.field],
-                    severity="warning" if certain else "info",
-                    evidence={"correlation": correlation, "threshold": _MIN_CORRELATION, "compared": sketch.size},
-                    help="Drop that column. In a forecast, end the window before the target.",
-                )
-            ]
-    return []
+            yield TARGET_IN_INPUT.finding(
+                f"The target leaks into the input: {place} is a copy of {survey.target.field}.",
+                [name, survey.target.field],
+                severity="warning" if certain else "info",
+                evidence={"correlation": correlation, "threshold": _MIN_CORRELATION, "compared": sketch.size},
+                help="Drop that column. In a forecast, end the window before the target.",
+            )
+            return

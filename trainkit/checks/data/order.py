@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from trainkit.analysis.arrays import Array
-from trainkit.findings import Code, Finding, check
-from trainkit.preflight import Survey, is_reshuffled
+from trainkit.findings import Code, check
+from trainkit.preflight import Results, Survey, is_reshuffled
 
 _WINDOW = 16  # samples; smaller batches are judged several at a time
 _MIXED = 0.5  # data counts as mixed if its batches have over this share of the variety of shuffled ones
@@ -26,33 +26,31 @@ SORTED_BY_CLASS = Code(
 
 
 @check("data scan", reads="training")
-def sorted_classes(survey: Survey) -> list[Finding]:
+def sorted_classes(survey: Survey) -> Results:
     if survey.labels is None or survey.target is None:
-        return []
+        return
     labels = survey.labels[np.argsort(survey.numbers, kind="stable")]
     labels = labels[~np.isnan(labels)]
     size = int(np.unique(survey.numbers, return_counts=True)[1].max())
     window = size * math.ceil(_WINDOW / size)
     mixed = np.random.default_rng(0).permutation(labels)
     if len(labels) <= window or np.count_nonzero(np.diff(mixed)) < _MIN_CHANGES:
-        return []
+        return
     found, shuffled = _classes_per_window(labels, window), _classes_per_window(mixed, window)
     if (found - 1).sum() > _MIXED * (shuffled - 1).sum():
-        return []
+        return
     reshuffled = is_reshuffled(survey.source)
     # Metric learning draws a few classes for each batch on purpose, but no classifier wants just one.
     deliberate = reshuffled and not (survey.target.certain and found.mean() < 1.5)
     cause = "the sampler keeps classes together" if reshuffled else "the loader does not shuffle"
-    return [
-        SORTED_BY_CLASS.finding(
-            f"The training data is ordered by class and {cause}, so {window} samples in a row hold "
-            f"{found.mean():.1f} classes on average, where shuffled ones would hold {shuffled.mean():.1f}.",
-            ["train_loader", survey.target.field],
-            severity="info" if deliberate else "warning",
-            evidence={"classes": float(found.mean()), "if shuffled": float(shuffled.mean()), "threshold": _MIXED},
-            help="Pass shuffle=True to the DataLoader. For a stream, shuffle its files and its buffer.",
-        )
-    ]
+    yield SORTED_BY_CLASS.finding(
+        f"The training data is ordered by class and {cause}, so {window} samples in a row hold "
+        f"{found.mean():.1f} classes on average, where shuffled ones would hold {shuffled.mean():.1f}.",
+        ["train_loader", survey.target.field],
+        severity="info" if deliberate else "warning",
+        evidence={"classes": float(found.mean()), "if shuffled": float(shuffled.mean()), "threshold": _MIXED},
+        help="Pass shuffle=True to the DataLoader. For a stream, shuffle its files and its buffer.",
+    )
 
 
 def _classes_per_window(labels: Array, window: int) -> Array:

@@ -12,8 +12,8 @@ from torch.utils.data import Subset
 from trainkit.checks.data.augmentation import is_random
 from trainkit.checks.data.duplicates import is_continuous
 from trainkit.data import IndexedSource, file_of
-from trainkit.findings import Code, Finding, check, listed
-from trainkit.preflight import Survey, plain_sampler, sample_files, unique_indices
+from trainkit.findings import Code, check, listed
+from trainkit.preflight import Results, Survey, plain_sampler, sample_files, unique_indices
 
 _MIN_SHARE, _MIN_COUNT = 0.02, 3  # the least overlap for a warning; public benchmarks have up to about 2%
 _MAX_FILES = 8192
@@ -46,10 +46,10 @@ VALIDATION_CLASS_UNSEEN = Code(
 
 
 @check("data scan", reads="splits")
-def overlap(train: Survey, val: Survey) -> list[Finding]:
+def overlap(train: Survey, val: Survey) -> Results:
     # One batch may be a whole graph, of which a mask picks the split.
     if len(set(train.digests)) < 2 or not val.digests or (train.ids[0] is None and not any(train.numbers)):
-        return []
+        return
     ours, theirs = _contents(train, val), _contents(val, train)
     train_counts = Counter(ours[position] for position in train.unique_positions)
     shared = [position for position in val.unique_positions if theirs[position] in train_counts]
@@ -62,12 +62,10 @@ def overlap(train: Survey, val: Survey) -> list[Finding]:
         shared, chance, samples = same, 0, unique_indices([val.ids[position] for position in same])
     size, share = len(val.unique_positions), len(shared) / len(val.unique_positions)
     noise = math.sqrt(chance * (1 - chance) * (1 / size + 2 / len(train.unique_positions)))
-    if share <= chance + 4 * noise:  # within four standard errors of chance
-        return []
-    covered = min(1.0, train.reader.scanned / (train.reader.total or 1)) if train.reader.limit else 1.0
-    serious = len(shared) >= _MIN_COUNT and (share - chance) / covered >= _MIN_SHARE
-    return [
-        VALIDATION_OVERLAP.finding(
+    if share > chance + 4 * noise:  # four standard errors beyond chance
+        covered = min(1.0, train.reader.scanned / (train.reader.total or 1)) if train.reader.limit else 1.0
+        serious = len(shared) >= _MIN_COUNT and (share - chance) / covered >= _MIN_SHARE
+        yield VALIDATION_OVERLAP.finding(
             f"Validation overlaps training: {len(shared):,} of the {size:,} validation samples scanned "
             "are also in the training set.",
             ["val_loader", *sample_files(val.source, samples)],
@@ -76,39 +74,33 @@ def overlap(train: Survey, val: Survey) -> list[Finding]:
             evidence={"share": share, "share by chance": chance, "threshold": _MIN_SHARE},
             help="Split once, before any oversampling, and take both parts from the same shuffled list.",
         )
-    ]
 
 
 @check("data scan", reads="splits")
-def unseen_classes(train: Survey, val: Survey) -> list[Finding]:
+def unseen_classes(train: Survey, val: Survey) -> Results:
     target = train.target
     if train.labels is None or val.labels is None or train.reader.limit or not target or not target.size:
-        return []
+        return
     counts = Counter(train.labels[train.unique_positions].tolist())
     labels = val.labels[(val.labels >= 0) & (val.labels < target.size)]
     unseen = labels[~np.isin(labels, train.labels)]
     chance = sum(count == 1 for count in counts.values()) / len(train.unique_positions)
-    if len(counts) < 2 or len(unseen) < max(2 * _MIN_COUNT, (_MIN_UNSEEN + 2 * chance) * len(labels)):
-        return []
-    classes = listed(f"{label:g}" for label in np.unique(unseen))
-    return [
-        VALIDATION_CLASS_UNSEEN.finding(
+    if len(counts) > 1 and len(unseen) >= max(2 * _MIN_COUNT, (_MIN_UNSEEN + 2 * chance) * len(labels)):
+        yield VALIDATION_CLASS_UNSEEN.finding(
             f"{len(unseen):,} of {len(labels):,} validation samples have a class that is in no training "
-            f"sample: {classes}.",
+            f"sample: {listed(f'{label:g}' for label in np.unique(unseen))}.",
             [target.field],
             evidence={"share": len(unseen) / len(labels), "threshold": _MIN_UNSEEN + 2 * chance},
             help="Shuffle before splitting, and number the classes once for both splits.",
         )
-    ]
 
 
 def _contents(survey: Survey, other: Survey) -> list[Any]:
     """What identifies each sample. Discrete inputs, such as a user's id, rightly recur, so the target counts too."""
-    if survey.sketch.floats or survey.targets is None or other.targets is None:
+    ours, theirs = survey.targets, other.targets
+    if survey.sketch.floats or ours is None or theirs is None or ours.shape[1] != theirs.shape[1]:
         return survey.digests
-    if survey.targets.shape[1] != other.targets.shape[1]:
-        return survey.digests
-    return list(zip(survey.digests, map(bytes, survey.targets), strict=True))
+    return list(zip(survey.digests, map(bytes, ours), strict=True))
 
 
 def _same_origin(train: Survey, val: Survey) -> list[int]:

@@ -4,8 +4,8 @@ import numpy as np
 
 from trainkit.analysis import cures
 from trainkit.analysis.arrays import Array
-from trainkit.findings import FAILED_STEP, POOR_FIT, WEAK_GRADIENT, Code, Finding, Severity, check, listed
-from trainkit.preflight import Survey, describe_samples, sample_files, skip_hint
+from trainkit.findings import FAILED_STEP, POOR_FIT, WEAK_GRADIENT, Code, Finding, check, listed
+from trainkit.preflight import Results, Survey, describe_samples, sample_files, skip_hint
 
 # Initialisers assume inputs of about 1. Raw pixels are about 100, and pixels divided by 255 twice 0.002.
 _LARGE, _TINY = 30.0, 3e-3
@@ -86,29 +86,25 @@ VALIDATION_SCALE_DIFFERS = Code(
 
 
 @check("data scan", reads="training")
-def constant_inputs(survey: Survey) -> list[Finding]:
+def constant_inputs(survey: Survey) -> Results:
     count = len(survey.unique_positions)
-    if count < _MIN_SAMPLES or len(set(survey.digests)) != 1 or survey.inputs != survey.roles.inputs:
-        return []
-    # Copies of one sample are a deliberate test. One input with different targets cannot be learned.
-    varied = survey.targets is None or len(np.unique(survey.targets, axis=0)) > 1
-    return [
-        CONSTANT_INPUT.finding(
+    if count >= _MIN_SAMPLES and len(set(survey.digests)) == 1 and survey.inputs == survey.roles.inputs:
+        # Copies of one sample are a deliberate test. One input with different targets cannot be learned.
+        varied = survey.targets is None or len(np.unique(survey.targets, axis=0)) > 1
+        yield CONSTANT_INPUT.finding(
             f"The input {listed(survey.inputs)} is constant: it is the same in all {count:,} samples.",
             survey.inputs,
             severity="warning" if varied else "info",
             evidence={"distinct inputs": 1, "scanned": count},
             help="Check that __getitem__ uses its index, and that no cast or clamp wipes the values out.",
         )
-    ]
 
 
 @check("data scan", reads="training")
-def unscaled_inputs(survey: Survey) -> list[Finding]:
+def unscaled_inputs(survey: Survey) -> Results:
     # These inputs reach a layer as numbers. With no traced step to tell, all floats are taken to.
     numeric = survey.roles.entries if survey.roles.traced else survey.sketch.floats
-    found = (_unscaled(survey, name) or _extreme(survey, name) for name in survey.inputs if name in numeric)
-    return [finding for finding in found if finding]
+    return filter(None, (_unscaled(survey, n) or _extreme(survey, n) for n in survey.inputs if n in numeric))
 
 
 def _unscaled(survey: Survey, name: str) -> Finding | None:
@@ -125,14 +121,17 @@ def _unscaled(survey: Survey, name: str) -> Finding | None:
     evidence: dict[str, object] = {"typical size": size, "threshold": _LARGE if large else _TINY}
     if large and len(survey.sketch.exact_shape(name)) == 1:  # a table
         evidence["large columns"] = (np.median(np.abs(values), 0) > _LARGE).nonzero()[0][:16].tolist()
-    severity: Severity = "info" if entry and entry.normalised else "warning"
     if entry is not None:
         message += f", and reach {entry.layer or 'the first layer'} at that scale"
         message += ", though a normalisation follows it" if entry.normalised else ""
-    hint = "Subtract the training set's mean and divide by its deviation, for each column or channel."
-    hint += " Was it divided by 255 twice?" if tiny else ""
-    where = [name, *([entry.layer] if entry and entry.layer else [])]
-    return UNSCALED_INPUT.finding(f"{message}.", where, severity=severity, evidence=evidence, help=hint)
+    return UNSCALED_INPUT.finding(
+        f"{message}.",
+        [name, entry.layer] if entry and entry.layer else [name],
+        severity="info" if entry and entry.normalised else "warning",
+        evidence=evidence,
+        help="Subtract the training set's mean and divide by its deviation, for each column or channel."
+        + (" Was it divided by 255 twice?" if tiny else ""),
+    )
 
 
 def _extreme(survey: Survey, name: str) -> Finding | None:
@@ -157,7 +156,7 @@ def _extreme(survey: Survey, name: str) -> Finding | None:
 
 
 @check("data scan", reads="splits")
-def validation_scale(train: Survey, val: Survey) -> list[Finding]:
+def validation_scale(train: Survey, val: Survey) -> Results:
     for name in train.inputs:
         if name not in train.sketch.floats & val.sketch.floats or min(len(train.ids), len(val.ids)) < _MIN_SAMPLES:
             continue
@@ -168,16 +167,14 @@ def validation_scale(train: Survey, val: Survey) -> list[Finding]:
         # Most samples of one split must lie beyond most of the other's, so that chance cannot do it.
         if np.median(large) > _MISMATCH * np.median(small) and np.quantile(large, 0.1) > np.quantile(small, 0.9):
             train_span, val_span = (float(np.median(span)) for span in spans)
-            return [
-                VALIDATION_SCALE_DIFFERS.finding(
-                    f"{name} is scaled differently for validation: a sample spans {val_span:.3g} there, "
-                    f"and {train_span:.3g} in training.",
-                    [name],
-                    evidence={"training span": train_span, "validation span": val_span, "threshold ratio": _MISMATCH},
-                    help="Normalise both splits in the same way, with the training set's statistics.",
-                )
-            ]
-    return []
+            yield VALIDATION_SCALE_DIFFERS.finding(
+                f"{name} is scaled differently for validation: a sample spans {val_span:.3g} there, "
+                f"and {train_span:.3g} in training.",
+                [name],
+                evidence={"training span": train_span, "validation span": val_span, "threshold ratio": _MISMATCH},
+                help="Normalise both splits in the same way, with the training set's statistics.",
+            )
+            return
 
 
 def _extents(survey: Survey, name: str) -> Array:

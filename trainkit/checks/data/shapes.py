@@ -5,8 +5,8 @@ from typing import Any
 
 from trainkit.analysis.arrays import Rows
 from trainkit.data import Batch, IndexedSource, batches
-from trainkit.findings import Finding, Severity, check
-from trainkit.preflight import Survey, keeps_row_order, misshapen_finding, unique_indices
+from trainkit.findings import check
+from trainkit.preflight import Results, Survey, keeps_row_order, misshapen_finding, unique_indices
 
 Form = tuple[tuple[str, str], ...]  # each field's name, with its dtype and its shape for one sample
 
@@ -28,24 +28,27 @@ class Shapes:
         if len(kept := self._batches[form]) < _MAX_BATCHES:
             kept.append(rows.batch._replace(data=None) if kept else rows.batch)
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> Results:
         source = self._survey.source
         if not 1 < len(self._counts) <= _MAX_FORMS or not isinstance(source, IndexedSource):
-            return []
+            return
         odd = self._odd_forms()
         good = [form for form, _ in self._counts.most_common() if form not in odd]
         if not odd or not good or (usual := _sample_forms(source, self._batches[good[0]][0])[0][1]) is None:
-            return []
+            return
         forms = [pair for form in odd for batch in self._batches[form] for pair in _sample_forms(source, batch)]
-        flagged = [(index, form) for index, form in forms if form not in (usual, None)]
-        if not flagged:  # the batch's size is to blame, and not a sample
-            return []
-        found, expected = dict(flagged[0][1] or ()), dict(usual)
-        field = next(name for name in expected | found if found.get(name) != expected.get(name))
-        severity: Severity = "error" if self._survey.step else "warning"
-        samples = unique_indices([index for index, _ in flagged])
-        odd_form, usual_form = found.get(field, "missing"), expected.get(field, "missing")
-        return [misshapen_finding(source, severity, field, samples, odd_form, usual_form)]
+        # If no sample is flagged, the batch's size is to blame.
+        if flagged := [(index, form) for index, form in forms if form not in (usual, None)]:
+            found, expected = dict(flagged[0][1] or ()), dict(usual)
+            field = next(name for name in expected | found if found.get(name) != expected.get(name))
+            yield misshapen_finding(
+                source,
+                "error" if self._survey.step else "warning",
+                field,
+                samples=unique_indices([index for index, _ in flagged]),
+                found=found.get(field, "missing"),
+                usual=expected.get(field, "missing"),
+            )
 
     def _odd_forms(self) -> list[Form]:
         if self._survey.step is not None:

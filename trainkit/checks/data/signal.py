@@ -10,8 +10,8 @@ import numpy as np
 
 from trainkit.analysis.arrays import Array
 from trainkit.checks.data.duplicates import is_continuous
-from trainkit.findings import Code, Finding, check, listed
-from trainkit.preflight import Survey
+from trainkit.findings import Code, check, listed
+from trainkit.preflight import Results, Survey
 
 _MIN_SAMPLES, _MIN_PER_CLASS = 128, 16
 _PERMUTATIONS = 48  # shuffles of the targets, which show what a probe scores by chance
@@ -42,31 +42,31 @@ NO_SIGNAL = Code(
 
 
 @check("data scan", reads="training")
-def no_signal(survey: Survey) -> list[Finding]:
+def no_signal(survey: Survey) -> Results:
     rng, size = np.random.default_rng(0), survey.sketch.size
     labels = None if survey.labels is None else survey.labels[:size]
     targets = survey.targets if labels is None else labels[:, None]
     if targets is None or survey.target is None or survey.inputs != survey.roles.inputs:
-        return []
+        return
     kept = np.isfinite(targets[:size]).all(1)
     if kept.sum() < _MIN_SAMPLES or (labels is None and survey.target.kind == "class"):
-        return []
+        return
     targets, counts = targets[:size][kept], None
     if labels is not None:
         _, classes, counts = np.unique(labels[kept], return_inverse=True, return_counts=True)
         if len(counts) < 2 or np.sort(counts)[-2] < _MIN_PER_CLASS:
-            return []
+            return
         codes = np.eye(len(counts)) if len(counts) <= _CODE_WIDTH else rng.normal(size=(len(counts), _CODE_WIDTH))
         targets = codes[classes]
     targets = _standardised(targets)
     views = [x for view in survey.sketch.views().values() if (x := _standardised(view[kept])).size]
     if not views or not targets.size:
-        return []
+        return
     best = -np.inf
     shuffles = np.stack([targets, *(rng.permutation(targets) for _ in range(_PERMUTATIONS))], 1)
     for similarity in _similarities(views):
         if (best := max(best, _score(similarity, shuffles))) > _CLEAR_SIGNAL:
-            return []
+            return
     evidence = {"best probe's score": best, "threshold": _CLEAR_SIGNAL, "probed": len(targets)}
     inputs, field = listed(survey.inputs), survey.target.field
     tightness, limit = 1.0, _TIGHT_FEW if counts is None or len(counts) <= 3 else _TIGHT_MANY
@@ -79,12 +79,16 @@ def no_signal(survey: Survey) -> list[Finding]:
             "classes' sizes, yet carries no more signal about the labels than about shuffled ones."
         )
     elif best > _WEAK_SIGNAL:
-        return []
+        return
     else:
         message = f"Quick probes find no signal about {field} in {inputs}, as on a hard task."
-    hint = "Look at a few samples beside their labels. Were the two listed, sorted or shuffled separately?"
-    where = [*survey.inputs, field]
-    return [NO_SIGNAL.finding(message, where, severity="warning" if grouped else "info", evidence=evidence, help=hint)]
+    yield NO_SIGNAL.finding(
+        message,
+        [*survey.inputs, field],
+        severity="warning" if grouped else "info",
+        evidence=evidence,
+        help="Look at a few samples beside their labels. Were the two listed, sorted or shuffled separately?",
+    )
 
 
 def _few_symbols(survey: Survey) -> bool:

@@ -1,6 +1,5 @@
 """Targets that leave nothing to learn: all ignored, or all the same."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -8,11 +7,11 @@ import numpy as np
 import torch
 
 from trainkit.analysis import cures
-from trainkit.analysis.arrays import Array, Fields, Rows
+from trainkit.analysis.arrays import Array, Rows
 from trainkit.analysis.roles import Use
 from trainkit.data import Batch, IndexedSource
-from trainkit.findings import FAILED_STEP, POOR_FIT, WEAK_GRADIENT, Code, Finding, Severity, check
-from trainkit.preflight import Survey, Suspects, describe_samples, is_reshuffled, split_name
+from trainkit.findings import FAILED_STEP, POOR_FIT, WEAK_GRADIENT, Code, Severity, check
+from trainkit.preflight import Results, Survey, Suspects, describe_samples, is_reshuffled, split_name
 
 _LIKELY = 0.01  # the expected number of batches with no target in an epoch, from which a warning is due
 _MIN_SAMPLES = 16
@@ -60,10 +59,10 @@ class Ignored:
         if self._empty is None and (self._use.of(rows.fields) == self._use.ignored).all():
             self._empty = rows.batch
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> Results:
         survey, use, source = self._survey, self._use, self._survey.source
         if not self._suspects.count:
-            return []
+            return
         samples, count = self._suspects.indices_and_count()
         share = min(1.0, count / survey.reader.read)
         # Scale up from the batches that were scanned to a whole epoch.
@@ -82,20 +81,18 @@ class Ignored:
             if harmful
             else "as they were read, they teach nothing"
         )
-        return [
-            ALL_TARGETS_IGNORED.finding(
-                f"Every target in {use.field} is the ignored value {use.ignored} in "
-                f"{describe_samples(source, samples, count)}, so {outcome}.",
-                [use.field],
-                samples,
-                severity=severity,
-                evidence={"share of samples": share, "empty batches per epoch": expected, "threshold": _LIKELY},
-                help="Drop those samples. If truncation cut off their targets, truncate the other end.",
-            )
-        ]
+        yield ALL_TARGETS_IGNORED.finding(
+            f"Every target in {use.field} is the ignored value {use.ignored} in "
+            f"{describe_samples(source, samples, count)}, so {outcome}.",
+            [use.field],
+            samples,
+            severity=severity,
+            evidence={"share of samples": share, "empty batches per epoch": expected, "threshold": _LIKELY},
+            help="Drop those samples. If truncation cut off their targets, truncate the other end.",
+        )
 
-    def _empty_rows(self, fields: Fields) -> Array:
-        values = np.atleast_1d(self._use.of(fields))
+    def _empty_rows(self, field: Array) -> Array:
+        values = np.atleast_1d(field[self._use.key])
         first = int(self._use.field in self._survey.by_row)  # otherwise the batch counts as one row
         return np.atleast_1d((values == self._use.ignored).all(tuple(range(first, values.ndim))))
 
@@ -103,21 +100,20 @@ class Ignored:
 class Constant:
     def __init__(self, survey: Survey, use: Use) -> None:
         self._survey, self._use = survey, use
-        self._low, self._high = math.inf, -math.inf
+        self._values: set[float] = set()
 
     def see(self, rows: Rows) -> None:
-        if self._low >= self._high and self._use.field in rows.fields:  # until two different values are seen
+        if len(self._values) < 2 and self._use.field in rows.fields:  # until two different values are seen
             values = self._use.of(rows.fields)
-            if (values := values[np.isfinite(values) & (values != self._use.ignored)]).size:
-                self._low, self._high = (min(self._low, float(values.min())), max(self._high, float(values.max())))
+            self._values.update(np.unique(values[np.isfinite(values) & (values != self._use.ignored)])[:2].tolist())
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> Results:
         survey, use, read = self._survey, self._use, self._survey.reader.read
         rows = survey.targets if use == survey.target else None
         same_rows = rows is not None and rows.shape[1] > 1 and (rows == rows[0]).all() and rows[0, 0] != use.ignored
-        if read < _MIN_SAMPLES or not (self._low == self._high or same_rows):
-            return []
-        value = f"is {self._low:g}" if self._low == self._high else "is the same"
+        if read < _MIN_SAMPLES or not (len(self._values) == 1 or same_rows):
+            return
+        value = f"is {min(self._values):g}" if len(self._values) == 1 else "is the same"
         message = f"The target {use.field} {value} in all {read:,} {split_name(survey.source)} samples"
         severity: Severity = "warning"
         if survey.reader.limit is None:
@@ -127,9 +123,13 @@ class Constant:
         else:
             message += " at the start of the stream: it is sorted by class, or has only one class."
             severity = "warning" if (use.size or 0) > 2 else "info"  # the other class may be rare
-        hint = "Check how targets are read and cast: masks scaled to 0..1 and then cast to long are all 0."
-        evidence = {"distinct targets": 1, "scanned": read}
-        return [CONSTANT_TARGET.finding(message, [use.field], severity=severity, evidence=evidence, help=hint)]
+        yield CONSTANT_TARGET.finding(
+            message,
+            [use.field],
+            severity=severity,
+            evidence={"distinct targets": 1, "scanned": read},
+            help="Check how targets are read and cast: masks scaled to 0..1 and then cast to long are all 0.",
+        )
 
 
 @check("data scan", reads="batches")

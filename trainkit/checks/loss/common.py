@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from trainkit.analysis.fields import describe
-from trainkit.analysis.graph import Op
+from trainkit.analysis.graph import Op, where_of
 from trainkit.analysis.terms import Term
 from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Finding
 from trainkit.preflight import Lab
@@ -32,9 +32,8 @@ def each_term(lab: Lab, *tests: Callable[[Term], Finding | None]) -> Iterable[Fi
 def term_details(term: Term, culprit: Op | None = None) -> dict[str, Any]:
     """The `where` and the `evidence` of a finding about this term."""
     layer = (culprit or term.predictor).nearest_layer()
-    places = [op.place for op in (culprit, layer, term.op) if op is not None]
     return {
-        "where": [*(part for place in places for part in place.where()), *sorted(term.labeller.fields)],
+        "where": [*where_of(culprit, layer, term.op), *sorted(term.labeller.fields)],
         "evidence": {"prediction": describe(term.prediction), "target": describe(term.target)},
     }
 

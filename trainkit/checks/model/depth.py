@@ -6,7 +6,7 @@ import os
 from trainkit.analysis import cures
 from trainkit.analysis.graph import Op
 from trainkit.analysis.operations import CONVOLUTIONS, DROPOUTS, MOVES
-from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, Severity, check
+from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, check
 from trainkit.preflight import Lab, Results
 
 _SUSPECT_FACTOR, _CERTAIN_FACTOR = 1e3, 1e5  # the factor from the first layer to the last
@@ -68,31 +68,33 @@ def check_signal(lab: Lab) -> Results:
     size = max(factor, 1 / factor)
     if not steady or size < _SUSPECT_FACTOR:
         return
-    severity: Severity = "warning" if lab.learns is False or (size > _CERTAIN_FACTOR and not lab.learns) else "info"
-    evidence = {
-        "first layer": spreads[0],
-        "last layer": spreads[-1],
-        "gain per layer": (spreads[-1] / spreads[0]) ** (1 / len(gains)),
-    }
-    hint = "Add normalisation or residual connections, or initialise with nn.init.kaiming_normal_."
     if factor < 1:
-        yield SIGNAL_VANISHES.finding(
-            f"With this initialisation the signal shrinks at each of {len(layers)} layers and vanishes, by a factor "
-            f"of {size:.0e} in all, and the gradient with it: the output hardly depends on the input.",
-            _where(layers),
-            severity=severity,
-            evidence=evidence,
-            help=hint,
+        code, message = (
+            SIGNAL_VANISHES,
+            (
+                f"With this initialisation the signal shrinks at each of {len(layers)} layers and vanishes, by a factor "
+                f"of {size:.0e} in all, and the gradient with it: the output hardly depends on the input."
+            ),
         )
     else:
-        yield SIGNAL_EXPLODES.finding(
-            f"The initial weights are too large: the signal grows at each of {len(layers)} layers, by a factor of "
-            f"{size:.0e} in all.",
-            _where(layers),
-            severity=severity,
-            evidence=evidence,
-            help=hint,
+        code, message = (
+            SIGNAL_EXPLODES,
+            (
+                f"The initial weights are too large: the signal grows at each of {len(layers)} layers, by a factor of "
+                f"{size:.0e} in all."
+            ),
         )
+    yield code.finding(
+        message,
+        _where(layers),
+        severity="warning" if lab.learns is False or (size > _CERTAIN_FACTOR and not lab.learns) else "info",
+        evidence={
+            "first layer": spreads[0],
+            "last layer": spreads[-1],
+            "gain per layer": (spreads[-1] / spreads[0]) ** (1 / len(gains)),
+        },
+        help="Add normalisation or residual connections, or initialise with nn.init.kaiming_normal_.",
+    )
 
 
 @check("model")

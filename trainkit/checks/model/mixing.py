@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from trainkit.analysis.graph import Op
+from trainkit.analysis.graph import Op, where_of
 from trainkit.analysis.observation import Observation
 from trainkit.analysis.operations import RESHAPES
 from trainkit.data import Batch, take_rows, tensors
@@ -57,7 +57,7 @@ def _measure_mixing(lab: Lab, passes: list[Observation], count: int) -> tuple[Op
     terms = [term for trace in passes if trace.error is None and (term := trace.main) and term.labeller.fields]
     if len(terms) == 3 and _is_per_sample([term.prediction for term in terms], count):
         even, odd = _changes(lab, [term.prediction for term in terms])
-        share = (even & odd).float().mean().item()
+        share = _share_of_both(even, odd)
         if len({term.target.shape for term in terms}) == 1 and not terms[0].labeller.learned:
             even_target, odd_target = _changes(lab, [term.target for term in terms])
             if (even_target & odd_target).any():  # the targets are of pairs
@@ -70,8 +70,7 @@ def _measure_mixing(lab: Lab, passes: list[Observation], count: int) -> tuple[Op
         return terms[0].predictor, share
     outputs = [trace.output for trace in passes if trace.error is None and trace.output]
     if len(outputs) == 3 and _is_per_sample([output for _, output in outputs], count):
-        even, odd = _changes(lab, [output for _, output in outputs])
-        return outputs[0][0], (even & odd).float().mean().item()
+        return outputs[0][0], _share_of_both(*_changes(lab, [output for _, output in outputs]))
     return None
 
 
@@ -86,8 +85,7 @@ def _hidden_mixer(trace: Observation, count: int) -> Op | None:
         if op.name == "multi_head_attention_forward":
             return op
         if op.name == "normalize" and op.settings.get("dim") == 0:
-            tables = [later for later in trace.descendants([op]) if later.shape == (count, count)]
-            return op if tables else None
+            return op if any(later.shape == (count, count) for later in trace.descendants([op])) else None
     return None
 
 
@@ -103,15 +101,19 @@ def _changes(lab: Lab, values: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return changed(lab, values[0], values[1]), changed(lab, values[0], values[2])
 
 
+def _share_of_both(even: Tensor, odd: Tensor) -> float:
+    return (even & odd).float().mean().item()
+
+
 def _locate(lab: Lab, variants: list[Batch], output: Op, share: float) -> Finding | None:
     """Finds the first operation whose output depends on two samples, and the likely cause just ahead of it."""
     upstream = {(op.name, op.place) for op in output.ancestors()}
-    mixer = None
-    for op, outputs in compare_outputs(lab, *variants):
-        even, odd = _changes(lab, outputs)
-        if (op.name, op.place) in upstream and (even & odd).float().mean() >= _MIN_SHARE / 2:
-            mixer = op
-            break
+    mixers = (
+        op
+        for op, outputs in compare_outputs(lab, *variants)
+        if (op.name, op.place) in upstream and _share_of_both(*_changes(lab, outputs)) >= _MIN_SHARE / 2
+    )
+    mixer = next(mixers, None)
     if mixer is None and share < _MIN_SHARE:
         return None
     # BatchNorm without running statistics and mixup in step_fn both mix on purpose.
@@ -130,10 +132,9 @@ def _locate(lab: Lab, variants: list[Batch], output: Op, share: float) -> Findin
         culprit = mixer or output
         cause, hint = f"{culprit.name} works across the batch axis", "Check its dim argument: axis 0 is the batch."
     measured: dict[str, object] = {"share of outputs": share, "limit": _MIN_SHARE}
-    places = [op.place for op in (culprit, culprit.nearest_layer(), mixer) if op is not None]
     return SAMPLES_MIXED.finding(
         f"{cause}, so different samples of a batch are mixed: one sample's output depends on another's input.",
-        [part for place in places for part in place.where()],
+        where_of(culprit, culprit.nearest_layer(), mixer),
         evidence={"line": culprit.place.source} | (measured if share >= _MIN_SHARE else {}),
         help=hint,
     )

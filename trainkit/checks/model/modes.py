@@ -1,7 +1,7 @@
 """Train and eval behaviour that disagree: dropout that stays on, and BatchNorm statistics that cannot be right."""
 
 from trainkit.analysis import cures
-from trainkit.analysis.graph import Op
+from trainkit.analysis.graph import Op, where_of
 from trainkit.analysis.operations import DROPOUTS
 from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, check, listed
 from trainkit.preflight import Lab, Results
@@ -74,7 +74,7 @@ def check_eval_mode(lab: Lab) -> Results:
         yield DROPOUT_IN_EVAL.finding(
             "Dropout stays active in eval mode, because it is not told self.training, so the same input gives "
             "different predictions.",
-            _where(dropping),
+            where_of(*dropping),
             evidence={"line": dropping[0].place.source, "rate": _drop_rate(dropping[0])},
             help="Use an nn.Dropout made in __init__, or pass training=self.training. "
             "Attention needs dropout_p=0 in eval.",
@@ -82,7 +82,7 @@ def check_eval_mode(lab: Lab) -> Results:
     if updating := [op for op in inside if _tracks_statistics(op)]:
         yield BATCHNORM_IN_EVAL.finding(
             "BatchNorm uses and records the batch's statistics in eval mode too, so validation data changes the model.",
-            _where(updating),
+            where_of(*updating),
             help="Pass training=self.training, and keep the layer where model.eval() reaches it.",
         )
 
@@ -93,7 +93,7 @@ def check_train_mode(lab: Lab) -> Results:
     if heavy := [op for op in ops if _drop_rate(op) >= 0.9]:
         yield DROPOUT_TOO_HIGH.finding(
             f"Dropout with p={_drop_rate(heavy[0]):.3g} drops nearly every value: p is the share to drop, not to keep.",
-            _where(heavy),
+            where_of(*heavy),
             help=f"Use p={1 - _drop_rate(heavy[0]):.3g}.",
         )
     norms = [op for op in ops if _tracks_statistics(op)]
@@ -103,7 +103,7 @@ def check_train_mode(lab: Lab) -> Results:
         yield BATCHNORM_MOMENTUM.finding(
             f"BatchNorm has momentum={momentum:.3g}, which in PyTorch is the weight of the newest batch, so eval "
             "mode uses little more than the last batch's statistics.",
-            _where(high_momentum),
+            where_of(*high_momentum),
             help=f"Use momentum={1 - momentum:.3g}, which is what Keras means by {momentum:.3g}.",
         )
     calls: dict[Op, list[Op]] = {}
@@ -114,7 +114,7 @@ def check_train_mode(lab: Lab) -> Results:
         yield BATCHNORM_SHARED.finding(
             f"{listed(op.place.module or 'A BatchNorm' for op in shared)} normalises the outputs of different "
             "layers, so its running statistics blend them and are wrong for each in eval mode.",
-            _where(shared),
+            where_of(*shared),
             help="Give each layer a BatchNorm of its own.",
         )
 
@@ -135,7 +135,3 @@ def _tracks_statistics(op: Op) -> bool:
 def _layer_before(op: Op) -> str | None:
     layer = op.nearest_layer()
     return layer.place.module if layer else None
-
-
-def _where(ops: list[Op]) -> list[str]:
-    return [part for op in ops for part in op.place.where()]

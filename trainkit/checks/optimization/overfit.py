@@ -4,8 +4,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainkit.analysis.observation import Observation
 from trainkit.checks.optimization.settings import diagnose
@@ -32,8 +31,7 @@ CANNOT_OVERFIT = Code(
 )
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     samples: int
     batch_size: int
     fit: Fit

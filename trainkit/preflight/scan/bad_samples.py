@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trainkit.analysis.arrays import Array, Fields, Rows, arrays
+from trainkit.analysis.arrays import Array, Rows, arrays
 from trainkit.data import Batch, IndexedSource, Source, file_of
 from trainkit.failure.loading import MISSHAPEN_SAMPLE, UNREADABLE_SAMPLE, Misfit, find_misfit
 from trainkit.findings import Finding, Severity, first_line, listed
@@ -16,16 +16,16 @@ _MAX_REFETCHED = 512  # samples fetched one by one, where the collate function m
 
 
 class Suspects:
-    """Collects the samples that `test` flags. It gets each batch that has `field`, and flags elements or rows."""
+    """Collects the samples that `test` flags. It gets `field` of each batch, and flags elements or rows."""
 
-    def __init__(self, source: Source, field: str, test: Callable[[Fields], Array]) -> None:
+    def __init__(self, source: Source, field: str, test: Callable[[Array], Array]) -> None:
         self._source, self._field, self._test = source, field, test
         self.count = 0
         self.example: Rows | None = None
         self._flagged: list[tuple[Batch, list[Any]]] = []
 
     def see(self, rows: Rows) -> None:
-        if self._field not in rows.fields or not (flags := self._test(rows.fields)).any():
+        if self._field not in rows.fields or not (flags := self._test(rows.fields[self._field])).any():
             return
         self.example = self.example or rows
         flagged = np.flatnonzero(flags.reshape(rows.size, -1).any(1)).tolist() if rows.has_rows(flags) else []
@@ -53,7 +53,7 @@ class Suspects:
 
     def _fails_alone(self, source: IndexedSource, ticket: Batch, index: Any) -> bool:
         fields = arrays(source.fetch([index], ticket.epoch, ticket.number).data)
-        return self._field in fields and bool(self._test(fields).any())
+        return self._field in fields and bool(self._test(fields[self._field]).any())
 
 
 class Unloadable:
@@ -129,8 +129,14 @@ def misshapen_finding(
     else:
         message = f"In {describe_samples(source, samples)}, {field} is {found}; in the others it is {usual}."
         hint = f"Convert them to the same shape and dtype as the others.{skip_hint(source, samples)}"
-    where, evidence = [field, *sample_files(source, samples)], {"found": found, "usual": usual}
-    return MISSHAPEN_SAMPLE.finding(message, where, samples, severity=severity, evidence=evidence, help=hint)
+    return MISSHAPEN_SAMPLE.finding(
+        message,
+        [field, *sample_files(source, samples)],
+        samples,
+        severity=severity,
+        evidence={"found": found, "usual": usual},
+        help=hint,
+    )
 
 
 def unique_indices(indices: list[Any]) -> list[Any]:

@@ -69,14 +69,13 @@ class Reader:
                     yield rows
 
     def _open(self) -> tuple[Limits, Generator[Batch, None, None]]:
-        source = self.source
-        if isinstance(source, IndexedSource):
-            tickets, whole = _plan(source)
+        if isinstance(self.source, IndexedSource):
+            tickets, whole = _plan(self.source)
             self.limit = None if whole else "size"
-            return WHOLE if whole else SAMPLED, _load(source, tickets)
-        if isinstance(source.loader, list | tuple):
-            return WHOLE, (Batch(0, number, None, data) for number, data in enumerate(source.loader))
-        return STREAM, _peek(source)
+            return WHOLE if whole else SAMPLED, _load(self.source, tickets)
+        if isinstance(self.source.loader, list | tuple):
+            return WHOLE, (Batch(0, number, None, data) for number, data in enumerate(self.source.loader))
+        return STREAM, _peek(self.source)
 
 
 def _load(source: IndexedSource, tickets: list[Batch]) -> Generator[Batch, None, None]:

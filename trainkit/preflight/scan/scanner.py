@@ -118,7 +118,5 @@ def _class_counts(survey: Survey) -> dict[str, int]:
         return {}
     labels = survey.labels[survey.unique_positions]
     classes = sorted(labels[~np.isnan(labels)].astype(int).tolist())
-    if len(set(classes)) > _MAX_CLASSES:
-        return {}
     names = dict(enumerate(class_names(survey.source.dataset)))
-    return dict(Counter(str(names.get(label, label)) for label in classes))
+    return dict(Counter(str(names.get(label, label)) for label in classes)) if len(set(classes)) <= _MAX_CLASSES else {}

@@ -1,15 +1,13 @@
 """What the scan remembers of a split: a few numbers for each sample, and sketches of the first thousand."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from trainkit.analysis.arrays import Array, Rows, arrays
-from trainkit.analysis.roles import Roles, failure_of
+from trainkit.analysis.roles import Roles, try_step
 from trainkit.data import Batch, IndexedSource, Source
 from trainkit.engine import Step
 from trainkit.findings import Severity
@@ -22,7 +20,7 @@ _WIDEST_TARGET = 32  # numbers for each sample; larger targets, such as masks, a
 
 class Survey:
     def __init__(
-        self, reader: Reader, roles: Roles, step: Step | None, first: Rows, train: Survey | None, severity: Severity
+        self, reader: Reader, roles: Roles, step: Step | None, first: Rows, train: Self | None, severity: Severity
     ) -> None:
         self.reader, self.source, self.roles, self.step = reader, reader.source, roles, step
         self.severity = severity  # of a sample that would make a step fail
@@ -88,7 +86,8 @@ class Survey:
 
     def fails(self, batch: Batch) -> str | None:
         assert self.step is not None
-        return failure_of(self.step, batch, training=self.source.split == "train")
+        training = self.source.split == "train"
+        return try_step(self.step, batch, training, backward=training)[1]
 
     def indices_at(self, positions: Any) -> list[Any]:
         """The dataset indices at these positions, if the collate function leaves rows where they are."""
