@@ -90,7 +90,7 @@ class Curve:
 
     @property
     def is_stuck(self) -> bool:
-        """Whether, after enough steps, the loss is margin below its first value and is not falling."""
+        """Whether, after enough steps, the loss is hardly below its first value and is not falling."""
         margin = max(0.1 * abs(self.first), 2 * self.noise)
         if len(self.losses) < _MIN_STUCK_STEPS or self.first - self.level > margin or self.is_uninformative:
             return False

@@ -1,4 +1,4 @@
-"""Ranks whose weights have drifted drifted."""
+"""Ranks whose weights have drifted apart."""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def drift(fingerprints: Sequence[Fingerprint], agreed_at: int) -> Finding | None
         return None
     ranks, names, gaps = zip(*drifted, strict=True)
     return RANKS_DRIFTED.finding(
-        f"The ranks' weights have drifted drifted since step {agreed_at + 1} at the earliest: "
+        f"The ranks' weights have drifted apart since step {agreed_at + 1} at the earliest: "
         f"{listed(dict.fromkeys(names))} on rank {listed(map(str, sorted(set(ranks))))} "
         "no longer match rank 0's.",
         names,
