@@ -11,8 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from trainkit.callbacks import Run
-from trainkit.findings import Handler, logger
-from trainkit.findings.terminal import printable
+from trainkit.findings import Handler, logger, printable
 
 _BAR_SECONDS, _LINE_SECONDS = 0.5, 10.0
 

@@ -26,6 +26,7 @@ from trainkit.findings.registry import (
     load,
     rules,
 )
+from trainkit.findings.terminal import printable, render_finding
 from trainkit.findings.wording import counted, first_line, grouped, listed, nearest
 
 __all__ = [
@@ -58,6 +59,8 @@ __all__ = [
     "load",
     "logger",
     "nearest",
+    "printable",
+    "render_finding",
     "rules",
     "share_samples",
     "to_json",

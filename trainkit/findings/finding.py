@@ -1,10 +1,8 @@
 """What trainkit has to say about a run, as data, and the exceptions that carry it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 Severity = Literal["error", "warning", "info"]
 StageStatus = Literal["passed", "warning", "failed", "inconclusive", "skipped"]
@@ -33,7 +31,7 @@ class Finding:
         return asdict(self)
 
     @classmethod
-    def from_dict(cls, record: Mapping[str, Any]) -> Finding:
+    def from_dict(cls, record: Mapping[str, Any]) -> Self:
         return cls(**{f.name: record[f.name] for f in fields(cls) if f.name in record})
 
 

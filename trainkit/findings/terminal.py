@@ -24,8 +24,7 @@ def printable(text: str) -> str:
 
 
 def render_finding(finding: Finding) -> Text:
-    text = Text()
-    text.append(f"{finding.severity}[{finding.code}]", _STYLES[finding.severity])
+    text = Text.assemble((f"{finding.severity}[{finding.code}]", _STYLES[finding.severity]))
     if finding.stage == "failure" and finding.step is not None:
         text.append(f" step {finding.step}{f', rank {finding.rank}' if finding.rank else ''}:", "bold")
     text.append(f" {printable(finding.message)}", "bold" if finding.severity != "info" else "")
@@ -39,17 +38,17 @@ def render_finding(finding: Finding) -> Text:
 
 
 def render_report(report: Report) -> Text:
-    text = Text("Preflight", "")
     width = max((len(stage.name) for stage in report.stages), default=0)
-    for stage in report.stages:
-        text.append(f"\n  {stage.name:<{width}}  ")
-        text.append(f"{stage.status:<12}", _STYLES.get(stage.status, "dim"))
-        text.append(f"{stage.seconds:5.1f} s", "dim")
-        text.append(f"  {printable(stage.summary)}")
-    for finding in report.findings:
-        text.append("\n\n")
-        text.append(render_finding(finding))
-    return text
+    rows = (
+        Text.assemble(
+            f"\n  {stage.name:<{width}}  ",
+            (f"{stage.status:<12}", _STYLES.get(stage.status, "dim")),
+            (f"{stage.seconds:5.1f} s", "dim"),
+            f"  {printable(stage.summary)}",
+        )
+        for stage in report.stages
+    )
+    return Text("\n\n").join([Text.assemble("Preflight", *rows), *map(render_finding, report.findings)])
 
 
 def shown(value: Any) -> str:

@@ -1,11 +1,9 @@
 """The geometry of the page's charts. SVG draws the lines and HTML sets the text, so both fit any width."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,7 +21,7 @@ class Axis:
     log: bool = False
 
     @classmethod
-    def around(cls, values: Any, from_zero: bool = False) -> Axis:
+    def around(cls, values: Any, from_zero: bool = False) -> Self:
         if not len(values):
             return cls(0, 1)
         if from_zero:

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trainkit.findings import SettingsError, nearest
-from trainkit.findings.terminal import printable
+from trainkit.findings import SettingsError, nearest, printable
 from trainkit.report.series import COUNTERS, Series, collect, panels, wants_log
 from trainkit.storage.history import read_lines
 from trainkit.storage.run_folder import METRICS

@@ -6,8 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainkit.config import settings
-from trainkit.config.values import infer
+from trainkit.config import settings, values
 from trainkit.findings import Finding, SettingsError
 from trainkit.report.samples import SAMPLES
 from trainkit.report.series import collect
@@ -77,7 +76,7 @@ class Record:
     def _settings(self) -> Json:
         path = self.path / "config.yaml"
         with suppress(SettingsError):
-            return {key: infer(value) for key, value in settings.from_file(path).items()}
+            return {key: values.infer(value) for key, value in settings.from_file(path).items()}
         if path.exists():  # a loop of the user's own has no settings
             self.unreadable.append(path.name)
         return {}

@@ -49,9 +49,11 @@ def save_samples(folder: Path, batches: Sequence[Batch], dataset: Any, guilty: S
             "fields": {name: _describe(value) for name, value in list(fields.items())[:_MAX_FIELDS]},
         }
         if pixels is not None:
-            record["thumbnail"] = thumbnails.thumbnail(pixels, *scale)
-            record["range"] = thumbnails.value_range(pixels)
-            record["non_finite"] = int((~np.isfinite(pixels)).sum())
+            record |= {
+                "thumbnail": thumbnails.thumbnail(pixels, *scale),
+                "range": thumbnails.value_range(pixels),
+                "non_finite": int((~np.isfinite(pixels)).sum()),
+            }
         records.append(record)
     store.write_text(Path(folder) / SAMPLES, json.dumps({"total": len(entries), "scale": scale, "samples": records}))
 

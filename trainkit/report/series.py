@@ -1,12 +1,10 @@
 """Metrics as curves of bounded size: a log of any length is read once, in constant memory, and keeps its spikes."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +28,7 @@ class Series:
         self._width = 1.0  # of a bucket, in steps
 
     @classmethod
-    def of(cls, values: Sequence[Any], size: int) -> Series:
+    def of(cls, values: Sequence[Any], size: int) -> Self:
         """Values at steps 1, 2, 3 and so on."""
         series = cls(size)
         series.add(np.arange(1, len(values) + 1), values)

@@ -13,8 +13,7 @@ from trainkit.analysis.gradients import measure_gradients
 from trainkit.analysis.sandbox import sandbox
 from trainkit.analysis.units import UnitCounter
 from trainkit.checks.gradients.flow import judge_gradients
-from trainkit.checks.model import weights
-from trainkit.checks.model.units import judge_units
+from trainkit.checks.model import units, weights
 from trainkit.config import ChecksConfig, Config
 from trainkit.data import Source
 from trainkit.engine import Objective, Phase, Program, Step, check_objective, materialise
@@ -46,7 +45,7 @@ def check_dead_neurons(model: nn.Module, sample_input: Any) -> verdicts.DeadNeur
         with UnitCounter(model) as counter:
             model(*args, **kwargs)
         layers = counter.layers()
-        return verdicts.DeadNeurons(layers, findings=in_stage(_STAGE, judge_units(layers, model)))
+        return verdicts.DeadNeurons(layers, findings=in_stage(_STAGE, units.judge_units(layers, model)))
 
 
 def validate_model(model: nn.Module) -> verdicts.ModelValidation:

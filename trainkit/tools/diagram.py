@@ -15,7 +15,6 @@ from trainkit.analysis.graph import ModuleCall, Op
 from trainkit.analysis.sandbox import sandbox
 from trainkit.findings import SettingsError, counted
 from trainkit.tools import drawing, graph, probe
-from trainkit.tools.graph import Edge, Node
 from trainkit.tools.result import Part, Result, Table, as_html, shapes_text
 
 _IMAGE_SUFFIXES = (".svg", ".png", ".pdf")
@@ -25,8 +24,8 @@ _MAX_PIXELS = 30_000  # along one side of a PNG
 @dataclass(frozen=True, repr=False)
 class Diagram(Result):
     model: str
-    nodes: list[Node]
-    edges: list[Edge]
+    nodes: list[graph.Node]
+    edges: list[graph.Edge]
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes the picture as SVG, PNG or PDF, or the text as TXT, by the path's suffix."""

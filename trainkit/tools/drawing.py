@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from trainkit.findings.terminal import printable
+from trainkit.findings import printable
 from trainkit.tools.graph import Edge, Node
 from trainkit.tools.layout import Layout, place
 from trainkit.tools.result import shapes_text
@@ -80,12 +81,11 @@ def _parameters_text(count: int) -> str:
 
 
 def _width(title: str, shapes: str, path: str, weights: str) -> float:
-    from matplotlib.font_manager import FontProperties
-    from matplotlib.textpath import text_to_path
+    from matplotlib import font_manager, textpath
 
     def measure(text: str, size: float, weight: Any = "normal") -> float:
-        font = FontProperties(family="DejaVu Sans", size=size, weight=weight)
-        return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
+        font = font_manager.FontProperties(family="DejaVu Sans", size=size, weight=weight)
+        return textpath.text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
 
     upper = measure(title, _TITLE_FONT, "bold" if path else "normal") + measure(shapes, _SMALL_FONT + 0.5)
     return 1.08 * max(upper, measure(path + weights, _SMALL_FONT)) + 3 * _PADDING  # hinted or other fonts run wider
@@ -93,14 +93,9 @@ def _width(title: str, shapes: str, path: str, weights: str) -> float:
 
 def _row_bounds(rows: list[int], heights: list[float]) -> list[tuple[float, float]]:
     """The top and the bottom of each row."""
-    tallest = [0.0] * (max(rows) + 1)
-    for row, height in zip(rows, heights, strict=True):
-        tallest[row] = max(tallest[row], height)
-    bands, top = [], _MARGIN
-    for height in tallest:
-        bands.append((top, top + height))
-        top += height + _ROW_GAP
-    return bands
+    tallest = dict(sorted(zip(rows, heights, strict=True))).values()  # each row's last height is its greatest
+    tops = accumulate((height + _ROW_GAP for height in tallest), initial=_MARGIN)
+    return [(top, top + height) for top, height in zip(tops, tallest, strict=False)]
 
 
 def _draw_node(axes: Axes, node: Node, texts: Sequence[str], x: float, y: float, width: float, height: float) -> None:
@@ -120,9 +115,8 @@ def _draw_node(axes: Axes, node: Node, texts: Sequence[str], x: float, y: float,
         (right, lower, "right", _SMALL_FONT, _MUTED_COLOUR, "normal"),
     ]
     for text, (at, line, side, size, colour, weight) in zip(texts, spots, strict=True):
-        if text:
-            font: dict[str, Any] = {"size": size, "weight": weight, "family": ["DejaVu Sans", "sans-serif"]}
-            axes.text(at, line, text, font, ha=side, color=colour, parse_math=False, usetex=False)
+        font: dict[str, Any] = {"size": size, "weight": weight, "family": ["DejaVu Sans", "sans-serif"]}
+        axes.text(at, line, text, font, ha=side, color=colour, parse_math=False, usetex=False)
 
 
 def _draw_edges(

@@ -1,14 +1,13 @@
 """Records one forward pass, and reduces it to as many nodes as a person can read."""
 
 import inspect
-import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from trainkit.analysis.graph import ModuleCall, Op, Shape, shape_of
 from trainkit.analysis.recorder import ModuleRecorder
@@ -43,17 +42,18 @@ class Edge:
 
 def record(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[_Item]:
     """The inputs, what the model ran, and the outputs."""
-    inputs: dict[str, Tensor] = {}
-    for variable, value in _name_arguments(model, args, kwargs).items():
-        inputs |= batches.tensors(value, variable)
+    arguments = _name_arguments(model, args, kwargs).items()
+    inputs = {name: t for variable, value in arguments for name, t in batches.tensors(value, variable).items()}
     with (
         ModuleRecorder(model, inputs) as recorder,
         nn.modules.module.register_module_forward_hook(partial(_link_constant_layer, recorder)),
     ):
         output = model(*args, **kwargs)
     root = recorder.running[0]
-    for name, tensor in batches.tensors(output, "output").items():
-        root.items.append(Op("output", inputs=[recorder.maker(tensor)], shapes=[shape_of(tensor)], label=name))
+    root.items += [
+        Op("output", inputs=[recorder.maker(tensor)], shapes=[shape_of(tensor)], label=name)
+        for name, tensor in batches.tensors(output, "output").items()
+    ]
     _prune(root, set())
     return root.items
 
@@ -162,7 +162,7 @@ def _connect(boxes: list[tuple[Node, Sequence[_Item]]]) -> tuple[list[Node], lis
     sources: dict[int, set[int]] = {index: set() for index in nodes}
     for operation, index in node_of.items():
         sources[index].update(node_of[maker] for maker in operation.inputs if node_of[maker] != index)
-    users = Counter(itertools.chain.from_iterable(sources.values()))
+    users = Counter(source for used in sources.values() for source in used)
     for index in list(nodes):  # a straight run of operations becomes one node
         if nodes[index].role == "operation" and len(sources[index]) == 1:
             (before,) = sources[index]

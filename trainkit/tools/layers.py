@@ -14,7 +14,7 @@ from trainkit.analysis.graph import Shape
 from trainkit.analysis.memory import format_bytes
 from trainkit.analysis.recorder import ModuleRecorder
 from trainkit.analysis.sandbox import sandbox
-from trainkit.checks.model.weights import check_devices, check_trainable
+from trainkit.checks.model.weights import check_devices, check_trainable, devices
 from trainkit.findings import counted
 from trainkit.tools import probe
 from trainkit.tools.repeats import runs
@@ -63,25 +63,21 @@ class Summary(Verdict):
 
     def _parts(self) -> Iterator[Part]:
         output = "output" if any(layer.calls for layer in self.layers) else ""
-        yield Table(["layer", "type", output, ">parameters", ""], list(self._rows()))
+        rows = [layer._cells() for layer in self.layers]
+        shown = rows if len(rows) <= MAX_ROWS else list(self._folded(rows))
+        yield Table(["layer", "type", output, ">parameters", ""], shown)
         weights, buffers = format_bytes(self.parameter_bytes), format_bytes(self.buffer_bytes)
         lines = [
             f"{self.trainable_parameters:,} trainable, {self.frozen_parameters:,} frozen",
             f"{weights} of parameters, {buffers} of buffers",
+            f"{', '.join(self.dtypes)} on {', '.join(self.devices)}" if self.dtypes else "",
+            f"returns {shapes_text(self.output_shapes)}" if self.output_shapes else "",
         ]
-        if self.dtypes:
-            lines.append(f"{', '.join(self.dtypes)} on {', '.join(self.devices)}")
-        if self.output_shapes:
-            lines.append(f"returns {shapes_text(self.output_shapes)}")
         if any(layer.lazy for layer in self.layers):
             lines.append("Lazy layers have no size yet; pass sample_input to count them.")
-        yield "\n".join(lines)
+        yield "\n".join(filter(None, lines))
 
-    def _rows(self) -> Iterator[list[str]]:
-        rows = [layer._cells() for layer in self.layers]
-        if len(rows) <= MAX_ROWS:
-            yield from rows
-            return
+    def _folded(self, rows: list[list[str]]) -> Iterator[list[str]]:
         # In a deep model, rows that differ only in the numbers in their names are shown once.
         for run in runs([(re.sub(r"\d+", "", name), *rest) for name, *rest in rows]):
             yield from rows[run.start : run.repeat]
@@ -134,9 +130,9 @@ def _summarise(model: nn.Module, outputs: dict[nn.Module, list[list[Shape]]]) ->
         total_parameters=total,
         trainable_parameters=trainable,
         frozen_parameters=total - trainable,
-        parameter_bytes=sum(map(probe.bytes_of, model.parameters())),
-        buffer_bytes=sum(map(probe.bytes_of, model.buffers())),
-        devices=sorted({str(tensor.device) for tensor in probe.state_of(model)}),
+        parameter_bytes=probe.bytes_of(model.parameters()),
+        buffer_bytes=probe.bytes_of(model.buffers()),
+        devices=sorted(devices(model)),
         dtypes=sorted({str(p.dtype).removeprefix("torch.") for p in model.parameters()}),
         output_shapes=outputs[model][-1] if model in outputs else [],
         findings=[*check_trainable(model), *check_devices(model)],

@@ -17,17 +17,11 @@ class Layout:
 
 
 def place(widths: Sequence[float], edges: Sequence[Edge]) -> Layout:
-    sources: list[list[int]] = [[] for _ in widths]
-    targets: list[list[int]] = [[] for _ in widths]
-    for edge in edges:
-        sources[edge.target].append(edge.source)
-        targets[edge.source].append(edge.target)
+    sources = [[edge.source for edge in edges if edge.target == node] for node in range(len(widths))]
+    targets = [[edge.target for edge in edges if edge.source == node] for node in range(len(widths))]
     layout = Layout(_rows(sources, targets))
     rows, xs = layout.rows, layout.xs
     taken: dict[int, list[tuple[float, float]]] = {}  # by row, the left and right ends of what is there
-
-    def mean_x(neighbours: list[int]) -> float:
-        return fmean([xs[node] for node in neighbours if node in xs] or [0.0])
 
     while len(xs) < len(widths):
         chain = _longest_chain([node for node in range(len(widths)) if node not in xs], sources, rows)
@@ -35,7 +29,8 @@ def place(widths: Sequence[float], edges: Sequence[Edge]) -> Layout:
         end, width = chain[-1], max(widths[node] for node in chain)
         below = range(rows[end] + 1, max((rows[node] for node in targets[end]), default=0))
         needs = {rows[node]: width for node in chain} | dict.fromkeys(below, 0.0)
-        x = _claim(taken, needs, mean_x(sources[chain[0]] + targets[end]))
+        neighbours = [xs[node] for node in sources[chain[0]] + targets[end] if node in xs]
+        x = _claim(taken, needs, fmean(neighbours or [0.0]))
         xs.update(dict.fromkeys(chain, x))
         if below:
             layout.lanes[end] = x
@@ -48,12 +43,11 @@ def place(widths: Sequence[float], edges: Sequence[Edge]) -> Layout:
 
 def _rows(sources: list[list[int]], targets: list[list[int]]) -> list[int]:
     rows: list[int] = []
+    movable: list[bool] = []  # an input or a parameter, and all that follows from it alone
     for before in sources:
         rows.append(max((rows[node] + 1 for node in before), default=0))
-    # An input or a parameter, with all that follows from it alone, moves down to just above its first use.
-    movable: list[bool] = []
-    for before in sources:
         movable.append(all(movable[node] and len(targets[node]) == 1 for node in before))
+    # Those move down to just above their first use.
     for node in reversed(range(len(rows))):
         if movable[node] and targets[node]:
             rows[node] = min(rows[target] for target in targets[node]) - 1

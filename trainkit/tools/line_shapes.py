@@ -1,7 +1,5 @@
 """`shape`: the shapes of the local tensors in each `forward`, line by line."""
 
-from __future__ import annotations
-
 import itertools
 import linecache
 import sys
@@ -9,15 +7,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
 from trainkit.analysis.graph import Shape, shape_of
 from trainkit.analysis.sandbox import eager
 from trainkit.data import batches
-from trainkit.findings import SettingsError
-from trainkit.findings.terminal import printable
+from trainkit.findings import SettingsError, printable
 from trainkit.tools.line_tracer import SharedTracer
 from trainkit.tools.result import as_html
 
@@ -67,9 +64,7 @@ class shape:
         self._trace, self._printed = ShapeTrace([]), []
         if self._debug:
             self._exits.enter_context(eager())
-            tracer = SharedTracer(_is_forward, self._observe)
-            self._exits.callback(tracer.stop)
-            tracer.start(sys._getframe(1))
+            self._exits.enter_context(SharedTracer("forward", self._observe, sys._getframe(1)))
         return self._trace
 
     def __exit__(self, *exception: object) -> None:
@@ -136,7 +131,7 @@ class _Call:
         else:
             self._add(replace(self._line(self._source(), self._local_tensors(), self.depth + 1), error=text))
 
-    def include(self, inner: _Call) -> None:
+    def include(self, inner: Self) -> None:
         self.error = inner.error or self.error
         lines = inner.shown()
         if not lines or (inner.builtin and not self.builtin and len(lines) == 1 and not inner.error):
@@ -165,10 +160,6 @@ class _Call:
     def _local_tensors(self) -> dict[str, tuple[int, Shape]]:
         variables = self.frame.f_locals.items()
         return _tensors_in({name: value for name, value in variables if self.only in (None, name)})
-
-
-def _is_forward(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "forward"
 
 
 def _title(frame: FrameType, builtin: bool) -> str:

@@ -7,24 +7,23 @@ from typing import Any
 
 
 class SharedTracer:
-    """Calls `observe` for each event of the frames that `wanted` picks, and passes every event on.
+    """Calls `observe` for each event of the functions called `name`, and passes every event on.
 
     A debugger installs and removes its trace functions as it goes, and coverage reinstalls its own. So
     while the other tracer runs, its functions are in place; then we note what it left, and install ours again.
     """
 
-    def __init__(self, wanted: Callable[[FrameType], bool], observe: Callable[[FrameType, str, Any], None]) -> None:
-        self._wanted, self._observe = wanted, observe
+    def __init__(self, name: str, observe: Callable[[FrameType, str, Any], None], outermost: FrameType) -> None:
+        self._name, self._observe = name, observe
         self._ours = self._trace  # one bound method, to compare by identity
         self._other: Any = None
         self._frames: dict[FrameType, Any] = {}  # the frames that we trace, with the other's function
-        self._outermost: FrameType | None = None
+        self._outermost: FrameType | None = outermost
 
-    def start(self, outermost: FrameType) -> None:
-        self._outermost = outermost
-        self._install(outermost)
+    def __enter__(self) -> None:
+        self._install(self._outermost)
 
-    def stop(self) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._outermost = None
         self._uninstall()
         self._frames.clear()
@@ -34,7 +33,7 @@ class SharedTracer:
             self._uninstall()
             other: Any = sys.gettrace() if event == "call" else frame.f_trace
             return other(frame, event, arg) if other else None
-        if wanted := self._wanted(frame):
+        if wanted := frame.f_code.co_name == self._name:
             self._observe(frame, event, arg)
         # `breakpoint()` installs a new tracer in `set_trace`, so we follow that call too.
         if event == "call" and (wanted or frame.f_code.co_name == "set_trace"):

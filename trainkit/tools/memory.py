@@ -102,8 +102,7 @@ class MemoryProfile(Result):
     peak_phase: str  # "forward" or "backward"
 
     def _headline(self) -> str:
-        peak = format_bytes(self.peak_bytes)
-        return f"Peak memory {peak}, in {self.peak_phase}, for a batch of {self.batch_size}"
+        return f"Peak memory {format_bytes(self.peak_bytes)}, in {self.peak_phase}, for a batch of {self.batch_size}"
 
     def _parts(self) -> Iterator[Part]:
         amounts = [
@@ -143,16 +142,16 @@ def profile_memory(model: nn.Module, loader: Iterable[Any]) -> MemoryProfile:
             _backward(output)
 
         layers = list(_layers(model, held, tracker.outputs))
-        batch_bytes = sum(map(probe.bytes_of, set(batches.tensors((args, kwargs)).values())))
+        batch_bytes = probe.bytes_of(set(batches.tensors((args, kwargs)).values()))
         return MemoryProfile(
             layers=layers,
             batch_size=batches.row_count(first[0].data),
             batch_bytes=batch_bytes,
             parameter_bytes=sum(layer.parameter_bytes for layer in layers),
-            buffer_bytes=sum(map(probe.bytes_of, model.buffers())),
+            buffer_bytes=probe.bytes_of(model.buffers()),
             gradient_bytes=sum(layer.gradient_bytes for layer in layers),
             activation_bytes=sum(layer.activation_bytes for layer in layers),
-            peak_bytes=batch_bytes + sum(map(probe.bytes_of, probe.state_of(model))) + tracker.peak,
+            peak_bytes=batch_bytes + probe.bytes_of(probe.state_of(model)) + tracker.peak,
             peak_phase="backward" if tracker.peak > forward_peak else "forward",
         )
 
@@ -170,7 +169,7 @@ class _AllocationTracker(Recorder):
 
     def after_module(self, call: ModuleCall, outputs: list[Tensor]) -> None:
         if probe.is_layer(call.module) and not self.in_backward:  # a checkpointed block runs again there
-            self.outputs[call.module] += sum(map(probe.bytes_of, outputs))
+            self.outputs[call.module] += probe.bytes_of(outputs)
 
     def held(self) -> Counter[nn.Module]:
         totals: Counter[nn.Module] = Counter()
@@ -224,6 +223,7 @@ def _layers(model: nn.Module, held: Counter[nn.Module], outputs: Counter[nn.Modu
     for path, module in model.named_modules():
         if module in owned or held[module]:
             own = owned.get(module, [])
-            weights = sum(map(probe.bytes_of, own))
-            gradients = sum(probe.bytes_of(p.grad) for p in own if p.grad is not None)
-            yield LayerMemory(path, type(module).__name__, weights, gradients, held[module], outputs[module])
+            gradients = probe.bytes_of(p.grad for p in own if p.grad is not None)
+            yield LayerMemory(
+                path, type(module).__name__, probe.bytes_of(own), gradients, held[module], outputs[module]
+            )

@@ -1,7 +1,6 @@
 """What the tools need to run a bare model or loader, outside any trainer."""
 
 import inspect
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -36,8 +35,8 @@ def loader_objects(source: Source) -> dict[str, Any]:
     return source.objects() | {"generator": getattr(source.loader, "generator", None)}
 
 
-def state_of(model: nn.Module) -> Iterator[Tensor]:
-    return itertools.chain(model.parameters(), model.buffers())
+def state_of(model: nn.Module) -> list[Tensor]:
+    return [*model.parameters(), *model.buffers()]
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -48,7 +47,7 @@ def device_of(model: nn.Module) -> torch.device:
 def arguments(model: nn.Module, sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A copy of `sample` on the model's device. A tuple or dict is unpacked if that fits `forward`."""
     sample = batches.clone(sample)
-    if next(state_of(model), None) is not None:
+    if state_of(model):
         sample = batches.to_device(sample, device_of(model))
     if isinstance(sample, Mapping) and accepts(model, (), sample):
         return (), dict(sample)
@@ -90,10 +89,9 @@ def layers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, list[nn.Parame
             seen.update(held)
 
 
-def bytes_of(tensor: Tensor) -> int:
-    if tensor.is_sparse:
-        return tensor._indices().nbytes + tensor._values().nbytes
-    return 0 if is_lazy(tensor) else tensor.numel() * tensor.element_size()
+def bytes_of(tensors: Iterable[Tensor]) -> int:
+    stored = (part for t in tensors for part in ([t._indices(), t._values()] if t.is_sparse else [t]))
+    return sum(part.numel() * part.element_size() for part in stored if not is_lazy(part))
 
 
 def session_of(trainer: Any) -> Session:

@@ -12,8 +12,7 @@ from rich import box
 from rich.console import Console, Group
 from rich.text import Text
 
-from trainkit.findings import Finding
-from trainkit.findings.terminal import printable, render_finding
+from trainkit.findings import Finding, printable, render_finding
 
 MAX_ROWS = 60  # in a terminal; Jupyter scrolls, and the result's fields hold everything
 _COLOURS = {"error": "#d1242f", "warning": "#bf8700", "info": "#2f81f7"}
@@ -34,12 +33,12 @@ class Table:
             )
         kept = self._shown_rows()
         for shown, group in itertools.groupby(range(len(self.rows)), lambda index: index in kept):
-            if not shown:
+            if shown:
+                for index in group:
+                    cells = (Text(printable(cell)) for cell in self.rows[index])
+                    table.add_row(*cells, style="yellow" if index in self.flagged else None)
+            else:
                 table.add_row(Text(f"… {len(list(group)):,} more"), style="dim")
-                continue
-            for index in group:
-                cells = (Text(printable(cell)) for cell in self.rows[index])
-                table.add_row(*cells, style="yellow" if index in self.flagged else None)
         return table
 
     def html(self) -> str:
