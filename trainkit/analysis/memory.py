@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 import torch
@@ -65,21 +64,16 @@ class Memory:
         )
 
 
-class _Allowance(NamedTuple):
-    limit: int
-    left: int
-
-
 def read_memory() -> Memory:
     """Neither initialises CUDA nor waits for a device. Before CUDA is in use, its devices are not listed."""
     system, rss = psutil.virtual_memory(), resident_bytes()
-    allowances = [allowance for allowance in cgroup_allowances() if allowance.limit < system.total]
+    allowances = [(limit, left) for limit, left in cgroup_allowances() if limit < system.total]
     return Memory(
         rss=rss,
         peak_rss=max(rss, _peak_rss()),
         total=system.total,
-        available=min([system.available, *(allowance.left for allowance in allowances)]),
-        limit=min((allowance.limit for allowance in allowances), default=None),
+        available=min([system.available, *(left for _, left in allowances)]),
+        limit=min((limit for limit, _ in allowances), default=None),
         devices=device_memory(),
     )
 
@@ -112,8 +106,8 @@ def format_bytes(count: float) -> str:
 
 def cgroup_allowances(
     membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
-) -> Iterator[_Allowance]:
-    """The memory limits of this process's control group and of those above it, in version 1 or 2."""
+) -> Iterator[tuple[int, int]]:
+    """The memory limit, and what is left of it, of this process's control group and of each above it."""
     try:
         lines = membership.read_text().splitlines()
     except OSError:
@@ -131,7 +125,7 @@ def cgroup_allowances(
                 limit, used = (int((folder / name).read_text()) for name in files[:2])
                 stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 # The kernel drops idle page cache before it kills anything.
-                yield _Allowance(limit, max(0, limit - used + int(stats.get(files[2], 0))))
+                yield limit, max(0, limit - used + int(stats.get(files[2], 0)))
 
 
 @cache

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from rich.text import Text
 from torch import Tensor, nn
 
 from trainkit.analysis.places import Place, is_users
@@ -25,9 +24,9 @@ from trainkit.babysitter.records import trainable
 from trainkit.callbacks import Run
 from trainkit.config import Config
 from trainkit.data import non_finite
-from trainkit.engine import learning_rates
+from trainkit.engine import learning_rates, unwrap
 from trainkit.failure.numerics import NON_FINITE_GRADIENT, NON_FINITE_LOSS
-from trainkit.findings import Finding, Journal, SettingsError, TrainingFailure, console, listed, terminal
+from trainkit.findings import Finding, Journal, SettingsError, TrainingFailure, console, listed, render_finding
 from trainkit.parallel.norms import total_norm
 from trainkit.parallel.ranks import Ranks
 from trainkit.report import refresh
@@ -50,10 +49,7 @@ class Watch:
     """`findings` has what was found so far, and `ok` is whether none of it is a warning or an error."""
 
     def __init__(self, model: nn.Module, optimizer: Any, run_dir: str | Path | None) -> None:
-        if not isinstance(model, nn.Module):
-            raise SettingsError(f"model must be an nn.Module, not {type(model).__name__}")
-        while isinstance(model, nn.parallel.DistributedDataParallel):
-            model = model.module
+        model, _ = unwrap(model)
         while hasattr(optimizer, "optimizer"):  # Accelerate's and Lightning's wrappers
             optimizer = optimizer.optimizer
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -78,8 +74,8 @@ class Watch:
         return all(finding.severity == "info" for finding in self.findings)
 
     def __repr__(self) -> str:
-        heading = Text(f"Watched {self._run.step} steps{'' if self.findings else ', and found nothing'}.")
-        return "\n\n".join(text.plain for text in (heading, *map(terminal.render_finding, self.findings)))
+        heading = f"Watched {self._run.step} steps{'' if self.findings else ', and found nothing'}."
+        return "\n\n".join([heading, *(render_finding(finding).plain for finding in self.findings)])
 
     def __enter__(self) -> Watch:
         if self._exits is not None:
@@ -112,7 +108,7 @@ class Watch:
         exits.callback(refresh, folder.path)
         exits.enter_context(status.recorded(folder.path, 0))
         self._metrics = MetricsLog(folder.path, 0, self._run.config.log_every)
-        exits.callback(_ignoring_disk_errors, self._metrics.close)
+        exits.callback(self._write, MetricsLog.close)
 
     def _start(self) -> None:
         run = self._run
@@ -139,7 +135,7 @@ class Watch:
 
     def _after_step(self, *_: Any) -> None:
         if self._row is not None:
-            self._safely(self._record_update)
+            self._safely(self._record_update, self._row)
 
     def _after_pass(self) -> None:
         if len(self._passes) >= _MAX_PENDING_PASSES:
@@ -177,12 +173,10 @@ class Watch:
             self._listening_to_all = False
         self._babysitter.before_update(run)
 
-    def _record_update(self) -> None:
-        assert self._row is not None
-        row, self._row = self._row, None
+    def _record_update(self, row: dict[str, Any]) -> None:
+        self._row = None
         self._passes.clear()  # those that a line search made during the update
-        if self._metrics is not None:
-            _ignoring_disk_errors(self._metrics.on_step, self._run, row)
+        self._write(MetricsLog.on_step, self._run, row)
         self._babysitter.on_step(self._run, row | {"grad_scale": self._grad_scale})
 
     def _check_no_update(self, ended: bool) -> None:
@@ -209,11 +203,9 @@ class Watch:
 
     def _loss_scale(self) -> Tensor | float:
         """The scale of the GradScaler that is calling `step`, if one is."""
-        for frame in self._passes.stack():
-            if frame.f_code is torch.amp.GradScaler.step.__code__:
-                scale = frame.f_locals["self"]._scale
-                return 1.0 if scale is None else scale
-        return 1.0
+        step = torch.amp.GradScaler.step.__code__
+        scales = [frame.f_locals["self"]._scale for frame in self._passes.stack() if frame.f_code is step]
+        return scales[0] if scales and scales[0] is not None else 1.0
 
     def _variables(self) -> dict[str, Any]:
         """The model, and the variables of the user's functions that are running."""
@@ -239,8 +231,12 @@ class Watch:
             self._journal.report(finding)
 
     def _log(self, values: Mapping[str, float], step: int) -> None:
+        self._write(MetricsLog.scalars, values, step)
+
+    def _write(self, method: Callable[..., None], *arguments: Any) -> None:
         if self._metrics is not None:
-            _ignoring_disk_errors(self._metrics.scalars, values, step)
+            with suppress(OSError):  # a full disk must not end the user's loop
+                method(self._metrics, *arguments)
 
     def _safely(self, work: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -251,8 +247,3 @@ class Watch:
         except Exception as error:
             self._enabled = False
             self._report(internal_error_finding(self._run.step, error))
-
-
-def _ignoring_disk_errors(write: Callable[..., None], *arguments: Any) -> None:
-    with suppress(OSError):
-        write(*arguments)

@@ -6,17 +6,11 @@ from copy import deepcopy
 from dataclasses import asdict, replace
 from typing import Any
 
-from trainkit.babysitter import ranks
+from trainkit.babysitter import gradients, leaks, loader, ranks, stalls, units, validation
 from trainkit.babysitter.curve import Curve
-from trainkit.babysitter.gradients import Explosion, StillLayers
-from trainkit.babysitter.leaks import GraphGrowth, MemoryGrowth
-from trainkit.babysitter.loader import Starvation
 from trainkit.babysitter.loss import Divergence, Jumps
 from trainkit.babysitter.notices import Notices
 from trainkit.babysitter.records import Measurement, log_statistics
-from trainkit.babysitter.stalls import BadSettings, Plateau, VanishedRate
-from trainkit.babysitter.units import DyingUnits
-from trainkit.babysitter.validation import ValidationGap
 from trainkit.callbacks import Run
 from trainkit.findings import Code, Finding, SettingsError
 from trainkit.storage.history import read_lines
@@ -55,16 +49,16 @@ class Babysitter:
         self._step = self._looked_at = self._next_look = 0
         self._curve = Curve()
         self.notices: Notices = Notices()
-        self._jumps, self._divergence, self._validation = Jumps(), Divergence(), ValidationGap()
+        self._jumps, self._divergence, self._validation = Jumps(), Divergence(), validation.ValidationGap()
         # Causes come before their symptoms, since only the first finding about a problem is a warning.
         self._alerts = (
-            VanishedRate(),
-            BadSettings(),
-            DyingUnits(),
-            StillLayers(),
+            stalls.VanishedRate(),
+            stalls.BadSettings(),
+            units.DyingUnits(),
+            gradients.StillLayers(),
             self._divergence,
-            Explosion(),
-            Plateau(),
+            gradients.Explosion(),
+            stalls.Plateau(),
         )
 
     def on_start(self, run: Run) -> None:
@@ -77,7 +71,7 @@ class Babysitter:
         self._fingerprint: ranks.Fingerprint = {}
         self._local_findings: list[Finding] = []
         # These are about the process rather than the run, so each rank has its own and none is saved.
-        self._local_alerts = (GraphGrowth(), MemoryGrowth(), Starvation())
+        self._local_alerts = (leaks.GraphGrowth(), leaks.MemoryGrowth(), loader.Starvation())
         if run.is_main:
             self._safely(run, self._load_history)
 
@@ -131,10 +125,9 @@ class Babysitter:
         return step >= self._next_look or step - self._looked_at >= _MIN_LOOK_INTERVAL
 
     def _safely(self, run: Run, work: Callable[..., None], *arguments: Any) -> None:
-        if not self._enabled:
-            return
         try:
-            work(run, *arguments)
+            if self._enabled:
+                work(run, *arguments)
         except Exception as error:
             self._enabled, self._measurement = False, None
             run.report(internal_error_finding(run.step, error))

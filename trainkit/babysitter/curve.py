@@ -53,17 +53,15 @@ class Curve:
         self.steps += 1
         self.norms.append(norm)
         self.rates.append(rate)
-        if rate > self.peak_rate:
-            if rate >= 3 * self.peak_rate > 0:  # no warm-up or warm restart triples the peak in one step
-                self.rate_jump = [step, self.peak_rate, rate]
-            self.peak_rate = rate
+        if rate >= 3 * self.peak_rate > 0:  # no warm-up or warm restart triples the peak in one step
+            self.rate_jump = [step, self.peak_rate, rate]
+        self.peak_rate = max(self.peak_rate, rate)
         if loss is not None:
             self.losses.append(loss)
             if len(self.losses) <= 5:
                 self.first = self.losses[0]
                 self.start = max(self.first, median(self.losses))
-            if loss > self.highest:
-                self.highest = loss
+            self.highest = max(self.highest, loss)
         if self.steps % BLOCK == 0:
             del self.losses[:-_RECENT_STEPS], self.norms[:-_RECENT_STEPS], self.rates[:-_RECENT_STEPS]
             if len(self.losses) >= BLOCK:

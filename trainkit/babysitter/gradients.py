@@ -128,10 +128,10 @@ class StillLayers:
                     and run.step - self.moved.get(weight.name, 0) >= _STILL_STEPS
                 ):
                     still.setdefault(reason, []).append(weight)
-                continue
-            if self.missed.pop(weight.name, 0) and weight.name in self.moved.keys() - self.sometimes:
-                self.sometimes.append(weight.name)
-            self.moved[weight.name] = run.step
+            else:
+                if self.missed.pop(weight.name, 0) and weight.name in self.moved.keys() - self.sometimes:
+                    self.sometimes.append(weight.name)
+                self.moved[weight.name] = run.step
         if "vanished" in still:
             return self._vanished(curve, still["vanished"], strongest)
         for reason, group in still.items():

@@ -1,7 +1,7 @@
 """Measures every trainable parameter around one update, with one transfer from the accelerator."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +11,11 @@ from torch.nn.parameter import is_lazy
 
 from trainkit.analysis.memory import device_memory, resident_bytes
 from trainkit.callbacks import Run
-from trainkit.parallel.norms import norms
+from trainkit.parallel.norms import norms, stored_values
 
 _MAX_SAMPLED_TOTAL = 1 << 22  # the ratios use only a sample of the elements, to keep the copies to tens of MiB
 _MAX_SAMPLED_EACH = 1 << 16
+_LOGGED = ("grad_to_weight", "grad_norm", "update_to_weight")  # fields of a Weight
 # In these, the first axis of each parameter counts output units.
 _UNIT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
@@ -63,13 +64,14 @@ class Measurement:
         self._device = tensors[0].device
         self._sample_size = min(_MAX_SAMPLED_EACH, max(64, _MAX_SAMPLED_TOTAL // len(tensors)))
         # A sparse gradient is compared with the rows that it touches.
-        sparse = {i: p.grad.coalesce() for i, p in enumerate(tensors) if p.grad is not None and p.grad.is_sparse}
-        self._sparse_rows = {i: tuple(grad.indices()) for i, grad in sparse.items()}
+        self._sparse_rows = {
+            i: tuple(p.grad.coalesce().indices())
+            for i, p in enumerate(tensors)
+            if p.grad is not None and p.grad.is_sparse
+        }
         self._had_grad = [p.grad is not None for p in tensors]
         # A missing gradient counts as zeros, which take no memory when they are expanded.
-        grads = [p.new_zeros(()).expand_as(p) if p.grad is None else p.grad for p in tensors]
-        for i, grad in sparse.items():
-            grads[i] = grad.values()
+        grads = [p.new_zeros(()).expand_as(p) if p.grad is None else stored_values(p.grad) for p in tensors]
         samples = self._sample_weights()
         self._sizes = [len(sample) for sample in samples]
         self._before = self._concatenate(samples)
@@ -87,7 +89,7 @@ class Measurement:
         self._active_units = {
             i: _per_unit(grads[i]) != 0
             for i, p in enumerate(tensors)
-            if id(p) in in_unit_layers and self._had_grad[i] and i not in sparse and p.ndim
+            if id(p) in in_unit_layers and self._had_grad[i] and i not in self._sparse_rows and p.ndim
         }
 
     @torch.no_grad()
@@ -103,9 +105,7 @@ class Measurement:
             *self._norms(after, 1),
         ]
         stacked = torch.stack([scalar.to(self._device) for scalar in scalars])
-        fetched = (
-            self._concatenate([stacked, *self._active_units.values()]).cpu().numpy()
-        )  # the one host synchronisation
+        fetched = self._concatenate([stacked, *self._active_units.values()]).cpu().numpy()  # the one synchronisation
         ends = np.cumsum([len(scalars), *map(len, self._active_units.values())]).tolist()
         active = {i: fetched[a:b] != 0 for i, a, b in zip(self._active_units, ends, ends[1:], strict=False)}
         rows = fetched[: len(scalars)].reshape(-1, len(self._parameters)).T.tolist()
@@ -113,19 +113,20 @@ class Measurement:
         for i, (name, tensor) in enumerate(self._parameters.items()):
             grad_norm, ratio_sum, nonzero, norm_before, update, norm, abs_sum = rows[i]
             has_grad = self._had_grad[i]
-            weight = Weight(
-                name=name,
-                tensor=tensor,
-                group=self._groups.get(id(tensor)),
-                norm=norm,
-                abs_sum=abs_sum,
-                grad_norm=grad_norm / grad_scale if has_grad else None,
-                grad_to_weight=ratio_sum / nonzero / grad_scale if has_grad and nonzero else math.nan,
-                update_norm=update,
-                update_to_weight=update / norm_before if norm_before else math.nan,
-                active=active.get(i),
+            weights.append(
+                Weight(
+                    name=name,
+                    tensor=tensor,
+                    group=self._groups.get(id(tensor)),
+                    norm=norm,
+                    abs_sum=abs_sum,
+                    grad_norm=grad_norm / grad_scale if has_grad else None,
+                    grad_to_weight=ratio_sum / nonzero / grad_scale if has_grad and nonzero else math.nan,
+                    update_norm=update,
+                    update_to_weight=update / norm_before if norm_before else math.nan,
+                    active=active.get(i),
+                )
             )
-            weights.append(weight)
         return weights
 
     def _sample_weights(self) -> list[Tensor]:
@@ -160,20 +161,13 @@ def trainable(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, T
 
 
 def log_statistics(run: Run, weights: Sequence[Weight]) -> None:
-    values = {tag: value for tag, value in _scalars(weights) if value is not None and math.isfinite(value)}
-    run.log(values, run.step)
-
-
-def _scalars(weights: Sequence[Weight]) -> Iterator[tuple[str, float | None]]:
-    for weight in weights:
-        yield f"grad_to_weight/{weight.name}", weight.grad_to_weight
-        yield f"grad_norm/{weight.name}", weight.grad_norm
-        yield f"update_to_weight/{weight.name}", weight.update_to_weight
-    yield "memory/process_MiB", resident_bytes() / 2**20
+    values = {f"{kind}/{weight.name}": getattr(weight, kind) for weight in weights for kind in _LOGGED}
+    values["memory/process_MiB"] = resident_bytes() / 2**20
     for device in device_memory():
         if device.cached:  # a device with nothing cached belongs to another rank
-            yield f"memory/{device.name}_allocated_MiB", device.allocated / 2**20
-            yield f"memory/{device.name}_cached_MiB", device.cached / 2**20
+            values[f"memory/{device.name}_allocated_MiB"] = device.allocated / 2**20
+            values[f"memory/{device.name}_cached_MiB"] = device.cached / 2**20
+    run.log({tag: value for tag, value in values.items() if value is not None and math.isfinite(value)}, run.step)
 
 
 def _per_unit(grad: Tensor) -> Tensor:

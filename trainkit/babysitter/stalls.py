@@ -142,9 +142,8 @@ class Plateau:
                 evidence={"loss": curve.level, "noise": curve.noise},
                 help="If it should fall, see whether the model can overfit a few samples: trainkit.overfit.",
             )
-        if curve.steps < _FLAT_STEPS or not curve.levels or curve.has_regressed:
-            return None
-        if 0 <= curve.level < curve.start / 20:  # it has converged
+        converged = 0 <= curve.level < curve.start / 20
+        if curve.steps < _FLAT_STEPS or not curve.levels or curve.has_regressed or converged:
             return None
         latter_half = values_since(curve.levels, run.step / 2)
         third = max(len(latter_half) // 3, 1)

@@ -8,9 +8,7 @@ from typing import Any
 
 from trainkit.analysis.places import short_path
 from trainkit.config import Config
-from trainkit.failure import bundle, folders
-from trainkit.failure.differences import climb
-from trainkit.failure.numerics import DIVERGENCE
+from trainkit.failure import bundle, differences, folders, numerics
 from trainkit.findings import Finding
 from trainkit.storage.session import Session
 
@@ -23,8 +21,8 @@ def replay_command(session: Session, folder: Path) -> str:
 def continue_command(session: Session, incident: bundle.Incident, finding: Finding, folder: Path | None) -> str:
     """Resumes from the failure's own state if that is usable, so that no step is lost, and else from a checkpoint."""
     run, config, ranks = short_path(str(session.run_dir)), session.config, session.ranks.size
-    if finding.code == DIVERGENCE.name:
-        began = rise.step if (rise := climb(incident.past)) else 0
+    if finding.code == numerics.DIVERGENCE.name:
+        began = rise.step if (rise := differences.climb(incident.past)) else 0
         if config.optim.get("lr"):
             slower = {"optim.lr": float(f"{config.optim.lr / 10:.3g}")}
         else:

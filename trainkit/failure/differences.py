@@ -26,8 +26,7 @@ class Climb(NamedTuple):
     end: float
 
     def __str__(self) -> str:
-        span = f"from {self.start:.3g} to {self.end:.3g}"
-        return f"the {self.name} had been climbing since step {self.step}, {span}"
+        return f"the {self.name} had been climbing since step {self.step}, from {self.start:.3g} to {self.end:.3g}"
 
 
 def spec_of(data: Any) -> BatchSpec:
@@ -92,9 +91,7 @@ def climb(past: RecentSteps) -> Climb | None:
 
 def _is_unusual(shape: tuple[int, ...], usual: list[tuple[int, ...]], size: int) -> bool:
     alike = [earlier for earlier in usual if len(earlier) == len(shape)]
-    if not alike:
-        return True
-    return any(
+    return not alike or any(
         not min(lengths) <= length <= max(lengths)
         for length, lengths in zip(shape, zip(*alike, strict=True), strict=True)
         if length != size or max(lengths) < length  # skips the batch axis, since a short batch is reported apart

@@ -155,8 +155,10 @@ def _short_batch(inquiry: Inquiry, ops: list[Op]) -> Finding | None:
     # A reshape to a hard-coded batch size often succeeds, and only a later operation raises.
     if reshape := next((op for op in ops if _reshapes_to_full(op, size, full)), None):
         inquiry.op, inquiry.place = reshape, reshape.place
-    inquiry.evidence["error"] = inquiry.failure.headline
-    inquiry.evidence["blame"] = f"no sample is to blame: repeated up to {full}, the same samples pass"
+    inquiry.evidence |= {
+        "error": inquiry.failure.headline,
+        "blame": f"no sample is to blame: repeated up to {full}, the same samples pass",
+    }
     has_skips = isinstance(inquiry.source, IndexedSource) and inquiry.source.has_skipped_samples(batch)
     split = "validation " if inquiry.attempt.validating else ""
     subject = "this batch, less skip_samples, has" if has_skips else f"the short last {split}batch has"

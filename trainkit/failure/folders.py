@@ -32,8 +32,7 @@ def newest_failure(folder: Path) -> Path:
         raise SettingsError(f"replay: {folder} is a checkpoint, not a failure; see resume")
     if (folder / SUMMARY).exists() or was_killed(folder):
         return folder
-    failures = [path.parent for path in folder.glob(f"failures/step-*/{SUMMARY}")]
-    failures += [path.parent for path in folder.glob(f"step-*/{SUMMARY}")]
+    failures = [path.parent for parent in (folder / "failures", folder) for path in parent.glob(f"step-*/{SUMMARY}")]
     if not failures:
         raise SettingsError(f"replay: {folder} {'holds no failure' if folder.exists() else 'does not exist'}")
     return max(failures, key=lambda failure: summary(failure)["time"])
