@@ -34,10 +34,9 @@ def measure_gradients(parameters: Iterable[tuple[str, Tensor]]) -> list[Gradient
 
 
 def _measure(name: str, parameter: Tensor) -> Gradient:
-    grad = parameter.grad
-    if grad is None:
+    if parameter.grad is None:
         return Gradient(name, "none" if parameter.requires_grad else "frozen")
-    magnitudes = stored_values(grad).detach().abs().float()
+    magnitudes = stored_values(parameter.grad).detach().abs().float()
     if not magnitudes.numel():
         return Gradient(name, "zero")
     least, most = to_floats(magnitudes.aminmax())

@@ -68,8 +68,7 @@ class Term:
 def bounds(terms: Sequence[Term]) -> tuple[float, float] | None:
     """The mean loss on these targets of a perfect model, and of the best model that ignores its input."""
     first = terms[0]
-    weighted = len(first.op.inputs) > 2
-    if weighted or any(term.name != first.name for term in terms):
+    if len(first.op.inputs) > 2 or any(term.name != first.name for term in terms):  # a third input is the weights
         return None
     if first.name in CLASSIFYING:
         return _class_bounds(terms)

@@ -1,6 +1,5 @@
 """Values that a step cannot take: NaN, infinity, and labels or token ids that are out of range."""
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -75,7 +74,7 @@ class Range:
     def __init__(self, survey: Survey, use: Use) -> None:
         self._survey, self._use = survey, use
         self._suspects = Suspects(survey.source, use.field, self._outside)
-        self._values: Counter[float] = Counter()
+        self._values: set[float] = set()
 
     def see(self, rows: Rows) -> None:
         before = self._suspects.count
@@ -129,7 +128,7 @@ class Range:
             return "Make the embedding as large as the vocabulary, added tokens included."
         if use.kind == "binary":
             return "Binary cross-entropy needs targets from 0 to 1: recode -1 as 0, and 255 as 1."
-        if set(self._values) == {use.size}:
+        if self._values == {use.size}:
             return "If labels count from 1, subtract 1. Otherwise give the model an output for every class."
         return "Correct the labels. If the value means 'no label', pass it to the loss as ignore_index."
 

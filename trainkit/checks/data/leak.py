@@ -39,16 +39,15 @@ def leaked_target(survey: Survey) -> Results:
         # In a sequence only the last step counts: recalling an earlier one is a task in its own right.
         columns = varying[varying >= values.shape[1] - shape[-1]] if len(varying) > 3 else ()
         for column in columns:
-            if (correlation := abs(float(np.corrcoef(values[:, column], target)[0, 1]))) < _MIN_CORRELATION:
-                continue
-            # A rescaled copy of a real-valued target is also what a noiseless toy problem looks like.
-            certain = survey.labels is not None or np.allclose(values[:, column], target, rtol=1e-6)
-            place = f"{name}[:, {'-1, ' * (len(shape) - 1)}{column % shape[-1]}]"
-            yield TARGET_IN_INPUT.finding(
-                f"The target leaks into the input: {place} is a copy of {survey.target.field}.",
-                [name, survey.target.field],
-                severity="warning" if certain else "info",
-                evidence={"correlation": correlation, "threshold": _MIN_CORRELATION, "compared": sketch.size},
-                help="Drop that column. In a forecast, end the window before the target.",
-            )
-            return
+            if (correlation := abs(float(np.corrcoef(values[:, column], target)[0, 1]))) >= _MIN_CORRELATION:
+                # A rescaled copy of a real-valued target is also what a noiseless toy problem looks like.
+                certain = survey.labels is not None or np.allclose(values[:, column], target, rtol=1e-6)
+                place = f"{name}[:, {'-1, ' * (len(shape) - 1)}{column % shape[-1]}]"
+                yield TARGET_IN_INPUT.finding(
+                    f"The target leaks into the input: {place} is a copy of {survey.target.field}.",
+                    [name, survey.target.field],
+                    severity="warning" if certain else "info",
+                    evidence={"correlation": correlation, "threshold": _MIN_CORRELATION, "compared": sketch.size},
+                    help="Drop that column. In a forecast, end the window before the target.",
+                )
+                return

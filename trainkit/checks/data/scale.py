@@ -157,10 +157,11 @@ def _extreme(survey: Survey, name: str) -> Finding | None:
 
 @check("data scan", reads="splits")
 def validation_scale(train: Survey, val: Survey) -> Results:
+    if min(len(train.ids), len(val.ids)) < _MIN_SAMPLES:
+        return
     for name in train.inputs:
-        if name not in train.sketch.floats & val.sketch.floats or min(len(train.ids), len(val.ids)) < _MIN_SAMPLES:
-            continue
-        if min(survey.sketch.values(name).shape[1] for survey in (train, val)) < 4:  # too few values to span
+        # A span needs a few values.
+        if not all(name in split.sketch.floats and split.sketch.values(name).shape[1] >= 4 for split in (train, val)):
             continue
         spans = [np.diff(np.nan_to_num(_extents(survey, name)))[:, 0] for survey in (train, val)]
         small, large = sorted(spans, key=np.median)

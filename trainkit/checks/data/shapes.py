@@ -21,12 +21,11 @@ class Shapes:
         self._batches: dict[Form, list[Batch]] = defaultdict(list)  # only the first keeps its data
 
     def see(self, rows: Rows) -> None:
-        if len(self._counts) > _MAX_FORMS:
-            return
-        form = _form(rows.batch.data)
-        self._counts[form] += 1
-        if len(kept := self._batches[form]) < _MAX_BATCHES:
-            kept.append(rows.batch._replace(data=None) if kept else rows.batch)
+        if len(self._counts) <= _MAX_FORMS:
+            form = _form(rows.batch.data)
+            self._counts[form] += 1
+            if len(kept := self._batches[form]) < _MAX_BATCHES:
+                kept.append(rows.batch._replace(data=None) if kept else rows.batch)
 
     def findings(self) -> Results:
         source = self._survey.source

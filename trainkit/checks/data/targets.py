@@ -52,12 +52,11 @@ class Ignored:
         self._sizes: Counter[int] = Counter()
 
     def see(self, rows: Rows) -> None:
-        if self._use.field not in rows.fields:
-            return
-        self._suspects.see(rows)
-        self._sizes[rows.size] += 1
-        if self._empty is None and (self._use.of(rows.fields) == self._use.ignored).all():
-            self._empty = rows.batch
+        if self._use.field in rows.fields:
+            self._suspects.see(rows)
+            self._sizes[rows.size] += 1
+            if self._empty is None and (self._use.of(rows.fields) == self._use.ignored).all():
+                self._empty = rows.batch
 
     def findings(self) -> Results:
         survey, use, source = self._survey, self._use, self._survey.source

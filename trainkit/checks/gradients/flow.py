@@ -189,22 +189,21 @@ def _cut_off(lab: Lab, parameters: list[Tensor]) -> Iterator[Finding]:
         # That is how a pretrained backbone is often frozen, even though the optimizer holds it.
         deliberate = (not cut.grad_enabled or cut.name == "detach") and looks_trained(lab.owners(affected))
         yield cuts.cut_finding(lab, cut, affected, cuts.untrained_severity(lab, bool(deliberate)))
-        return
-    for severity, group in _by_severity(lab, parameters).items():
-        names = lab.paths(group)
-        yield UNUSED_PARAMETERS.finding(
-            f"The output of {listed(names)} is computed but never reaches the loss, so they never learn.",
-            names,
-            severity=severity,
-            help="Use the result: a layer returns its output, and changes nothing in place.",
-        )
+    else:
+        for severity, group in _by_severity(lab, parameters).items():
+            names = lab.paths(group)
+            yield UNUSED_PARAMETERS.finding(
+                f"The output of {listed(names)} is computed but never reaches the loss, so they never learn.",
+                names,
+                severity=severity,
+                help="Use the result: a layer returns its output, and changes nothing in place.",
+            )
 
 
 def _always_zero(lab: Lab, parameters: list[Tensor], best: dict[Tensor, Gradient]) -> Iterator[Finding]:
     if not parameters or cuts.is_teacher(lab, parameters):
         return
-    owners = lab.owners(parameters)
-    affected: list[Tensor] = [p for m in owners for p in m.parameters(recurse=False) if best[p].status == "zero"]
+    affected = [p for m in lab.owners(parameters) for p in m.parameters(recurse=False) if best[p].status == "zero"]
     if (cut := cuts.find_cut(lab.first, parameters)) and cut in lab.first.upstream:
         yield cuts.cut_finding(lab, cut, affected, "warning")
     elif group := _by_severity(lab, affected).get("warning"):
@@ -217,12 +216,12 @@ def _always_zero(lab: Lab, parameters: list[Tensor], best: dict[Tensor, Gradient
         )
 
 
-def _by_severity(lab: Lab, parameters: list[Tensor]) -> dict[Severity, list[Tensor]]:
+def _by_severity(lab: Lab, parameters: Sequence[Tensor]) -> dict[Severity, list[Tensor]]:
     """Unused parameters are only `info` among experts or heads that the data picks, and in a library's model."""
     ops = [op for op in lab.first.ops if op.fields]
     varies = len({frozenset(p for p in trace.uses if p in lab.names) for trace in lab.observations}) > 1
     if varies or any(op.name in _BRANCHES and not op.learned and op.place.module is not None for op in ops):
-        return {"info": parameters} if parameters else {}
+        return {"info": list(parameters)} if parameters else {}
     routed = any(op.name in _ROUTES and op.place.module is not None for op in ops)
     choices = (nn.ModuleDict, nn.ModuleList) if routed else nn.ModuleDict
     unused, may_be_unused = set(parameters), set[Tensor]()

@@ -1,7 +1,6 @@
 """A prediction and its target that broadcast against each other, in PyTorch's losses or a hand-written one."""
 
 import math
-from itertools import zip_longest
 
 from trainkit.analysis import cures
 from trainkit.analysis.graph import Op
@@ -31,24 +30,25 @@ def check_broadcasting(lab: Lab) -> Results:
         if op.name not in REGRESSING | {"sub", "mul"} or len(op.inputs) < 2 or op not in trace.upstream:
             continue
         first, second = op.inputs[:2]
-        shapes, data = op.input_shapes[:2], second if first.learned else first
-        size = math.prod(map(max, zip_longest(*map(reversed, shapes), fillvalue=1)))  # of the result
+        shapes = op.input_shapes[:2]
+        size = _broadcast_size(*shapes)
         # The same number of values on each side, and far more than that in the result.
-        if math.prod(shapes[0]) == math.prod(shapes[1]) < size and (op.name in REGRESSING or _is_accident(op, data)):
+        repeats = math.prod(shapes[0]) == math.prod(shapes[1]) < size
+        if repeats and (op.name in REGRESSING or _is_accident(op, first, second)):
             yield LOSS_BROADCASTS.finding(
                 f"Shapes {list(shapes[0])} and {list(shapes[1])} broadcast inside the loss, so every "
                 "prediction is compared with every sample's target, and the best the model can do is their mean.",
-                [*op.place.where(), *sorted(data.fields)],
+                [*op.place.where(), *sorted((second if first.learned else first).fields)],
                 evidence={"operation": op.name, "values compared": size, "expected": math.prod(shapes[0])},
                 help="Give both the same shape, with squeeze(-1) on the output or unsqueeze(-1) on the target.",
             )
             return
 
 
-def _is_accident(op: Op, data: Op) -> bool:
+def _is_accident(op: Op, first: Op, second: Op) -> bool:
     """Pairwise losses broadcast on purpose, and say so by adding an axis to one side."""
     after_the_model = op.place.module is None or op.name == "sub"
-    first, second = op.inputs[:2]
+    data = second if first.learned else first
     longer = max(first, second, key=lambda side: len(side.shape)).origin(CASTS)
     axis_added = bool(longer.inputs) and len(longer.shape) > len(longer.inputs[0].shape)
     return (
@@ -58,3 +58,8 @@ def _is_accident(op: Op, data: Op) -> bool:
         and len(first.shape) != len(second.shape)
         and not axis_added
     )
+
+
+def _broadcast_size(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+    rank = max(len(first), len(second))
+    return math.prod(map(max, *((1,) * (rank - len(shape)) + shape for shape in (first, second))))

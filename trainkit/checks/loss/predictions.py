@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from trainkit.analysis import cures
@@ -231,5 +230,4 @@ def _normalisation(term: Term) -> Finding | None:
 
 
 def _are_probabilities(values: Tensor, axis: int) -> bool:
-    sums = values.sum(axis)
-    return bool(values.min() >= 0) and torch.allclose(sums, torch.ones_like(sums), atol=TOLERANCE)
+    return bool(values.min() >= 0) and within(values.sum(axis), 1, 1, TOLERANCE)

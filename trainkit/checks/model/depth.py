@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from typing import Any
 
 from trainkit.analysis import cures
 from trainkit.analysis.graph import Op
@@ -68,33 +69,28 @@ def check_signal(lab: Lab) -> Results:
     size = max(factor, 1 / factor)
     if not steady or size < _SUSPECT_FACTOR:
         return
-    if factor < 1:
-        code, message = (
-            SIGNAL_VANISHES,
-            (
-                f"With this initialisation the signal shrinks at each of {len(layers)} layers and vanishes, by a factor "
-                f"of {size:.0e} in all, and the gradient with it: the output hardly depends on the input."
-            ),
-        )
-    else:
-        code, message = (
-            SIGNAL_EXPLODES,
-            (
-                f"The initial weights are too large: the signal grows at each of {len(layers)} layers, by a factor of "
-                f"{size:.0e} in all."
-            ),
-        )
-    yield code.finding(
-        message,
-        _where(layers),
-        severity="warning" if lab.learns is False or (size > _CERTAIN_FACTOR and not lab.learns) else "info",
-        evidence={
+    details: dict[str, Any] = {
+        "where": _where(layers),
+        "severity": "warning" if lab.learns is False or (size > _CERTAIN_FACTOR and not lab.learns) else "info",
+        "evidence": {
             "first layer": spreads[0],
             "last layer": spreads[-1],
             "gain per layer": (spreads[-1] / spreads[0]) ** (1 / len(gains)),
         },
-        help="Add normalisation or residual connections, or initialise with nn.init.kaiming_normal_.",
-    )
+        "help": "Add normalisation or residual connections, or initialise with nn.init.kaiming_normal_.",
+    }
+    if factor < 1:
+        yield SIGNAL_VANISHES.finding(
+            f"With this initialisation the signal shrinks at each of {len(layers)} layers and vanishes, by a factor "
+            f"of {size:.0e} in all, and the gradient with it: the output hardly depends on the input.",
+            **details,
+        )
+    else:
+        yield SIGNAL_EXPLODES.finding(
+            f"The initial weights are too large: the signal grows at each of {len(layers)} layers, by a factor of "
+            f"{size:.0e} in all.",
+            **details,
+        )
 
 
 @check("model")

@@ -121,15 +121,13 @@ def _locate(lab: Lab, variants: list[Batch], output: Op, share: float) -> Findin
         return None
     near = (mixer or output).ancestors()[: 8 if mixer else None]
     reshape = next((op for op in near if op.name in RESHAPES - {"squeeze", "unsqueeze"} and _moves_rows(op)), None)
-    if mixer and mixer.name in _SEQUENCE_LAYERS and not reshape:
-        culprit = mixer
-        cause, hint = f"{mixer.name} takes the batch axis for the sequence", "Set batch_first=True."
-    elif reshape:
-        culprit = reshape
+    culprit = reshape or mixer or output
+    if reshape:
         cause = f"{reshape.name} from {list(reshape.input_shapes[0])} to {list(reshape.shape)} does not transpose"
         hint = "Move axes with transpose or permute before view or reshape, which keep the memory order."
+    elif mixer and mixer.name in _SEQUENCE_LAYERS:
+        cause, hint = f"{mixer.name} takes the batch axis for the sequence", "Set batch_first=True."
     else:
-        culprit = mixer or output
         cause, hint = f"{culprit.name} works across the batch axis", "Check its dim argument: axis 0 is the batch."
     measured: dict[str, object] = {"share of outputs": share, "limit": _MIN_SHARE}
     return SAMPLES_MIXED.finding(

@@ -56,6 +56,5 @@ def _is_uniform(weight: Tensor) -> bool:
     """Whether all rows are the same."""
     if weight.ndim < 2 or len(weight) < 2 or not has_values(weight):
         return False
-    rows = weight.detach()
     # Comparing the first two rows is cheap, and nearly always settles it.
-    return torch.allclose(rows[0], rows[1], atol=0) and torch.allclose(rows, rows[:1].expand_as(rows), atol=0)
+    return torch.allclose(weight[0], weight[1], atol=0) and torch.allclose(weight, weight[:1], atol=0)

@@ -76,8 +76,7 @@ def check_devices(model: nn.Module) -> Iterator[Finding]:
 
 def check_weights(model: nn.Module) -> Iterator[Finding]:
     """Non-finite parameters. A buffer is left alone, since a mask may be -inf on purpose."""
-    broken = non_finite(model.named_parameters())
-    if broken:
+    if broken := non_finite(model.named_parameters()):
         yield NON_FINITE_WEIGHTS.finding(
             f"The weights of {listed(broken)} hold NaN or infinity before any step.",
             broken,

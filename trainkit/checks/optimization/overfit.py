@@ -117,8 +117,7 @@ def _balanced_rows(lab: Lab) -> list[Row]:
     classes: dict[Any, list[Row]] = {}
     for number, trace in enumerate(lab.observations):
         size, term = lab.sampler.size(trace.batch), trace.main
-        labelled = term is not None and term.target.numel() == size
-        labels = term.target.flatten().tolist() if term and labelled else [number] * size
+        labels = term.target.flatten().tolist() if term and term.target.numel() == size else [number] * size
         for row, label in enumerate(labels):
             classes.setdefault(label, []).append(Row(trace.batch, row))
     turns = itertools.chain.from_iterable(itertools.zip_longest(*classes.values()))

@@ -156,8 +156,7 @@ def _try_higher_rates(lab: Lab, baseline: Fit, trial: Callable[..., Fit], fell: 
 def _already_fits(lab: Lab) -> bool:
     """Whether the model starts clearly better than chance. A pretrained model is meant to move slowly."""
     term = lab.first.main
-    found = bounds([term]) if term else None
-    if term is None or found is None:
+    if term is None or (found := bounds([term])) is None:
         return False
     floor, chance = found
     return term.mean - floor < 0.8 * (chance - floor)

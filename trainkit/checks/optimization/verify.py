@@ -105,11 +105,11 @@ def _whole_step(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus, str]]:
         yield "forward", "passed", f"output {list(shape)}"
         yield "loss", "passed", f"loss {first.value:.4g}"
         yield from _backward_and_update(lab)
-        return
-    if in_loss := bool(first.loss_calls) or isinstance(first.error, NonFiniteError):
-        yield "forward", "passed", "it runs"
-    yield "loss" if in_loss else "forward", "failed", f"{type(first.error).__name__}: {first.error}"
-    yield explain_pass(lab, first, first.error)
+    else:
+        if in_loss := bool(first.loss_calls) or isinstance(first.error, NonFiniteError):
+            yield "forward", "passed", "it runs"
+        yield "loss" if in_loss else "forward", "failed", f"{type(first.error).__name__}: {first.error}"
+        yield explain_pass(lab, first, first.error)
 
 
 def _backward_and_update(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus, str]]:

@@ -96,28 +96,25 @@ class Unloadable:
         return repaired if repaired.error is None else None
 
     def findings(self) -> Iterator[Finding]:
+        source = self._source
         if self._unreadable or self._unexplained:
-            yield self._unreadable_finding()
+            if samples := unique_indices([index for index, _ in self._unreadable]):
+                error = next(error for index, error in self._unreadable if index == samples[0])
+                what = describe_samples(source, samples)
+            else:
+                number, error = min(self._unexplained)
+                what = f"batch {number + 1} of the {split_name(source)} data"
+            yield UNREADABLE_SAMPLE.finding(
+                f"Loading {what} raises {error.rstrip('.')}.",
+                sample_files(source, samples),
+                samples,
+                severity=self._severity,
+                evidence={"unreadable samples": len(samples), "other failed batches": len(self._unexplained)},
+                help=f"Repair or remove them, or fix the code that loads them.{skip_hint(source, samples)}",
+            )
         if (misfit := self._misfit) is not None:
             samples = unique_indices(self._misshapen) if misfit.usual else []
-            yield misshapen_finding(self._source, self._severity, misfit.field, samples, misfit.found, misfit.usual)
-
-    def _unreadable_finding(self) -> Finding:
-        source, samples = self._source, unique_indices([index for index, _ in self._unreadable])
-        if samples:
-            error = next(error for index, error in self._unreadable if index == samples[0])
-            what = describe_samples(source, samples)
-        else:
-            number, error = min(self._unexplained)
-            what = f"batch {number + 1} of the {split_name(source)} data"
-        return UNREADABLE_SAMPLE.finding(
-            f"Loading {what} raises {error.rstrip('.')}.",
-            sample_files(source, samples),
-            samples,
-            severity=self._severity,
-            evidence={"unreadable samples": len(samples), "other failed batches": len(self._unexplained)},
-            help=f"Repair or remove them, or fix the code that loads them.{skip_hint(source, samples)}",
-        )
+            yield misshapen_finding(source, self._severity, misfit.field, samples, misfit.found, misfit.usual)
 
 
 def misshapen_finding(
