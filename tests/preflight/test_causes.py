@@ -157,3 +157,54 @@ def test_trying_cures_leaves_no_trace():
         return run.model.state_dict()
 
     assert_identical(weights(DebugTrainer), weights(Trainer))
+
+
+def house_prices():
+    x = torch.rand(128, 3) * torch.tensor([3000.0, 5, 100]) + torch.tensor([500.0, 1, 1900])
+    model = nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, 1))
+    data = x, x @ torch.tensor([[100.0], [5000], [10]])
+    return program(model, data, optimizer=torch.optim.SGD(model.parameters(), 0.01), loss_fn=F.mse_loss)
+
+
+def raw_bytes():
+    x, model = torch.randint(256, (128, 100), dtype=torch.uint8), nn.Linear(100, 4)
+    nn.init.normal_(model.weight, 0, 0.3)
+
+    def step(model, batch):
+        return -model(batch[0].float()).softmax(1).log().gather(1, batch[1][:, None]).mean()
+
+    return program(model, (x, x[:, :4].argmax(1)), step_fn=step, loss_fn=None)
+
+
+def all_zero(norm):
+    model = nn.Sequential(nn.Linear(8, 16), norm(16), nn.ReLU(), nn.Linear(16, 4))
+    for parameter in model.parameters():
+        nn.init.zeros_(parameter)
+    return program(model)
+
+
+@pytest.mark.parametrize(
+    ("make", "code"),
+    [
+        (house_prices, "unscaled-input"),
+        (raw_bytes, "unscaled-input"),
+        (lambda: all_zero(nn.BatchNorm1d), "symmetric-init"),
+        (lambda: all_zero(nn.LayerNorm), "symmetric-init"),
+    ],
+)
+def test_a_cure_undoes_the_whole_bug(make, code):
+    torch.manual_seed(0)
+    assert [finding.code for finding in alarms(preflight(make()))] == [code]
+
+
+def test_skipping_does_not_excuse_a_step_that_never_runs():
+    x, y = blobs()
+    report = preflight(program(data=(x * torch.nan, y)), on_failure="skip", checks={"ignore": ["non-finite-sample"]})
+    assert not report.ok
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(("width", "expected"), [(9, []), (7, ["exception"])])
+def test_a_scripted_model_is_checked_too(width, expected):
+    model = torch.jit.script(nn.Sequential(nn.Linear(8, 9), nn.ReLU(), nn.Linear(width, 4)))
+    assert [finding.code for finding in alarms(preflight(program(model)))] == expected

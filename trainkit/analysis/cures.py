@@ -22,11 +22,11 @@ from trainkit.engine import Objective, Outcome, Program
 Cure = Callable[[Program, Collection[str]], Program]
 
 
-def mend_fields(mend: Callable[[Tensor], Tensor]) -> Cure:
-    """Passes the batch's fields that are named through `mend`."""
+def mend_fields(mend: Callable[[Tensor], Tensor], also: Callable[[Tensor], bool] = lambda tensor: False) -> Cure:
+    """Passes the batch's fields that are named, or that `also` picks, through `mend`."""
 
     def run(where: Collection[str], objective: Objective, model: nn.Module, data: Any) -> Outcome:
-        named = {id(tensor) for name, tensor in batches.tensors(data).items() if name in where}
+        named = {id(tensor) for name, tensor in batches.tensors(data).items() if name in where or also(tensor)}
         return objective(model, batches.map_leaves(lambda leaf: mend(leaf) if id(leaf) in named else leaf, data))
 
     return partial(_around_objective, run)
@@ -36,7 +36,7 @@ def standardised(values: Tensor) -> Tensor:
     """Each column of a table by itself, and anything else as a whole."""
     numbers, axis = values.float().nan_to_num(), 0 if values.ndim == 2 and len(values) > 3 else None
     scaled = (values - numbers.mean(axis)) / numbers.std(axis, correction=0).clamp(min=1e-12)
-    return scaled.to(values.dtype)
+    return scaled.to(values.dtype) if values.is_floating_point() else scaled  # as uint8, -1 would be 255
 
 
 def skip(names: Collection[str]) -> Cure:
@@ -58,6 +58,9 @@ def same_shape(first: Any, second: Any) -> tuple[Any, Any]:
 def reinitialise(program: Program, where: Collection[str]) -> Program:
     """Draws new weights for the layers that are named, at a scale that keeps the signal's."""
     generator = torch.Generator().manual_seed(0)
+    for name, gain in program.model.named_parameters():
+        if name.endswith("weight") and gain.ndim == 1 and not gain.any():  # a normalisation that lets nothing through
+            gain.fill_(1)
     for name, parameter in _parameters(program, where).items():
         if parameter.ndim > 1:
             parameter.copy_(nn.init.kaiming_normal_(torch.empty(parameter.shape), generator=generator))

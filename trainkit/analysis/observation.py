@@ -46,7 +46,8 @@ class Observation(Recorder):
     def run(self) -> Self:
         """An error, or a loss that is not finite, is kept in `error`."""
         try:
-            with self._step.program.model.register_forward_hook(self._keep_output), self:
+            # Through the base class, since a scripted model refuses hooks, and yet calls them.
+            with torch.nn.Module.register_forward_hook(self._step.program.model, self._keep_output), self:
                 outcome = self._step.forward(self.batch._replace(data=self._data))
             self.loss, self.value = self.maker(outcome.loss), outcome.loss.item()
             if not math.isfinite(self.value):

@@ -1,7 +1,8 @@
 """The one recorder: it turns whatever runs inside it into a graph of operations.
 
 It sees functions, not only modules, so `F.relu` and the loss inside a step_fn are in the graph too. It changes no
-result, and keeps no activation alive unless it is asked for values. A subclass measures in the four hooks.
+result, and keeps no activation alive unless it is asked for values. A subclass measures in `before`, `after`,
+`after_module` and `kernel`.
 """
 
 import bisect

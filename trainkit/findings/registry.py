@@ -52,7 +52,7 @@ class Code:
     limits: str  # when it can be wrong
     symptoms: Collection[str] = ()  # the codes that it can explain, given evidence
     cure: Callable[..., Any] | None = None  # undoes the bug for an experiment; see analysis/cures.py
-    needs_cure: bool = False  # it is a cause in its own right, so the data's flow is too little to explain it away
+    stands_alone: bool = False  # it is a cause in its own right, so the data's flow is too little to explain it away
     about_learning: bool = True  # then the Babysitter links it to trouble with learning that comes soon after
 
     def __post_init__(self) -> None:
@@ -96,6 +96,8 @@ def check(stage: str, cost: float = 0, needs_step: bool = True, reads: str = "la
     """
     if stage not in STAGES:
         raise ValueError(f"preflight has no stage {stage!r}; {nearest(stage, STAGES)}")
+    if reads not in ("lab", *(("training", "splits", "batches") if stage == "data scan" else ())):
+        raise ValueError(f"a check in the stage {stage!r} cannot read {reads!r}")
 
     def register(function: _F) -> _F:
         _RULES.append(Rule(function, stage, cost, needs_step, reads))

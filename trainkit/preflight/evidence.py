@@ -11,13 +11,16 @@ from trainkit.preflight import Lab, OutOfTime
 
 
 def find_cause(lab: Lab, finders: Mapping[int, Rule], symptom: Finding, suspects: list[Finding]) -> Finding | None:
-    """`finders` has the check that gave each finding, by the finding's id."""
+    """The suspect that explains the symptom, by the best evidence at hand: samples, a cure, or else its place.
+
+    `finders` has the check that gave each finding, by the finding's id.
+    """
     if shared := next((suspect for suspect in suspects if share_samples(suspect, symptom)), None):
         return shared  # the step was seen to pass without those samples
     # A repeated scan would read the data as it is, and an `info` is not worth an experiment.
     testable = symptom.severity != "info" and symptom.stage != "data scan"
     curable = [suspect for suspect in suspects if testable and CODES[suspect.code].cure]
-    needs_cure = symptom.severity == "error" or CODES[symptom.code].needs_cure
+    needs_cure = symptom.severity == "error" or CODES[symptom.code].stands_alone
     try:
         # Each cure alone, and then all together, for a symptom that has several causes.
         for tried in [*([suspect] for suspect in curable), *([curable] if len(curable) > 1 else [])]:

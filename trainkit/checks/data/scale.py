@@ -49,7 +49,8 @@ UNSCALED_INPUT = Code(
     limits="Adam trains some models well enough on raw values. Without a step, the scan cannot see a model that "
     "normalises inside.",
     symptoms=_LARGE_INPUT_SYMPTOMS,
-    cure=cures.mend_fields(cures.standardised),
+    # Raw targets come with raw inputs, and would leave the symptoms as they are.
+    cure=cures.mend_fields(cures.standardised, lambda t: t.is_floating_point() and t.square().mean() > _LARGE**2),
 )
 
 CONSTANT_INPUT = Code(

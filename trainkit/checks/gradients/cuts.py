@@ -41,7 +41,7 @@ GRAPH_CUT = Code(
     limits="`no_grad` may freeze a backbone whose weights do not show that they were trained. Call "
     "`requires_grad_(False)` on it too.",
     symptoms=(*POOR_FIT, *WEAK_GRADIENT, "step-warning", "weights-unchanged"),
-    needs_cure=True,
+    stands_alone=True,
 )
 
 

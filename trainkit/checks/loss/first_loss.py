@@ -21,7 +21,7 @@ FIRST_LOSS_TOO_HIGH = Code(
     limits="a trained model may be confidently wrong on new labels, and recover.",
     symptoms=(*POOR_FIT, *WEAK_GRADIENT, "exploding-gradient"),
     cure=cures.reinitialise,
-    needs_cure=True,
+    stands_alone=True,
 )
 
 

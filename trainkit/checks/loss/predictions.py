@@ -95,6 +95,7 @@ NOT_LOG_PROBABILITIES = Code(
     fix="apply `log_softmax` to the raw scores, in place of any `softmax`.",
     limits="`nll_loss` may be used only to pick out the target's score.",
     symptoms=LOSS_SYMPTOMS,
+    cure=cures.change_arguments({"nll_loss"}, lambda scores, target: (scores.log_softmax(1), target)),
 )
 
 NOT_PROBABILITIES = Code(

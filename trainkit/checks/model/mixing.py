@@ -27,7 +27,7 @@ SAMPLES_MIXED = Code(
     fix="set `batch_first=True`, move axes with `transpose` before `view`, or correct a `dim` of 0.",
     limits="a model may compare the samples of a batch by design.",
     symptoms=(*POOR_FIT, "zero-gradient"),
-    needs_cure=True,
+    stands_alone=True,
 )
 
 

@@ -25,7 +25,7 @@ LEARNING_RATE_TOO_HIGH = Code(
     fix="lower the learning rate to the one in the message, or less.",
     limits="a large rate may start slowly and do well in a long run.",
     symptoms=("exploding-gradient", "gradient-exploded", "loss-diverged", "units-died"),
-    needs_cure=True,
+    stands_alone=True,
 )
 
 LEARNING_RATE_TOO_LOW = Code(
@@ -40,7 +40,7 @@ LEARNING_RATE_TOO_LOW = Code(
     fix="raise the learning rate. A scheduler's function gives a factor, not the rate itself.",
     limits="a very gentle fine-tuning may be meant.",
     symptoms=("exploding-gradient",),
-    needs_cure=True,
+    stands_alone=True,
 )
 
 WEIGHT_DECAY_TOO_HIGH = Code(
@@ -53,7 +53,7 @@ WEIGHT_DECAY_TOO_HIGH = Code(
     fix="lower `weight_decay`. About 1e-4 is usual for SGD and Adam, and 1e-2 for AdamW.",
     limits="strong decay may be meant to prevent memorising, which is what the trial tests.",
     symptoms=("exploding-gradient",),
-    needs_cure=True,
+    stands_alone=True,
 )
 
 

@@ -88,9 +88,7 @@ def verify_step(lab: Lab) -> Results:
         ):
             # The cause is silenced, but its symptom is still there.
             code = NON_FINITE_LOSS if problem.startswith(NonFiniteError.__name__) else EXCEPTION
-            yield lab.downgrade_if_skipped(
-                code.finding(f"The step cannot run: {problem}", result.where, help=result.help)
-            )
+            yield code.finding(f"The step cannot run: {problem}", result.where, help=result.help)
         else:
             yield result
     yield Note(lab.blocker or ", ".join(phase["summary"] for phase in phases.values()), inconclusive=bool(problem))
