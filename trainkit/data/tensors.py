@@ -1,35 +1,54 @@
 """Small tests on tensors that also accept sparse, nested, quantized, lazy and meta ones."""
 
+import ctypes
 import zlib
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
 def has_values(tensor: Tensor) -> bool:
-    dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return dense and not (is_lazy(tensor) or tensor.is_meta) and tensor.numel() > 0
+    return is_dense(tensor) and not (is_lazy(tensor) or tensor.is_meta) and tensor.numel() > 0
+
+
+def memory_of(tensor: Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, valid while it lives. After `numpy()` it could never be resized."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
 
 
 def fingerprint(tensor: Tensor) -> int:
     """A checksum of the values, to tell whether a tensor has changed without keeping a copy."""
-    if not has_values(tensor):
+    if not has_values(tensor) or not tensor.data_ptr():  # a subclass that wraps other tensors has no memory
         return 0
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    values = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return zlib.crc32(memory_of(values))
 
 
 def is_finite(value: Any) -> bool:
     """False only for a tensor that holds NaN or infinity."""
-    if isinstance(value, Tensor) and value.is_sparse:
-        value = value._values()
-    if not isinstance(value, Tensor) or not has_values(value) or not (value.is_floating_point() or value.is_complex()):
-        return True
+    return (extremes := _extremes(value)) is None or bool(extremes.isfinite().all())
+
+
+def _extremes(value: Any) -> Tensor | None:
+    """The minimum and maximum, which show any NaN or infinity without allocating a tensor of flags."""
+    if not isinstance(value, Tensor) or is_lazy(value):
+        return None
     values = value.detach()
-    # The minimum and maximum show any NaN or infinity, without allocating a tensor of flags.
-    return bool((values if values.is_complex() else torch.stack(values.aminmax())).isfinite().all())
+    if values.layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc):
+        values = values._values() if values.is_sparse else values.values()
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    if not has_values(values) or not values.is_floating_point() or values.dtype == torch.float4_e2m1fn_x2:
+        return None
+    return torch.stack((values.bfloat16() if values.itemsize == 1 else values).aminmax())  # float8 has no kernels
 
 
 def non_finite(named: Iterable[tuple[str, Any]]) -> list[str]:
@@ -37,8 +56,28 @@ def non_finite(named: Iterable[tuple[str, Any]]) -> list[str]:
     return [name for name, tensor in named if not is_finite(tensor)]
 
 
+def spoiled(model: nn.Module) -> list[str]:
+    """The weights and normalisation statistics that are not finite, and the other saved buffers that hold NaN.
+
+    Infinity in those is meant: it is how a mask hides a position, and how a running minimum starts.
+    """
+    found = non_finite(model.named_parameters())
+    for path, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name in module._non_persistent_buffers_set or (extremes := _extremes(buffer)) is None:
+                continue
+            if (~extremes.isfinite() if isinstance(module, _NormBase) else extremes.isnan()).any():
+                found.append(f"{path}.{name}".lstrip("."))
+    return found
+
+
 def same_bits(tensor: Tensor, copy: Tensor) -> bool:
-    return tensor.layout == torch.strided and tensor.device == copy.device and torch.equal(tensor, copy)
+    """False also where it cannot tell, as for sparse tensors."""
+    if tensor.layout != torch.strided or tensor.is_nested or (tensor.device, tensor.dtype) != (copy.device, copy.dtype):
+        return False
+    if tensor.itemsize == 1 and not tensor.is_quantized:  # float8 has no kernels
+        return torch.equal(tensor.view(torch.uint8), copy.view(torch.uint8))
+    return torch.equal(tensor, copy)
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
-from trainkit.data import Batch, non_finite
+from trainkit.data import Batch
+from trainkit.data.tensors import spoiled
 from trainkit.engine import LoadError, NonFiniteError, Step, evaluate, evaluating
 from trainkit.findings import first_line
 
@@ -82,7 +83,7 @@ class Attempt:
         elif not update:
             self.step.run(batches, update=False)
         else:
-            masks: list[str] = []  # non-finite before the update, so on purpose, as an attention mask is
-            updated = self.step.run(batches, before_update=lambda: masks.extend(non_finite(model.state_dict().items())))
-            if updated and (broken := [name for name in non_finite(model.state_dict().items()) if name not in masks]):
+            masks: list[str] = []  # non-finite before the update, so on purpose
+            updated = self.step.run(batches, before_update=lambda: masks.extend(spoiled(model)))
+            if updated and (broken := [name for name in spoiled(model) if name not in masks]):
                 raise NonFiniteError(f"{broken[0]} turned non-finite")

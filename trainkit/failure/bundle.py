@@ -72,12 +72,14 @@ def write(session: Session, incident: Incident) -> Path:
     texts = {"config.yaml": settings.to_yaml(session.config), "traceback.txt": trace}
 
     def save(state: dict[str, Any]) -> None:
-        notes = {folders.SUMMARY: to_json(summary | {"has_state": bool(state)}, indent=1)}
-        store.write(path, state | {"failure": record}, texts, notes)
+        differing = sorted(session.state.differing)
+        resumable = bool(state) and state["optimizer_is_whole"] and "optimizer" not in differing
+        notes = {folders.SUMMARY: to_json(summary | {"has_state": resumable}, indent=1)}
+        store.write(path, state | {"failure": record, "of_one_rank": differing}, texts, notes)
 
     try:
         save({} if session.state.newly_non_finite_weights() else session.state_dict())
-    except (RuntimeError, OSError):
+    except Exception:  # also from a user's state_dict, which may be the very failure
         save({})
     return path
 

@@ -26,9 +26,8 @@ def record(program: Program) -> dict[str, Any]:
     }
 
 
-def changes(saved: dict[str, Any], now: dict[str, Any], scheduler: Any) -> list[str]:
+def changes(before: dict[str, Any], now: dict[str, Any], scheduler: Any, saved_schedule: Any) -> list[str]:
     """The names of the optimizer's and the scheduler's settings that differ from the checkpoint's."""
-    before = saved["as_built"]
     if before["scheduler"] and now["scheduler"].get("last_epoch", 0) not in (0, before["scheduler"].get("last_epoch")):
         return []  # these objects have been trained with, so they no longer show how they were built
     pairs = [*zip(before["groups"], now["groups"], strict=False), (before["scheduler"], now["scheduler"])]
@@ -37,13 +36,13 @@ def changes(saved: dict[str, Any], now: dict[str, Any], scheduler: Any) -> list[
     replaced = before.get("scheduler_type", now["scheduler_type"]) != now["scheduler_type"]
     if replaced or bool(before["scheduler"]) != bool(now["scheduler"]):
         keys.append(SCHEDULER)
-    elif not keys and _lr_lambda_changed(scheduler, saved["parts"].get("scheduler", {})):
+    elif not keys and _lr_lambda_changed(scheduler, saved_schedule):
         keys.append("lr_lambda")
-    return list(dict.fromkeys(key for key in keys if not key.startswith("_")))
+    return list(dict.fromkeys(key for key in keys if not key.startswith("_") and key != "param_names"))
 
 
-def changed_class_weights(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    old, new = saved["as_built"].get("class_weights", now["class_weights"]), now["class_weights"]
+def changed_class_weights(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    old, new = before.get("class_weights", now["class_weights"]), now["class_weights"]
     return [name for name in old | new if old.get(name) != new.get(name)]
 
 

@@ -9,7 +9,8 @@ from trainkit.findings import SettingsError
 from trainkit.storage import store
 
 _HELD = "held"  # a file of this name protects a checkpoint from pruning
-_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")  # step-STEP, or step-STEP.BRANCH
+_NEXT = "~"  # ends the name of a checkpoint that is about to replace the one without it
+_NAME = re.compile(rf"step-(\d+)(?:\.(\d+))?{_NEXT}?")  # step-STEP, or step-STEP.BRANCH
 
 
 class Checkpoint(NamedTuple):
@@ -49,9 +50,15 @@ class Checkpoints:
         return None, []
 
     def save(self, state: dict[str, Any], settings: str, branch: int, keep: int | None) -> Path:
+        """A step is written once, unless its validation has become due or been done since."""
         path = self.folder / (f"step-{state['step']:08d}" + (f".{branch}" if branch else ""))
+        successor, texts = path.with_name(path.name + _NEXT), {"config.yaml": settings}
+        _promote(successor, path)  # if a kill left one
         if not path.exists():
-            store.write(path, state, {"config.yaml": settings})
+            store.write(path, state, texts)
+        elif _validation_due(path) != state["validation_due"]:
+            store.write(successor, state, texts)
+            _promote(successor, path)
         if keep is not None:
             for old in [checkpoint for checkpoint in self.all() if checkpoint.branch == branch][:-keep]:
                 if not (old.path / _HELD).exists():
@@ -62,3 +69,23 @@ class Checkpoints:
         """Keeps it from being pruned, since a warning has named it as the place to go back to."""
         with suppress(OSError):
             (checkpoint.path / _HELD).touch()
+
+
+def _promote(successor: Path, path: Path) -> None:
+    """A folder cannot be replaced atomically. Both names count as checkpoints, so a kill always leaves a whole one."""
+    if not successor.exists():
+        return
+    if (path / _HELD).exists():
+        (successor / _HELD).touch()
+    if path.exists():
+        store.remove(path)
+    successor.rename(path)
+    store.sync(path.parent)
+
+
+def _validation_due(path: Path) -> bool | None:
+    """None if it cannot be read."""
+    try:
+        return bool(store.read(path).get("validation_due"))
+    except (store.DamagedError, OSError):
+        return None

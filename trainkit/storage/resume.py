@@ -11,8 +11,8 @@ from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.config import RECIPE_SECTIONS, Config, flatten
 from trainkit.data import IndexedSource, Position, Source, length
 from trainkit.engine import Step
-from trainkit.findings import Code, Finding, SettingsError, Severity
-from trainkit.storage import store
+from trainkit.findings import Code, Finding, SettingsError, Severity, listed
+from trainkit.storage import codec, store
 from trainkit.storage.checkpoints import Checkpoints
 from trainkit.storage.run_folder import WEIGHTS, run_of
 from trainkit.storage.state import TrainingState
@@ -38,7 +38,7 @@ INEXACT_RESUME = Code(
     "is `info`. A resume looks for the last two as well, and for a change in the rank count, `accumulate`, precision, "
     "device, torch version, CPU threads, dataset length, batch size, seed or a stream's worker count. In mid-epoch, "
     "the last four, or a sampler whose order has changed, make it a warning, since the epoch may repeat or miss "
-    "samples.",
+    "samples. So does saved state that did not come back, or an optimizer that gets another rank's state.",
     fix="keep state in buffers or in a `state_dict` method, and draw from the global generators. On a GPU, set "
     "`deterministic=true`. Change the data's settings at the end of an epoch.",
     limits="a generator that is never drawn from, or a change that does not alter the arithmetic, is listed too.",
@@ -104,6 +104,8 @@ def load(choice: Choice, state: TrainingState, config: Config) -> tuple[int, lis
     saved, source = store.read(choice.path), state.step.program.train
     if "model" not in saved:
         raise SettingsError(f"{choice.path} holds no weights; resume from its run instead")
+    if saved.get("optimizer_is_whole") is False:
+        raise SettingsError(f"{choice.path} lacks the state of its sharded optimizer; resume from its run instead")
     before, now = dict(flatten(saved["recipe_settings"])), dict(flatten(recipe_settings(config)))
     overrides = [key for key in now if key in before and before[key] != now[key]]
     if config.max_steps is not None and config.max_steps < saved["step"]:
@@ -130,6 +132,7 @@ def load(choice: Choice, state: TrainingState, config: Config) -> tuple[int, lis
         findings.append(_settings_changed(overrides, hyperparameters, now, step))
     with sandbox(source.objects()):  # asking a sampler for its order may change it
         reasons = list(_changed_conditions(saved["circumstances"], state, source, config))
+    reasons += _not_restored(saved, state)
     reasons += [("info", reason) for reason in obstacles(state.step, state.progress.position.epoch).values()]
     if reasons:
         severity: Severity = "warning" if any(level == "warning" for level, _ in reasons) else "info"
@@ -158,6 +161,18 @@ def obstacles(step: Step, epoch: int = 1) -> dict[str, str]:
     if not isinstance(source, IndexedSource) and getattr(source.loader, "persistent_workers", False):
         found["train_loader"] = "a stream's persistent workers carry their random state from epoch to epoch"
     return found
+
+
+def _not_restored(saved: codec.Stored, state: TrainingState) -> Iterator[tuple[Severity, str]]:
+    if state.lost:
+        yield "warning" if any(state.lost.values()) else "info", f"{listed(state.lost)} could not be restored"
+    by_rank, size = saved.nodes.get("by_rank"), state.step.strategy.ranks.size
+    names = set(saved.get("of_one_rank", ()))  # a failure's bundle has only the state of the rank that wrote it
+    if by_rank and by_rank["count"] != size:
+        names.update(*by_rank["ranks"].values())
+    if names := state.ranks_own(names):
+        reason = f"the state of {listed(sorted(names))} differed by rank, and every rank now has the same one"
+        yield "warning" if "optimizer" in names else "info", reason
 
 
 def _changed_conditions(

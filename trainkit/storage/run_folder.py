@@ -1,23 +1,19 @@
 """The run's folder: choosing it, locking it, and never writing over another run."""
 
-import fcntl
 import itertools
-import os
 import shutil
 import time
+from collections.abc import Mapping
 from pathlib import Path
-
-from torch import Tensor, nn
+from typing import Any
 
 from trainkit.config import Config, settings
 from trainkit.findings import SettingsError
-from trainkit.storage import store
+from trainkit.storage import lock, store, weights
 from trainkit.storage.checkpoints import Checkpoints
 
 WEIGHTS, METRICS, FINDINGS = "model.safetensors", "metrics.jsonl", "findings.jsonl"
 OUTPUT_FILES = (FINDINGS, "preflight.json", "samples.json", "status.json")
-
-_locked_folders: set[Path] = set()  # by this process, which a POSIX lock does not stop from locking again
 
 
 def run_of(folder: Path) -> Path | None:
@@ -51,7 +47,7 @@ class RunFolder:
         self.path = path.absolute()
         self.label = str(path)  # for messages: as the user wrote it
         self.checkpoints = Checkpoints(self.path)
-        self._lock: int | None = None
+        self._lock: Path | None = None
 
     def refuse_if_used(self) -> None:
         """A folder that holds only a preflight's output is free."""
@@ -66,7 +62,7 @@ class RunFolder:
             )
 
     def lock(self, new: bool) -> None:
-        """The kernel drops this lock when the process dies, and forked workers do not inherit it."""
+        """The kernel drops this lock when the process dies, and forked workers do not keep it."""
         if new and not (self.path / ".lock").exists():
             self.refuse_if_used()
             foreign = [name for name in (*OUTPUT_FILES, "report.html") if (self.path / name).exists()]
@@ -76,38 +72,30 @@ class RunFolder:
             raise SettingsError(f"run_dir {self.label} is in use by a run that is still going")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+            path = self.path.resolve() / ".lock"
+            acquired = lock.acquire(path)
         except OSError as error:
             raise SettingsError(f"cannot write to run_dir {self.label}: {error.strerror}") from None
-        _locked_folders.add(self.path.resolve())
-        if not _try_lock(self._lock):
-            self.unlock()
+        if not acquired:
             raise SettingsError(f"run_dir {self.label} is in use by a run that is still going")
+        self._lock = path
         for leftover in (*self.path.glob(f".*{store.PARTIAL}"), *self.path.glob(f"*/.*{store.PARTIAL}")):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
     def unlock(self) -> None:
         if self._lock is not None:
-            os.close(self._lock)
-            _locked_folders.discard(self.path.resolve())
+            lock.release(self._lock)
             self._lock = None
 
     def is_live(self) -> bool:
-        if self.path.resolve() in _locked_folders:
-            return True
-        try:
-            with (self.path / ".lock").open("rb") as file:
-                return not _try_lock(file.fileno(), fcntl.LOCK_SH)
-        except OSError:
-            return False
+        return lock.is_held(self.path.resolve() / ".lock")
 
     def write_settings(self, config: Config) -> None:
         store.write_text(self.path / "config.yaml", settings.to_yaml(config))
 
-    def write_weights(self, model: nn.Module) -> None:
-        weights = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+    def write_weights(self, state: Mapping[str, Any]) -> None:
         with store.replacing(self.path / WEIGHTS) as staging:
-            store.save_tensors(weights, staging)
+            weights.write(state, staging)
 
     def archive_branch(self, branch: int) -> None:
         """Keeps the log and final weights of a branch that the run is about to leave."""
@@ -126,13 +114,3 @@ class RunFolder:
         if log is not None and log.resolve() != (self.path / METRICS).resolve():
             with store.replacing(self.path / METRICS) as staging:
                 shutil.copyfile(log, staging)
-
-
-def _try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
-    try:
-        fcntl.lockf(descriptor, kind | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    except OSError:  # some cluster file systems have no locks, which is no reason not to train
-        pass
-    return True

@@ -14,9 +14,11 @@ from trainkit.data import deterministic_kernels, generators_kept
 from trainkit.engine import NonFiniteError, Step, materialise
 from trainkit.findings import Finding, Journal, SettingsError, console, logger
 from trainkit.storage import resume, run_folder
+from trainkit.storage.first_steps import FirstSteps
 from trainkit.storage.metrics import MetricsLog
 from trainkit.storage.run_folder import FINDINGS, RunFolder
 from trainkit.storage.state import TrainingState
+from trainkit.storage.trial import Trial
 
 
 class Session:
@@ -25,6 +27,7 @@ class Session:
         self.strategy, self.ranks = step.strategy, step.strategy.ranks
         self.state = TrainingState(step, callbacks)
         self.journal = Journal(None, config.checks, self.ranks.rank)
+        self._trial = Trial(self.state, self.journal)
         self.folder: RunFolder | None = None
         self.metrics: MetricsLog | None = None  # on the first rank, while it trains
         self.resumed = self.ranks.on_main(lambda: settings.resumed_folder(config.to_dict()))
@@ -76,7 +79,10 @@ class Session:
         for note in self._notes if self.ranks.is_main else ():
             self.journal.report(note)
         self._notes = []
-        self.strategy.with_whole_model(self._start_logs)
+        self._branch, branching = self.ranks.on_main(self._choose_branch)
+        if branching:  # from now on, the newest checkpoint is on this branch
+            self.save()
+        self.ranks.on_main(self._start_logs)
         self._trained, self.saved_at = True, time.monotonic()
         try:
             yield
@@ -89,7 +95,7 @@ class Session:
                 self.metrics = None
 
     def built_in_callbacks(self) -> list[Any]:
-        return [] if self.metrics is None else [self.metrics]
+        return [*([] if self.metrics is None else [self.metrics]), FirstSteps(self._trial.run)]
 
     def planned_steps(self) -> tuple[int | None, int | None]:
         """The steps in an epoch and in the whole run, where they are known."""
@@ -100,7 +106,11 @@ class Session:
         return per_epoch, None if total == math.inf else int(total)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.state.state_dict() | {
+        """What this rank holds, for a failure's bundle."""
+        return self.state.state_dict() | self._about_run()
+
+    def _about_run(self) -> dict[str, Any]:
+        return {
             "branch": self._branch,
             "circumstances": resume.run_conditions(self.config, self.program.train),
             "recipe_settings": resume.recipe_settings(self.config),
@@ -108,14 +118,19 @@ class Session:
 
     def save(self) -> Path:
         """Writes a checkpoint. Every rank must call it."""
-        path = self.strategy.with_whole_model(self._write_checkpoint)
+        for broken in filter(None, self.ranks.gather(self.state.newly_non_finite_weights())):
+            raise NonFiniteError(f"{', '.join(broken[:3])} turned non-finite, so no checkpoint was written")
+        state, errors = self.state.gathered()
+        self._trial.look_over(state, errors)
+        path = self.strategy.with_whole_model(lambda: self._write_checkpoint(state))
         self.saved_at = time.monotonic()
         return path
 
     def export(self) -> None:
         """Writes the final weights. Every rank must call it."""
         self.strategy.share_buffers(self.program.model)
-        self.strategy.with_whole_model(lambda: self.claimed_folder.write_weights(self.program.model))
+        state = self.program.model.state_dict()  # on every rank, since it may be a collective
+        self.strategy.with_whole_model(lambda: self.claimed_folder.write_weights(state))
 
     def stays_stopped(self) -> bool:
         """Whether a callback stopped this run for good. A requeued job must not train past an early stop."""
@@ -177,7 +192,8 @@ class Session:
         materialise(self.step)
         self._loaded = True
 
-    def _start_logs(self) -> None:
+    def _choose_branch(self) -> tuple[int, bool]:
+        """The branch to train on, and whether it is a new one."""
         folder, branching = self.claimed_folder, False
         if self.origin is not None and not self._trained:
             newest = max(folder.checkpoints.all(), default=None)
@@ -192,16 +208,15 @@ class Session:
                     folder.copy_log_from(run, self._branch)
                 self._branch = newest.branch + 1 if newest else 0
         folder.write_settings(self.config)
-        if branching:  # from now on, the newest checkpoint is on this branch
-            self._write_checkpoint()
-        self.metrics = MetricsLog(folder.path, self.state.progress.step, self.config.log_every)
+        return self._branch, branching
 
-    def _write_checkpoint(self) -> Path:
-        if broken := self.state.newly_non_finite_weights():
-            raise NonFiniteError(f"{', '.join(broken[:3])} turned non-finite, so no checkpoint was written")
+    def _start_logs(self) -> None:
+        self.metrics = MetricsLog(self.run_dir, self.state.progress.step, self.config.log_every)
+
+    def _write_checkpoint(self, state: dict[str, Any]) -> Path:
         if self.metrics is not None:
             self.metrics.flush(sync=True)
         checkpoints, text = self.claimed_folder.checkpoints, settings.to_yaml(self.config)
-        path = checkpoints.save(self.state_dict(), text, self._branch, self.config.checkpoint.keep)
+        path = checkpoints.save(state | self._about_run(), text, self._branch, self.config.checkpoint.keep)
         logger.debug("Saved %s", path)
         return path

@@ -1,19 +1,21 @@
 """Turns the training state into one dictionary for a checkpoint, and loads it back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from trainkit.analysis.sandbox import step_objects
-from trainkit.data import Position, non_finite
-from trainkit.engine import Step, follows_validation, numbered
-from trainkit.findings import SettingsError
-from trainkit.storage import as_built
-from trainkit.storage.codec import fill_unsaved
+from trainkit.data import Position
+from trainkit.data.tensors import spoiled
+from trainkit.engine import Step, numbered
+from trainkit.storage import as_built, by_rank, optimizers
+from trainkit.storage.buffers import BufferChanges
+from trainkit.storage.codec import Encoded, Stored
+from trainkit.storage.loading import Loader
+
+Sections = dict[str, dict[str, Any]]  # by the name of an object, what it adds to a checkpoint
 
 
 @dataclass
@@ -22,145 +24,185 @@ class Progress:
     position: Position = field(default_factory=Position)
     skips: list[int] = field(default_factory=list)  # the steps at which on_failure=skip dropped a window
     stopped: bool = False  # by a callback, short of the limit
+    validation_due: bool = False  # the validation after this step has yet to finish
 
 
 class TrainingState:
     def __init__(self, step: Step, callbacks: Sequence[Any] = ()) -> None:
         self.step, self.callbacks, self.progress = step, callbacks, Progress()
-        self._as_built = as_built.record(step.program)
-        self._built_trainable = {name: p.requires_grad for name, p in step.program.model.named_parameters()}
-        # A mask may be -inf from the start; only a value that turns non-finite is a failure.
-        self._initially_non_finite = set(non_finite(step.program.model.state_dict().items()))
+        program = step.program
+        self.as_built = as_built.record(program)
+        self.built_trainable = {name: p.requires_grad for name, p in program.model.named_parameters()}
+        modules = {"model": program.model} | {
+            n: part for n, part in self._parts().items() if isinstance(part, nn.Module)
+        }
+        self.buffers = {name: BufferChanges(module) for name, module in modules.items()}
+        self.differing: set[str] = set()  # the sections that have been seen to differ between the ranks
+        self.lost: dict[str, bool] = {}  # as `Decoder.lost`, from the last load
+        holders = {name: root for name, root in program.forward_objects().items() if name != "model"}
+        holders |= self.named_callbacks() | {"model": program.model}
+        self._names_outside = optimizers.names_outside(holders, self.other_parameters())
+        # A weight may be -inf from the start; only a value that turns non-finite is a failure.
+        self._initially_non_finite = set(spoiled(program.model))
 
     def state_dict(self) -> dict[str, Any]:
-        program, progress = self.step.program, self.progress
-        weights, named = program.model.state_dict(), dict(program.model.named_parameters())
-        names = {parameter: name for name, parameter in named.items()}
+        """What this rank holds, with no collective of ours. That leaves out a sharded optimizer's state."""
+        sections, errors = self.sections()
+        for error in errors.values():
+            raise error
+        return by_rank.merged(self.counters(), *sections.values())
+
+    def gathered(self) -> tuple[dict[str, Any], dict[str, Exception]]:
+        """The state of all ranks, whole on the first. Every rank must call it.
+
+        A callback that works only on the first rank may raise on the others. They get its errors, and its state.
+        """
+        ranks, optimizer = self.step.strategy.ranks, self.step.program.optimizer
+        if sharded := optimizers.is_sharded(optimizer):
+            optimizer.consolidate_state_dict()  # type: ignore[attr-defined]
+        sections, errors = self.sections(consolidated=sharded and ranks.is_main)
+        for name, error in errors.items():
+            if ranks.is_main or not name.startswith("callback"):
+                raise error
+        whole = by_rank.merged(self.counters(), *sections.values())
+        if not ranks.is_alone:
+            own = self._own(sections)
+            if sharded or not by_rank.differing(ranks, {"optimizer": self._in_order(own["optimizer"])}):
+                del own["optimizer"]  # which is too large to be checksummed whole without cause
+            if found := by_rank.collect(ranks, own):
+                whole["by_rank"] = {"count": ranks.size, "ranks": found}
+                self.differing.update(*found.values())
+        return whole, errors
+
+    def compare_ranks(self, sections: Sections) -> None:
+        """Brings `differing` up to date. Every rank must call it."""
+        if not (ranks := self.step.strategy.ranks).is_alone:
+            own = {
+                name: self._in_order(tree) if name == "optimizer" else tree
+                for name, tree in self._own(sections).items()
+            }
+            self.differing.update(by_rank.differing(ranks, own))
+
+    def ranks_own(self, sections: set[str]) -> set[str]:
+        """Those in which a difference matters. DDP shares the model's buffers, and our callbacks work on one rank."""
+        ours = {name for name, c in self.named_callbacks().items() if type(c).__module__.startswith("trainkit.")}
+        return sections - {"model", *ours}
+
+    def counters(self) -> dict[str, Any]:
+        progress = self.progress
         return {
             "step": progress.step,
             "position": list(progress.position),
             "skips": list(progress.skips),
             "stopped": progress.stopped,
-            "model": dict(weights),
-            "model_versions": dict(getattr(weights, "_metadata", {})),
-            "other_parameters": self._other_parameters(),
-            "optimizer": program.optimizer.state_dict(),
-            "optimizer_type": type(program.optimizer).__name__,
-            "as_built": self._as_built,
-            # What a callback that freezes or unfreezes layers has done so far.
-            "requires_grad": {
-                name: p.requires_grad for name, p in named.items() if p.requires_grad != self._built_trainable.get(name)
-            },
-            "group_names": [[names.get(p) for p in group["params"]] for group in program.optimizer.param_groups],
-            "parts": {name: part.state_dict() for name, part in self._parts().items()},
+            "validation_due": progress.validation_due,
+            "parts": {},
         }
 
-    def load_state_dict(self, saved: dict[str, Any]) -> list[str]:
+    def sections(self, consolidated: bool = False) -> tuple[Sections, dict[str, Exception]]:
+        """Also returns the errors of the objects that could not give their state."""
+        sections, errors, shared = {}, {}, self.shared()
+        for name, part in ({"model": None, "optimizer": None} | self._parts()).items():
+            try:
+                if name == "model":
+                    section = self._model_section()
+                elif name == "optimizer":
+                    section = self._optimizer_section(consolidated)
+                else:
+                    section = {"parts": {name: Encoded.of(part.state_dict(), name, shared)}}
+                if name in self.buffers:
+                    section["buffers"] = {name: self.buffers[name].state_dict()}
+                sections[name] = section
+            except Exception as error:
+                errors[name] = error
+        return sections, errors
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> list[str]:
         """Returns the names of the hyperparameters in which the current program overrides the saved ones."""
-        program = self.step.program
-        if saved["optimizer_type"] != type(program.optimizer).__name__:
-            raise SettingsError(f"the optimizer was {saved['optimizer_type']}, not {type(program.optimizer).__name__}")
-        changed = as_built.changes(saved, self._as_built, program.scheduler)
-        class_weights = as_built.changed_class_weights(saved, self._as_built)
-        self._load_weights(saved)
-        # With new hyperparameters, the scheduler is stepped up to the saved step instead of being loaded.
-        fast_forward = bool(changed) and program.scheduler is not None and not follows_validation(program.scheduler)
-        self._load_optimizer(saved, changed, fast_forward)
-        keep_scheduler = fast_forward or as_built.SCHEDULER in changed
-        overridden = {*(f"scheduler.{key}" for key in changed), *class_weights}
-        for name, part in self._parts().items():
-            if name in saved["parts"] and not (name == "scheduler" and keep_scheduler):
-                _load_part(name, part, saved["parts"][name], overridden)
-        position, stopped = Position(*saved["position"]), saved.get("stopped", False)
-        self.progress = Progress(saved["step"], position, list(saved["skips"]), stopped)
-        return changed + class_weights
+        loader = Loader(self, Stored.of(saved))
+        changed = loader.load(self._parts())
+        step, position, skips = (loader.value(key) for key in ("step", "position", "skips"))
+        stopped, validation_due = (bool(loader.value(key)) for key in ("stopped", "validation_due"))
+        self.progress = Progress(step, Position(*position), skips, stopped, validation_due)
+        self.lost = loader.decoder.lost
+        return changed
 
     def newly_non_finite_weights(self) -> list[str]:
-        found = non_finite(self.step.program.model.state_dict().items())
-        return [name for name in found if name not in self._initially_non_finite]
+        return [name for name in spoiled(self.step.program.model) if name not in self._initially_non_finite]
 
-    def _parts(self) -> dict[str, Any]:
-        """Everything with a state, besides the model and the first optimizer."""
-        # A callback goes by the name of its class, so that adding one does not shift the others. Renaming a built-in
-        # one would therefore lose its state.
-        callbacks = numbered((f"callback {type(callback).__name__}", callback) for callback in self.callbacks)
-        return {
-            name: part
-            for name, part in (step_objects(self.step, with_data=False) | callbacks).items()
-            if name not in ("model", "optimizer") and hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
-        }
+    def shared(self) -> dict[str, Any]:
+        """The objects that a checkpoint holds anyway, and so need not hold again as a part of a callback's state."""
+        model = self.step.program.model
+        inside = {f"model.{name}": part for name, part in (*model.named_modules(), *model.named_parameters()) if name}
+        return inside | {"model": model, "optimizer": self.step.program.optimizer} | self._parts()
 
-    def _other_parameters(self) -> list[Tensor]:
+    def group_names(self) -> list[list[str | None]]:
+        program = self.step.program
+        names = self._names_outside | {parameter: name for name, parameter in program.model.named_parameters()}
+        return [[names.get(parameter) for parameter in group["params"]] for group in program.optimizer.param_groups]
+
+    def other_parameters(self) -> list[Tensor]:
         inside = set(self.step.program.model.parameters())
         return [parameter for parameter in self.step.program.optimized if parameter not in inside]
 
-    def _load_weights(self, saved: dict[str, Any]) -> None:
+    def parameter_dtypes(self) -> list[str]:
+        return sorted({str(parameter.dtype) for parameter in self.step.program.optimized})
+
+    def named_callbacks(self) -> dict[str, Any]:
+        # A callback goes by the name of its class, so that adding one does not shift the others. Renaming a built-in
+        # one would therefore lose its state.
+        return numbered((f"callback {type(callback).__name__}", callback) for callback in self.callbacks)
+
+    def _parts(self) -> dict[str, Any]:
+        """Everything with a state, besides the model and the first optimizer."""
+        found = step_objects(self.step, with_data=False) | {"strategy": self.step.strategy} | self.named_callbacks()
+        return {
+            name: part
+            for name, part in found.items()
+            if name not in ("model", "optimizer") and hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+        }
+
+    def _model_section(self) -> dict[str, Any]:
         model = self.step.program.model
-        weights = model.state_dict()  # filled in place, to keep the type that carries `_metadata`
-        if problem := _mismatch(saved["model"], weights):
-            raise SettingsError(f"the model is not the one that was saved: {problem}")
-        weights.update(fill_unsaved(saved["model"], weights))
-        weights._metadata = saved["model_versions"]  # type: ignore[attr-defined]
-        model.load_state_dict(weights)
-        for name, parameter in model.named_parameters():
-            if (trainable := saved.get("requires_grad", {}).get(name)) is not None:
-                parameter.requires_grad_(trainable)
-                self._built_trainable[name] = not trainable
-        with torch.no_grad():
-            for tensor, value in zip(self._other_parameters(), saved["other_parameters"], strict=False):
-                tensor.copy_(value)
+        weights = model.state_dict()
+        return {
+            "model": dict(weights),
+            "model_versions": dict(getattr(weights, "_metadata", {})),
+            # What a callback that freezes or unfreezes layers has done so far.
+            "requires_grad": {
+                name: parameter.requires_grad
+                for name, parameter in model.named_parameters()
+                if parameter.requires_grad != self.built_trainable.get(name)
+            },
+        }
 
-    def _load_optimizer(self, saved: dict[str, Any], changed: list[str], fast_forward: bool) -> None:
-        optimizer, scheduler = self.step.program.optimizer, self.step.program.scheduler
-        if fast_forward:  # follow the schedule that the new settings would have given from the start
-            optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch warns about the order
-            for _ in range(saved["step"]):
-                scheduler.step()
-        built = len(optimizer.param_groups)
-        if built == len(saved["as_built"]["groups"]):
-            self._add_groups(saved.get("group_names", [])[built:])
-        live = optimizer.state_dict()
-        stored = fill_unsaved(saved["optimizer"], live)
-        if [len(g["params"]) for g in stored["param_groups"]] != [len(g["params"]) for g in live["param_groups"]]:
-            raise SettingsError("the optimizer does not hold the same groups of parameters as the saved one")
-        if fast_forward:
-            stored["param_groups"] = [*live["param_groups"][:built], *stored["param_groups"][built:]]
-        elif changed:
-            groups = zip(stored["param_groups"], saved["as_built"]["groups"], self._as_built["groups"], strict=False)
-            for group, before, now in groups:
-                # A new learning rate keeps the decay that the old one had reached.
-                decay = group["lr"] / before["lr"] if before.get("lr") else 1
-                group.update({key: now[key] * decay if key == "lr" else now[key] for key in changed if key in now})
-        optimizer.load_state_dict(stored)
+    def _optimizer_section(self, consolidated: bool) -> dict[str, Any]:
+        optimizer = self.step.program.optimizer
+        whole = consolidated or not optimizers.is_sharded(optimizer)
+        return {
+            "optimizer": optimizer.state_dict() if whole else optimizers.groups_only(optimizer),
+            "optimizer_is_whole": whole,
+            "optimizer_type": type(optimizer).__name__,
+            "as_built": self.as_built,
+            "group_names": self.group_names(),
+            "other_parameters": [parameter.detach() for parameter in self.other_parameters()],
+            "parameter_dtypes": self.parameter_dtypes(),
+        }
 
-    def _add_groups(self, groups: list[list[str]]) -> None:
-        """Adds the parameter groups that the optimizer was given during the saved run, as when layers are unfrozen."""
-        named, held = dict(self.step.program.model.named_parameters()), set(self.step.program.optimized)
-        for names in groups:
-            if all(name in named and named[name] not in held for name in names):
-                self.step.program.optimizer.add_param_group({"params": [named[name] for name in names]})
+    def _own(self, sections: Sections) -> Sections:
+        """Without the model's parameters, which the strategy keeps the same on all ranks."""
+        if "model" not in sections:
+            return dict(sections)
+        parameters = dict(self.step.program.model.named_parameters(remove_duplicate=False))
+        rest = {name: value for name, value in sections["model"]["model"].items() if name not in parameters}
+        return sections | {"model": {"model": rest, "buffers": sections["model"]["buffers"]}}
 
-
-def _load_part(name: str, part: Any, saved: Any, overridden: set[str]) -> None:
-    """The entries whose paths are in `overridden` keep their current values instead of the saved ones."""
-    live = part.state_dict()
-    state = fill_unsaved(saved, live)
-    if any(path.startswith(f"{name}.") for path in overridden):
-        state = {key: value for key, value in state.items() if f"{name}.{key}" not in overridden}
-        state |= {key: value for key, value in live.items() if f"{name}.{key}" in overridden}
-    try:
-        part.load_state_dict(state)
-    except RuntimeError as error:
-        if not isinstance(part, nn.Module):
-            raise
-        raise SettingsError(f"{name} is not the one that was saved: {_mismatch(state, live) or error}") from None
-
-
-def _mismatch(saved: dict[str, Any], live: dict[str, Any]) -> str | None:
-    for name in (*live, *saved):
-        if name not in saved or name not in live:
-            return f"{name} is {'new' if name in live else 'gone'}"
-        old, new = saved[name], live[name]
-        if isinstance(old, Tensor) and isinstance(new, Tensor) and not is_lazy(new) and old.shape != new.shape:
-            return f"{name} had shape {list(old.shape)}, and now has {list(new.shape)}"
-    return None
+    def _in_order(self, section: dict[str, Any]) -> dict[str, Any]:
+        """The optimizer's state with each group sorted by name, since ranks may list a group in different orders."""
+        names = section["group_names"]
+        order = optimizers.Order(
+            list(range(len(names))), [sorted(range(len(g)), key=lambda i: g[i] or "") for g in names]
+        )
+        state = order.of_optimizer(section["optimizer"])
+        entries = sorted(state.get("state", {}).items(), key=lambda entry: str(entry[0]))
+        return state | {"state": entries, "names": order.of_parameters(names)}

@@ -1,27 +1,20 @@
 """Writes checkpoints and failure bundles atomically, so that none is half written. See docs/checkpoints.md."""
 
-import errno
 import json
 import os
-import re
 import shutil
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
-
 from trainkit.findings import SettingsError
-from trainkit.storage import codec
+from trainkit.storage import codec, shards
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 PARTIAL = ".partial"
-_SHARD_BYTES = 256 << 20  # bounds the host memory that saving from a GPU needs
 
 
 class DamagedError(SettingsError):
@@ -38,11 +31,10 @@ def write(folder: Path, tree: Any, texts: Mapping[str, str], notes: Mapping[str,
         texts = {**texts, "state.json": json.dumps(encoder(tree))}
         for name, text in {**texts, **(notes or {})}.items():
             (staging / name).write_text(text, encoding="utf-8", errors="backslashreplace")
-        shards = []
-        for number, shard in enumerate(_shards(encoder.tensors)):
-            shards.append(f"tensors-{number}.safetensors")
-            save_tensors(shard, staging / shards[-1])
-        checksums = {name: _checksum(staging / name) for name in (*texts, *shards)}
+        files = {f"tensors-{number}.safetensors": shard for number, shard in enumerate(shards.divide(encoder.tensors))}
+        for name, shard in files.items():
+            shards.save(shard, staging / name)
+        checksums = {name: _checksum(staging / name) for name in (*texts, *files)}
         (staging / MANIFEST).write_text(json.dumps({"format": FORMAT, "crc32": checksums}, indent=1))
         for path in (*staging.iterdir(), staging):
             sync(path)
@@ -74,17 +66,14 @@ def _manifest(folder: Path) -> dict[str, int]:
     return checksums
 
 
-def read(folder: Path) -> Any:
-    """The stored tree. Call `verify` first."""
+def read(folder: Path) -> codec.Stored:
+    """The stored tree. Call `verify` first. Its tensors stay in their files until they are asked for."""
     names = _manifest(folder)
-    with ExitStack() as stack:
-        try:
-            files = [stack.enter_context(safe_open(folder / n, "pt")) for n in names if n.endswith(".safetensors")]
-            holders = {key: file for file in files for key in file.keys()}  # noqa: SIM118
-            tree = json.loads((folder / "state.json").read_bytes())
-            return codec.decode(tree, lambda key: holders[key].get_tensor(key))
-        except (SafetensorError, ValueError, KeyError, TypeError) as error:
-            raise DamagedError(f"{folder} is damaged: {error}") from error
+    try:
+        tensors = shards.Reader(folder / name for name in names if name.endswith(".safetensors"))
+        return codec.Stored(json.loads((folder / "state.json").read_bytes()), tensors)
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedError(f"{folder} is damaged: {error}") from error
 
 
 def remove(folder: Path) -> None:
@@ -92,23 +81,6 @@ def remove(folder: Path) -> None:
     hidden = folder.with_name(f".{folder.name}.removed{PARTIAL}")
     folder.rename(hidden)
     shutil.rmtree(hidden, ignore_errors=True)
-
-
-def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """Saves any tensors, although safetensors takes only dense ones that share no memory."""
-    separate, storages = {}, set()
-    for name, tensor in tensors.items():
-        dense = tensor.detach().to_dense().cpu().contiguous()
-        storage = dense.untyped_storage()
-        shared = storage.data_ptr() in storages or storage.nbytes() != dense.nbytes
-        separate[name] = dense.clone() if shared else dense
-        storages.add(storage.data_ptr())
-    try:
-        save_file(separate, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        number = re.search(r"os error (\d+)", str(error))
-        raise OSError(int(number[1]) if number else errno.EIO, str(error), str(path)) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private
 
 
 @contextmanager
@@ -134,19 +106,6 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _shards(tensors: list[Tensor]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for number, tensor in enumerate(tensors):
-        if shard and size + tensor.nbytes > _SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-        shard[str(number)] = tensor
-        size += tensor.nbytes
-    if shard:
-        yield shard
 
 
 def _checksum(path: Path) -> int:

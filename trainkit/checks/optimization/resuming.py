@@ -17,7 +17,7 @@ from trainkit.data import IndexedSource, batches, fingerprint, has_values
 from trainkit.engine import NonFiniteError
 from trainkit.findings import check, listed
 from trainkit.preflight import Lab, Note, OutOfTime, Results
-from trainkit.storage import resume, store
+from trainkit.storage import optimizers, resume, store
 from trainkit.storage.resume import INEXACT_RESUME
 from trainkit.storage.state import TrainingState
 
@@ -31,15 +31,20 @@ def check_resume(lab: Lab) -> Results:
     causes = resume.obstacles(lab.step)
     if not causes and not _fetch_is_repeatable(lab):
         causes["dataset"] = "the dataset gives different values when a batch is fetched again with the same seeds"
+    # A sharded optimizer's state can be saved only by all ranks together, and preflight runs on one.
+    tried = not optimizers.is_sharded(lab.program.optimizer)
     try:
-        causes = _replay(lab, bool(causes)) | causes
+        causes = (_replay(lab, bool(causes)) if tried else {}) | causes
     except NonFiniteError:
         yield Note("the loss is not finite after a few steps", inconclusive=True)
         return
     except OutOfTime:
         if not causes:
             raise
-    yield Note("not exact" if causes else f"bit-identical after a save and load at step {_STEPS}")
+    if causes or tried:
+        yield Note("not exact" if causes else f"bit-identical after a save and load at step {_STEPS}")
+    else:
+        yield Note("not tried, since the optimizer is sharded", inconclusive=True)
     if causes:
         yield INEXACT_RESUME.finding(
             f"A resumed run will not be bit-identical: {'; '.join(filter(None, causes.values()))}.",
@@ -57,8 +62,8 @@ def _replay(lab: Lab, explained: bool) -> dict[str, str]:
     )  # seconds, in three runs
     if training + size / _BYTES_A_SECOND > lab.budget.left:
         raise OutOfTime
-    state = TrainingState(lab.step)
     lab.reset()
+    state = TrainingState(lab.step)
     _train(lab, 0)
     with tempfile.TemporaryDirectory(prefix="trainkit-") as folder:
         store.write(Path(folder) / "state", state.state_dict(), {})

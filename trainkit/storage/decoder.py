@@ -1,0 +1,242 @@
+"""Joins the JSON and tensors of `encoder.py` into a tree again, without running any stored code."""
+
+import copy
+import dataclasses
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping, MutableMapping
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainkit.data import set_generator_state
+from trainkit.storage import classes, modules, tensor_kinds
+from trainkit.storage.buffers import outline
+from trainkit.storage.encoder import FACTORIES, NAMESPACES, SEQUENCES, TIMES, VALUES
+
+_CONSTANTS = (torch.dtype, torch.layout, torch.qscheme, torch.memory_format)
+_BIT_GENERATORS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
+
+
+@dataclasses.dataclass(frozen=True)
+class Unsaved:
+    """Stands for a value, such as a function, that only pickle could have stored."""
+
+    type_name: str
+
+
+class Decoder:
+    """Call it on a node, and on `live`, the value that today's program has in its place.
+
+    What could not be stored comes from `live`, and modules and optimizers are loaded into it. `tensors` reads a tensor
+    by its key, and `shared` is the encoder's. Without `shared` there is no program, and all of those are `Unsaved`.
+    """
+
+    def __init__(self, tensors: Any, shared: Mapping[str, Any] | None = None, device: Any = "cpu") -> None:
+        self.tensors, self.shared, self.device = tensors, shared, torch.device(device)
+        self.lost: dict[str, bool] = {}  # the paths of what did not come back, each with whether it held any state
+        self._shared_ids = {id(value) for value in (shared or {}).values()}
+        self._classes: dict[tuple[str, str], Any] = {}
+
+    def __call__(self, node: Any, live: Any = None, path: str = "") -> Any:
+        if isinstance(node, list):
+            return self._items(node, live, path)
+        if not isinstance(node, dict):
+            return node
+        match kind := node.get("$"):
+            case None | "dict" | "counter":
+                return self._mapping(node, live, path)
+            case "deque":
+                return deque(self._items(node["items"], live, path), node["maxlen"])
+            case _ if kind in SEQUENCES:
+                return SEQUENCES[kind](self._items(node["items"], live, path))
+            case _ if kind == "tensor" or kind in tensor_kinds.KINDS:
+                return self._tensor(node, live)
+            case "record" | "object":
+                return self._record(node, live, path)
+            case "enum":
+                return self._enum(node, live, path)
+            case "generator":
+                return self._generator(node, live)
+            case "shared" if self.shared is not None and node["name"] in self.shared:
+                return self.shared[node["name"]]
+            case "module" | "stateful" | "wrapper" if self.shared is not None:
+                return self._loaded_into(node, live, path)
+            case "unsaved" | "shared" | "module" | "stateful" | "wrapper":
+                return self._missing(node, live, path)
+        return _value({name: self(item) for name, item in node.items()})
+
+    def entries(self, node: dict[str, Any]) -> dict[Any, Any]:
+        """The nodes in a mapping's node, by their keys."""
+        return {self(key): item for key, item in node["items"]} if "$" in node else dict(node)
+
+    def find_class(self, node: dict[str, Any], live: Any = None) -> Any:
+        if classes.is_named(type(live), node):
+            return type(live)
+        if (key := (node["module"], node["name"])) not in self._classes:
+            self._classes[key] = classes.find(node)
+        return self._classes[key]
+
+    def _missing(self, node: dict[str, Any], live: Any, path: str) -> Any:
+        if self.shared is None:
+            return Unsaved(node.get("type") or node["name"])
+        if live is None or not classes.holds_no_state(live):
+            self.lost[path] = not node.get("stateless", False)
+        return live
+
+    def _items(self, nodes: list[Any], live: Any, path: str) -> list[Any]:
+        others = list(live) if isinstance(live, list | tuple | deque) else []
+        return [
+            self(node, others[index] if index < len(others) else None, f"{path}[{index}]")
+            for index, node in enumerate(nodes)
+        ]
+
+    def _mapping(self, node: dict[str, Any], live: Any, path: str) -> Any:
+        factory = getattr(live, "default_factory", None) if isinstance(live, defaultdict) else None
+        items = {}
+        for key, item in self.entries(node).items():
+            other = live.get(key) if isinstance(live, Mapping) else None
+            if other is None and factory and isinstance(item, dict):
+                other = factory()
+            items[key] = self(item, other, f"{path}[{key!r}]")
+        if node.get("$") != "dict":
+            return Counter(items) if "$" in node else items
+        name = node.get("name", type(live).__qualname__)  # format 1 names no class
+        if name == "defaultdict":
+            if node.get("factory") == "own" and factory is None:
+                self.lost[f"{path}.default_factory"] = True
+            return defaultdict(FACTORIES.get(node.get("factory", ""), factory), items)
+        if name == "OrderedDict":
+            ordered: Any = OrderedDict(items)
+            if "versions" in node:
+                ordered._metadata = self(node["versions"])
+            return ordered
+        return self._own_mapping(node, live, items) if "name" in node and self.shared is not None else items
+
+    def _own_mapping(self, node: dict[str, Any], live: Any, items: dict[Any, Any]) -> Any:
+        kind = self.find_class(node, live)
+        if type(live) is kind and isinstance(live, MutableMapping):
+            mapping = live
+            mapping.clear()
+        elif kind is not None and issubclass(kind, dict) and not hasattr(kind, "__del__"):
+            mapping = dict.__new__(kind)
+        else:
+            return items
+        for key, item in items.items():
+            mapping[key] = item
+        return mapping
+
+    def _tensor(self, node: dict[str, Any], live: Any) -> Tensor:
+        if node["$"] != "tensor":
+            tensor = tensor_kinds.join({name: self(item) for name, item in node.items()})
+        else:
+            tensor = self.tensors(node["key"]).to(self.device if "device" in node else "cpu")
+            if "strides" in node:
+                tensor = tensor.new_empty_strided(tensor.shape, node["strides"]).copy_(tensor)
+        if "parameter" not in node or self.shared is None:
+            return tensor
+        is_learned = isinstance(live, Tensor) and (isinstance(live, nn.Parameter) or live.requires_grad)
+        if is_learned and id(live) not in self._shared_ids and outline(live) == outline(tensor):
+            live.detach().copy_(tensor)  # in place, since an optimizer may hold it
+            return live
+        return (nn.Parameter(tensor, False) if node["parameter"] else tensor).requires_grad_(node["requires_grad"])
+
+    def _record(self, node: dict[str, Any], live: Any, path: str) -> Any:
+        """A dataclass, a named tuple, a namespace or an instance of a user's class. No constructor is run."""
+        kind, nodes = self.find_class(node, live), self.entries(node["fields"])
+        if not _may_build(kind, list(nodes), own=self.shared is not None):
+            return self._missing(node, live, path)
+        if type(live) is not kind:
+            live = None
+        fields = {name: self(item, getattr(live, name, None), f"{path}.{name}") for name, item in nodes.items()}
+        if issubclass(kind, tuple):
+            return tuple.__new__(kind, fields.values())
+        if kind in NAMESPACES.values():
+            return kind(**fields)
+        # The program may hold its own object in other places too.
+        record = live if live is not None and node["$"] == "object" else object.__new__(kind)
+        for name, value in fields.items():
+            object.__setattr__(record, name, value)
+        return record
+
+    def _enum(self, node: dict[str, Any], live: Any, path: str) -> Any:
+        kind = self.find_class(node, live)
+        if kind is None or not issubclass(kind, Enum):
+            return self._missing(node, live, path)
+        members = kind.__members__
+        return members[node["member"]] if node["member"] in members else kind(self(node["value"]))
+
+    def _generator(self, node: dict[str, Any], live: Any) -> Any:
+        state = self(node["state"])
+        generator = _new_generator(node["library"], state, self.device)
+        if generator is None:
+            return live
+        generator = live if isinstance(live, type(generator)) else generator
+        set_generator_state(generator, state)
+        return generator
+
+    def _loaded_into(self, node: dict[str, Any], live: Any, path: str) -> Any:
+        target = live if classes.is_named(type(live), node) else None
+        if node["$"] == "module":
+            if target is not None and id(target) in self._shared_ids:  # it was a copy of the model by then
+                target = copy.deepcopy(target)
+            target = modules.load_whole(target, node, self, path)
+        elif target is not None and node["$"] == "stateful":
+            target.load_state_dict(self(node["state"], target.state_dict(), path))
+        elif target is not None:
+            for name, item in node["fields"].items():
+                getattr(target, name).detach().copy_(self(item, getattr(target, name)))
+        if target is None:
+            self.lost[path] = True
+        return live if target is None else target
+
+
+def _may_build(kind: Any, fields: list[str], own: bool) -> bool:
+    if kind is None or hasattr(kind, "__del__"):
+        return False
+    if issubclass(kind, tuple):
+        return getattr(kind, "_fields", None) == tuple(fields)
+    if dataclasses.is_dataclass(kind):
+        return {field.name for field in dataclasses.fields(kind)} == set(fields)
+    return own and (kind in NAMESPACES.values() or classes.is_users_own(kind))
+
+
+def _new_generator(library: str, state: Any, device: torch.device) -> Any:
+    """None for a generator of a device that this run does not use."""
+    if library == "python":
+        return random.Random()
+    if library.startswith("numpy"):
+        bits = _BIT_GENERATORS[state["bit_generator"] if isinstance(state, dict) else state[0]]()
+        return np.random.Generator(bits) if library == "numpy" else np.random.RandomState(bits)
+    if library == "torch cpu":
+        return torch.Generator()
+    return torch.Generator(device) if library == f"torch {device.type}" else None
+
+
+def _value(parts: dict[str, Any]) -> Any:
+    makers: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in VALUES}
+    match parts["$"]:
+        case "numpy":
+            dtype = np.lib.format.descr_to_dtype(parts["dtype"])
+            array = np.ndarray(parts["shape"] or (), dtype, parts["bytes"].numpy()) if not dtype.hasobject else None
+            if array is not None:
+                return array[()] if parts["shape"] is None else array
+        case "objects":
+            return np.fromiter(parts["items"], object).reshape(parts["shape"])
+        case "float":
+            return float(parts["text"])
+        case "bytes":
+            return bytes.fromhex(parts["hex"])
+        case "path":
+            return Path(parts["text"])
+        case "dtype" if isinstance(constant := vars(torch).get(parts["name"]), _CONSTANTS):
+            return constant
+        case "value":
+            return makers[parts["name"]](*parts["arguments"])
+        case "time":
+            return TIMES[parts["name"]].fromisoformat(parts["text"])
+    raise ValueError(f"unknown kind of value {parts['$']!r}")
