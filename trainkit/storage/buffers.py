@@ -49,8 +49,10 @@ class BufferChanges:
         return {"buffers": buffers, "attributes": attributes}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for name in self.changed():  # a program that has run may have buffers which the saved one had yet to make
-            if name not in saved["buffers"] and self._built.get(name) is None:
+        for name in self.changed():  # a program that has run may have made or deleted buffers since the save
+            module, key = owner(self.root, name)
+            is_gone = module is not None and key not in module._buffers
+            if name not in saved["buffers"] and (is_gone or self._built.get(name) is None):
                 self._put(name, {"value": None, "persistent": None} if name in self._built else None)
         for name, entry in saved["buffers"].items():
             self._put(name, entry)

@@ -112,6 +112,8 @@ class Encoder:
             return {"$": "value", "name": kind.__name__, "arguments": self(VALUES[kind](value), path)}
         if kind in TIMES.values():
             return {"$": "time", "name": kind.__name__, "text": value.isoformat()}
+        if kind.__module__ == "trainkit.callbacks":  # the Run, which a callback may keep
+            return self._unsaved(value, path)
         if is_seedable(value):
             return {"$": "generator", "library": _library(value), "state": self(generator_state(value), path)}
         return self._object(value, path) if has_state(value) else self._container(value, path)

@@ -1,0 +1,274 @@
+"""What a callback's state holds comes back as what it was, or is named within the first steps."""
+
+import argparse
+import copy
+import dataclasses
+import datetime
+import enum
+import functools
+import json
+import logging
+import random
+import threading
+from collections import Counter, OrderedDict, UserDict, defaultdict, deque, namedtuple
+from fractions import Fraction
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_identical, linear
+from torch import nn
+from torch.optim import swa_utils
+
+from trainkit.storage import codec
+
+
+class Keeper:
+    """Starts with `state`, which `change` may replace after each step."""
+
+    def __init__(self, state=None, change=None):
+        self.state, self.change = state, change
+
+    def on_step(self, run, metrics):
+        if self.change:
+            self.state = self.change(self.state, run)
+
+    def state_dict(self):
+        return {"state": self.state}
+
+    def load_state_dict(self, saved):
+        self.state = saved["state"]
+
+
+def fitted(callback, model=None, **config):
+    trainer = linear(model=model, callbacks=[callback], config=config)
+    trainer.fit()
+    return trainer
+
+
+def round_trip(saved, live=None):
+    first = fitted(Keeper(saved), max_steps=2, run_dir="run")
+    second = fitted(keeper := Keeper(live), max_steps=2, resume="run")
+    assert first.findings == second.findings == []
+    return keeper.state
+
+
+class Stage(enum.Enum):
+    WARM, COLD = "warm", "cold"
+
+
+def test_containers_and_values_keep_their_types():
+    class Level(enum.IntFlag):
+        LOW, HIGH = 1, 2
+
+    @dataclasses.dataclass
+    class Best:
+        loss: float
+
+    class Options(dict):
+        pass
+
+    values = [
+        defaultdict(list, {1: [2]}),
+        OrderedDict(b=1, a=2),
+        deque([1, (2,)], maxlen=3),
+        Counter("aab"),
+        {1, frozenset({2})},
+        SimpleNamespace(a=Stage.COLD),
+        argparse.Namespace(rate=0.1),
+        Level.LOW | Level.HIGH,
+        {Stage.WARM: Best(0.5)},
+        namedtuple("Pair", "x y")(1, 2),
+        Options(a=1),
+        *(range(1, 9, 2), 1j, Fraction(1, 3), bytearray(b"ab"), torch.device("cpu"), np.float16(2), np.str_("")),
+        *(datetime.datetime(2020, 1, 2, 3), datetime.timedelta(1, 2)),
+    ]
+    loaded = round_trip(values)
+    assert loaded == values and list(map(type, loaded)) == list(map(type, values))
+    assert (loaded[0].default_factory, loaded[2].maxlen) == (list, 3)
+
+
+def test_arrays_of_any_dtype_come_back():
+    arrays = [np.zeros((0, 2)), np.array([(1, 2.0)], [("a", "i4"), ("b", "f8")]), np.array([[1], "a"], object)]
+    arrays += [np.arange(6).reshape(2, 3).T, np.array(["ab"]), np.array(3), np.array(["2020"], "datetime64[D]")]
+    for loaded, array in zip(round_trip(arrays), arrays, strict=True):
+        assert (loaded.dtype, loaded.shape, loaded.tolist()) == (array.dtype, array.shape, array.tolist())
+
+
+def test_what_is_code_comes_from_the_program():
+    def build():
+        return [defaultdict(lambda: defaultdict(lambda: 7)), UserDict(), functools.partial(abs), logging.getLogger()]
+
+    saved, live = build(), build()
+    saved[0]["a"]["b"] += 1
+    saved[1]["c"] = 2
+    loaded = round_trip(saved, live)
+    assert (loaded[0]["a"]["b"], loaded[0]["a"]["new"], loaded[0]["new"]["new"]) == (8, 7, 7)
+    assert (type(loaded[1]), loaded[1:]) == (UserDict, [{"c": 2}, *live[2:]])
+
+
+def test_generators_go_on_where_they_were():
+    def draw(generators):
+        return [torch.rand(1, generator=generators[0]).item(), *(generator.random() for generator in generators[1:])]
+
+    saved = [torch.Generator().manual_seed(1), random.Random(2), np.random.RandomState(3), np.random.default_rng(4)]
+    draw(saved)
+    assert draw(round_trip(saved)) == draw(saved)
+
+
+def test_an_object_of_the_users_own_comes_back():
+    class Meter:
+        def __init__(self, total):
+            self.total = total
+
+    live = Meter(0)
+    loaded = round_trip([Meter(1), Meter(2)], [live])
+    assert loaded[0] is live and [(type(meter), meter.total) for meter in loaded] == [(Meter, 1), (Meter, 2)]
+
+
+def test_no_other_class_is_made_from_a_checkpoint():
+    node = {"$": "object", "module": "threading", "name": "Thread", "fields": {}}
+    decoder = codec.Decoder(None, shared={})
+    assert (decoder(node, None, "path"), list(decoder.lost)) == (None, ["path"])
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 3))
+
+
+def average(state, run):
+    state = swa_utils.AveragedModel(run.model).eval() if state is None else state
+    state.update_parameters(run.model)
+    return state
+
+
+def copy_once(state, run):
+    return copy.deepcopy(run.model).requires_grad_(False) if run.step == 2 else state
+
+
+@pytest.mark.parametrize(
+    ("start", "change"),
+    [
+        (swa_utils.AveragedModel, average),
+        (lambda m: None, average),
+        (lambda m: None, copy_once),
+        (lambda m: m, copy_once),
+    ],
+)
+def test_a_module_comes_back_whenever_it_was_made(start, change):
+    def run(**config):
+        trainer = fitted(keeper := Keeper(start(model := network()), change), model, **config)
+        assert trainer.findings == []
+        modes = [[m.training for m in keeper.state.modules()], [p.requires_grad for p in keeper.state.parameters()]]
+        return model.state_dict(), keeper.state.state_dict(), modes
+
+    run(max_steps=3, run_dir="run")
+    assert_identical(run(max_steps=6, resume="run"), run(max_steps=6))
+
+
+def test_a_probe_with_its_own_optimizer_resumes_exactly():
+    def train(state, run):
+        state.optimizer.zero_grad()
+        (state.probe(run.model.weight.detach()) * state.scale).square().sum().backward()
+        state.optimizer.step()
+        state.scheduler.step()
+        return state
+
+    def run(**config):
+        torch.manual_seed(0)
+        probe, scale = nn.Linear(4, 1), nn.Parameter(torch.ones(()))
+        optimizer = torch.optim.Adam([*probe.parameters(), scale], 0.1)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+        state = SimpleNamespace(probe=probe, scale=scale, optimizer=optimizer, scheduler=scheduler)
+        assert fitted(Keeper(state, train), **config).findings == []
+        return probe.state_dict(), scale
+
+    run(max_steps=3, run_dir="run")
+    assert_identical(run(max_steps=6, resume="run"), run(max_steps=6))
+
+
+def test_the_runs_own_objects_are_not_stored_again():
+    def hold(state, run):
+        return [run.model, run.optimizer, run.model.weight]
+
+    assert fitted(Keeper(None, hold), max_steps=3, run_dir="run").findings == []
+    resumed = fitted(keeper := Keeper(), max_steps=3, resume="run")
+    assert list(map(id, keeper.state)) == list(map(id, hold(None, resumed)))
+
+
+def test_a_callback_may_save_all_its_attributes():
+    class Everything:
+        def on_start(self, run):
+            self.run = run
+
+        def state_dict(self):
+            return vars(self)
+
+        def load_state_dict(self, saved):
+            vars(self).update(saved)
+
+    first, second = fitted(Everything(), max_steps=3, run_dir="run"), fitted(Everything(), max_steps=5, resume="run")
+    assert first.findings == [] and all(finding.severity == "info" for finding in second.findings)
+
+
+def reported(trainer):
+    return [(finding.code, finding.severity, finding.step, *finding.where) for finding in trainer.findings]
+
+
+@pytest.mark.parametrize(
+    ("keeper", "step", "path"),
+    [
+        (lambda: Keeper({"locks": [threading.Lock(), threading.Lock()]}), 0, "['locks'][0]"),
+        (lambda: Keeper(None, lambda state, run: iter([1])), 2, ""),
+        (lambda: Keeper(None, lambda state, run: state or torch.optim.SGD(run.model.parameters())), 2, ""),
+        (lambda: Keeper(None, lambda state, run: iter([1]) if run.step > 5 else None), 9, ""),
+    ],
+)
+def test_what_cannot_come_back_is_named_early_and_again_on_resume(keeper, step, path):
+    trainer = fitted(keeper(), max_steps=9, run_dir="run")
+    assert reported(trainer) == [("unsaved-state", "warning", step, f"callback Keeper['state']{path}")]
+    resumed = fitted(keeper(), max_steps=9, resume="run").findings[0]
+    assert (resumed.code, resumed.severity) == ("inexact-resume", "warning")
+    assert f"callback Keeper['state']{path}" in resumed.message
+
+
+def test_a_state_that_holds_itself_is_named():
+    state = []
+    state.append(state)
+    assert reported(fitted(Keeper(state), max_steps=2))[0][3] == "callback Keeper['state'][0]"
+
+
+@pytest.mark.parametrize(("ready", "named"), [(1, False), (5, True)])
+def test_a_state_dict_that_raises_is_named_once_the_callback_has_seen_a_step(ready, named):
+    class Late(Keeper):
+        def on_step(self, run, metrics):
+            if run.step == ready:
+                self.best = 1
+
+        def state_dict(self):
+            return {"best": self.best}
+
+        def load_state_dict(self, saved):
+            vars(self).update(saved)
+
+    assert (
+        reported(fitted(Late(), max_steps=6, run_dir="run"))
+        == [("unsaved-state", "warning", 2, "callback Late")] * named
+    )
+    assert fitted(Late(), max_steps=6, resume="run").callbacks[0].best == 1
+
+
+def test_a_callback_that_cannot_load_is_named():
+    class OneWay:
+        def state_dict(self):
+            return {}
+
+    assert reported(fitted(OneWay(), max_steps=2)) == [("unsaved-state", "warning", 0, "callback OneWay")]
+
+
+def test_a_checkpoint_says_that_it_has_format_2():
+    fitted(Keeper(), max_steps=1, run_dir="run")
+    assert json.loads(Path("run/checkpoints/step-00000001/manifest.json").read_text())["format"] == 2
