@@ -169,6 +169,13 @@ def test_a_module_comes_back_whenever_it_was_made(start, change):
     assert_identical(run(max_steps=6, resume="run"), run(max_steps=6))
 
 
+def test_a_module_comes_back_with_its_plain_attributes():
+    saved, live = nn.GRU(2, 2), nn.GRU(2, 2)
+    saved.updates, saved.scores = 3, [torch.ones(2)]
+    assert round_trip(saved, live) is live
+    assert_identical([live.updates, live.scores, live(torch.ones(1, 2))], [3, saved.scores, saved(torch.ones(1, 2))])
+
+
 def test_a_probe_with_its_own_optimizer_resumes_exactly():
     def train(state, run):
         state.optimizer.zero_grad()

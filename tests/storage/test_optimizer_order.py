@@ -96,6 +96,23 @@ def test_other_parameters_are_refused_by_name():
         build(1, resume="run").fit()
 
 
+def test_a_state_dict_with_a_layout_of_its_own_needs_the_same_order():
+    class Wrapped(Adam):
+        def state_dict(self):
+            return {"inner": super().state_dict()}
+
+        def load_state_dict(self, saved):
+            super().load_state_dict(saved["inner"])
+
+    def build(order, **config):
+        model = layers()
+        return linear(model=model, optimizer=Wrapped(list(model.parameters())[::order], 0.1), config=config)
+
+    assert_resumes_in_another_order(build, 1)
+    with pytest.raises(SettingsError, match="its order of parameters cannot change"):
+        build(-1, resume="run").fit()
+
+
 def test_state_keeps_a_dtype_of_its_own():
     class Counting(torch.optim.SGD):
         def step(self):

@@ -39,9 +39,12 @@ class BufferCopies:
             return False
         if any(buffer._version != version for buffer, version, _ in self._others):
             return False
-        if self._dense:
-            with torch.no_grad():
-                torch._foreach_copy_(self._copies, self._dense)
+        try:
+            if self._dense:
+                with torch.no_grad():
+                    torch._foreach_copy_(self._copies, self._dense)
+        except RuntimeError:  # a subclass of Tensor may lack this operation
+            return False
         for module in self._holders:
             self._attributes[module] = vars(module).copy()
         return True

@@ -16,13 +16,13 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from trainkit.storage import classes
+from trainkit.storage.buffers import PLAIN
 
 if TYPE_CHECKING:
     from trainkit.storage.decoder import Decoder
 
 _BASE = vars(nn.Module())
 _HOOKS = [name for name in _BASE if name.endswith("hooks")]
-_PLAIN = (bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
 
 
 def of(module: nn.Module) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def _settings(module: nn.Module) -> list[Any]:
 def _is_plain(value: Any) -> bool:
     if type(value) is dict:
         return _is_plain(list(value.items()))
-    return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in _PLAIN
+    return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in PLAIN
 
 
 def _ties_children(module: nn.Module) -> bool:

@@ -11,19 +11,19 @@ from torch.nn.parameter import is_lazy
 from trainkit.data.tensors import fingerprint, is_dense, tensors_in
 from trainkit.storage import tensor_kinds
 
-_PLAIN = (bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
+PLAIN = (bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
 _ABSENT = object()
 
 
 class BufferChanges:
-    """Compares a module's buffers with how they were built. With no `as_built`, every buffer counts as new.
+    """Compares a module's buffers with how they were built. With no `as_built`, every buffer and attribute is new.
 
     A buffer that the run has not changed is still as the program builds it, so a new setting for it takes effect, or
     is refused as another model. Those that it has changed come from the checkpoint, whatever their shape.
     """
 
     def __init__(self, root: nn.Module, as_built: bool = True) -> None:
-        self.root = root
+        self.root, self._as_built = root, as_built
         self._built = dict(_descriptions(root)) if as_built else {}
         self._attributes = {name: _remembered(value) for name, value in _attributes(root)} if as_built else {}
 
@@ -40,6 +40,8 @@ class BufferChanges:
             if module is not None and key in module._buffers:
                 persistent = key not in module._non_persistent_buffers_set
                 buffers[name] = {"value": module._buffers[key], "persistent": persistent}
+        if not self._as_built:
+            return {"buffers": buffers, "attributes": dict(_attributes(self.root, with_lists=True))}
         holders = {name.rpartition(".")[0] for name in buffers}
         attributes = {
             name: value
@@ -109,12 +111,20 @@ def _descriptions(root: nn.Module) -> Iterator[tuple[str, Any]]:
             yield f"{path}.{key}".lstrip("."), description
 
 
-def _attributes(root: nn.Module) -> Iterator[tuple[str, Any]]:
+def _attributes(root: nn.Module, with_lists: bool = False) -> Iterator[tuple[str, Any]]:
+    """Those that are plain values or tensors."""
     for path, module in root.named_modules():
         for key, value in vars(module).items():
-            items = value if type(value) is tuple else [value]
-            if key != "training" and (isinstance(value, Tensor) or all(type(item) in _PLAIN for item in items)):
+            if with_lists and type(value) is list:
+                is_plain = all(type(item) in (Tensor, *PLAIN) for item in value)
+            else:
+                is_plain = type(value) is Tensor or _is_plain(value)
+            if is_plain and key != "training":
                 yield f"{path}.{key}".lstrip("."), value
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) is tuple else type(value) in PLAIN
 
 
 def _remembered(value: Any) -> Any:

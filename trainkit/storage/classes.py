@@ -1,11 +1,11 @@
 """Names a value's class, and finds it again among those that the program has loaded. Nothing is ever imported."""
 
 import functools
-import inspect
 import logging
 import re
 import sys
 import sysconfig
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_STATELESS = (type, functools.partial, ModuleType, logging.Logger, re.Pattern, Dataset, DataLoader)
+_STATELESS = (ModuleType, logging.Logger, re.Pattern, Dataset, DataLoader)
 _HEAP_TYPE = 1 << 9  # the flag of a class that was not compiled into its library
 
 
@@ -22,7 +22,7 @@ def name_of(kind: type) -> dict[str, str]:
     return {"module": kind.__module__, "name": kind.__qualname__}
 
 
-def is_named(kind: type, node: dict[str, Any]) -> bool:
+def is_named(kind: type, node: Mapping[str, Any]) -> bool:
     """The module is left out, since a script's classes move when it is imported instead of run."""
     return kind.__qualname__ == node.get("name")
 
@@ -50,7 +50,7 @@ def holds_no_state(value: Any) -> bool:
     """Whether it is code, data or a handle, which every run of the program has alike."""
     if isinstance(value, Tensor):
         return is_lazy(value) or value.is_meta
-    return inspect.isroutine(value) or isinstance(value, _STATELESS) or type(value).__module__.startswith("trainkit.")
+    return callable(value) or isinstance(value, _STATELESS) or type(value).__module__.startswith("trainkit.")
 
 
 @functools.cache

@@ -116,10 +116,12 @@ class Encoder:
             return self._unsaved(value, path)
         if is_seedable(value):
             return {"$": "generator", "library": _library(value), "state": self(generator_state(value), path)}
-        return self._object(value, path) if has_state(value) else self._container(value, path)
+        if isinstance(value, nn.Module) or (_has_state(value) and named_parts(value) is None):
+            return self._object(value, path)
+        return self._container(value, path)
 
     def _container(self, value: Any, path: str) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         parts = value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else named_parts(value)
@@ -170,7 +172,7 @@ class Encoder:
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         if value.dtype.hasobject:
             return {"$": "objects", "shape": shape, "items": self._items(value.reshape(-1).tolist(), path)}
-        flat = np.require(np.asarray(value).reshape(-1), requirements="CW")
+        flat = np.require(np.asarray(value).reshape(-1), requirements=["C", "W"])
         raw = torch.from_numpy(flat.view(np.uint8)) if flat.nbytes else torch.empty(0, dtype=torch.uint8)
         dtype = self(np.lib.format.dtype_to_descr(value.dtype))
         return {"$": "numpy", "dtype": dtype, "shape": shape, "bytes": self(raw)}
@@ -208,7 +210,7 @@ class Encoder:
         return {"$": "unsaved", "type": type(value).__qualname__, "stateless": classes.holds_no_state(value)}
 
 
-def has_state(value: Any) -> bool:
+def _has_state(value: Any) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 

@@ -87,7 +87,8 @@ class Loader:
 
     def _match(self, added: list[list[nn.Parameter]]) -> optimizers.Order:
         names = {parameter: name for name, parameter in self.program.model.named_parameters()}
-        live = [*self.state.group_names(), *([names[parameter] for parameter in group] for group in added)]
+        live = self.state.group_names()
+        live.extend([names[parameter] for parameter in group] for group in added)
         if "group_names" in self.nodes:
             return optimizers.match(self.nodes["group_names"], live, names.values())
         groups = self.decoder.entries(self.nodes["optimizer"])["param_groups"]
@@ -115,6 +116,12 @@ class Loader:
         """The first `kept` groups keep their current hyperparameters."""
         optimizer = self.program.optimizer
         live = optimizers.groups_only(optimizer) if optimizers.is_sharded(optimizer) else optimizer.state_dict()
+        if not optimizers.is_usual(live, self.state.group_names()):
+            if changed or not order.is_unchanged():
+                what = changed[0] if changed else "order of parameters"
+                raise SettingsError(f"the optimizer's state_dict has a layout of its own, so its {what} cannot change")
+            optimizer.load_state_dict(self.value("optimizer", live))
+            return
         as_saved = [live["param_groups"][order.groups.index(number)] for number in range(len(order.groups))]
         stored = order.of_optimizer(self.value("optimizer", live | {"param_groups": as_saved}))
         if kept:

@@ -110,7 +110,7 @@ def _make_room(module: nn.Module, key: str, node: Any, decoder: Decoder, any_sha
     if live is not None and is_lazy(live):
         return
     fits = live is not None and list(live.shape) == _shape(node, decoder)
-    if (fits and not is_writable(live)) or (not fits and (any_shape or _is_placeholder(live))):
+    if live is None or (not is_writable(live) if fits else any_shape or _is_placeholder(live)):
         module._buffers[key] = decoder(node).to(decoder.device if live is None else live.device)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainkit.analysis import objects
 from trainkit.findings import SettingsError
@@ -19,6 +19,9 @@ class Order(NamedTuple):
     groups: list[int]  # for each of today's groups, its number among the saved ones
     places: list[list[int]]  # for each of its parameters, the place in that saved group
 
+    def is_unchanged(self) -> bool:
+        return all(numbers == sorted(numbers) for numbers in (self.groups, *self.places))
+
     def of_groups(self, saved: Sequence[Any]) -> list[Any]:
         """A saved list with an entry for each of the first groups, in today's order."""
         return [saved[number] for number in self.groups if number < len(saved)]
@@ -30,9 +33,10 @@ class Order(NamedTuple):
 
     def of_optimizer(self, saved: dict[str, Any]) -> dict[str, Any]:
         """The state_dict as today's optimizer would have written it."""
-        before = [group["params"] for group in saved["param_groups"]]
-        if (after := self.of_parameters(before)) == before:
+        if self.is_unchanged():
             return saved
+        before = [group["params"] for group in saved["param_groups"]]
+        after = self.of_parameters(before)
         numbers = dict(zip(flat(after), flat(before), strict=True))
         groups = [dict(group) for group in self.of_groups(saved["param_groups"])]
         for group, old, places in zip(groups, after, self.places, strict=True):
@@ -76,6 +80,24 @@ def match(saved: Names, live: Names, in_model: Collection[str]) -> Order:
     return Order(groups, [_places(old[number], group) for number, group in zip(groups, new, strict=True)])
 
 
+def by_name(saved: Any, names: Names) -> Any:
+    """A state_dict with each group sorted, so that it compares equal on ranks that list a group in different orders."""
+    if not is_usual(saved, names):
+        return saved
+    places = [sorted(range(len(group)), key=[name or "" for name in group].__getitem__) for group in names]
+    order = Order(list(range(len(names))), places)
+    state = order.of_optimizer(saved)
+    entries = sorted(state["state"].items(), key=lambda entry: str(entry[0]))
+    return state | {"state": entries, "names": order.of_parameters(names)}
+
+
+def is_usual(saved: Any, names: Names) -> bool:
+    """Whether a state_dict is laid out as torch's are. One that wraps other optimizers may have any layout."""
+    if not (isinstance(saved, dict) and isinstance(saved.get("state"), dict)):
+        return False
+    return [len(group["params"]) for group in saved.get("param_groups", ())] == list(map(len, names))
+
+
 def names_outside(roots: Mapping[str, Any], tensors: Collection[Tensor]) -> dict[Tensor, str]:
     """Names for learned tensors that the model does not hold, in brackets so that they are none of the model's."""
     wanted, names = {id(tensor) for tensor in tensors}, {}
@@ -98,11 +120,15 @@ def groups_only(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 def load(optimizer: torch.optim.Optimizer, saved: dict[str, Any], exact_dtypes: bool) -> None:
     """torch casts the state to its parameter's dtype, which would round a bf16 model's float32 moments or a count."""
     optimizer.load_state_dict(saved)
+    if not exact_dtypes:
+        return
     numbers = flat([group["params"] for group in saved["param_groups"]])
-    parameters: list[nn.Parameter] = flat([group["params"] for group in optimizer.param_groups])
-    for number, parameter in zip(numbers, parameters, strict=True) if exact_dtypes else ():
-        entry, loaded = saved.get("state", {}).get(number), optimizer.state.get(parameter)
-        for key, value in entry.items() if isinstance(entry, dict) and isinstance(loaded, dict) else ():
+    parameters = flat([group["params"] for group in optimizer.param_groups])
+    for number, parameter in zip(numbers, parameters, strict=True):
+        entry, loaded = saved["state"].get(number), optimizer.state.get(parameter)
+        if not (isinstance(entry, dict) and isinstance(loaded, dict)):
+            continue
+        for key, value in entry.items():
             if isinstance(value, str):  # which torch takes for a sequence, and garbles
                 loaded[key] = value
             elif isinstance(value, Tensor) and isinstance(loaded.get(key), Tensor) and loaded[key].dtype != value.dtype:

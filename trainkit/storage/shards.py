@@ -61,7 +61,7 @@ class Reader:
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.metadata: dict[str, str] = {}
-        self.places: dict[str, tuple[Path, int, torch.dtype, torch.Size]] = {}
+        self.places: dict[str, tuple[Path, int, torch.dtype, list[int]]] = {}
         for path in paths:
             with path.open("rb") as file:
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -84,4 +84,4 @@ class Reader:
         return tensor if into is None else into.copy_(tensor)
 
     def shape(self, key: str) -> list[int]:
-        return list(self.places[key][3])
+        return self.places[key][3]

@@ -67,7 +67,7 @@ class TrainingState:
         whole = by_rank.merged(self.counters(), *sections.values())
         if not ranks.is_alone:
             own = self._own(sections)
-            if sharded or not by_rank.differing(ranks, {"optimizer": self._in_order(own["optimizer"])}):
+            if sharded or not by_rank.differing(ranks, {"optimizer": _comparable("optimizer", own["optimizer"])}):
                 del own["optimizer"]  # which is too large to be checksummed whole without cause
             if found := by_rank.collect(ranks, own):
                 whole["by_rank"] = {"count": ranks.size, "ranks": found}
@@ -77,10 +77,7 @@ class TrainingState:
     def compare_ranks(self, sections: Sections) -> None:
         """Brings `differing` up to date. Every rank must call it."""
         if not (ranks := self.step.strategy.ranks).is_alone:
-            own = {
-                name: self._in_order(tree) if name == "optimizer" else tree
-                for name, tree in self._own(sections).items()
-            }
+            own = {name: _comparable(name, section) for name, section in self._own(sections).items()}
             self.differing.update(by_rank.differing(ranks, own))
 
     def ranks_own(self, sections: set[str]) -> set[str]:
@@ -101,15 +98,16 @@ class TrainingState:
 
     def sections(self, consolidated: bool = False) -> tuple[Sections, dict[str, Exception]]:
         """Also returns the errors of the objects that could not give their state."""
-        sections, errors, shared = {}, {}, self.shared()
-        for name, part in ({"model": None, "optimizer": None} | self._parts()).items():
+        sections, errors = {}, {}
+        parts, shared = self._parts(), self.shared()
+        for name in ("model", "optimizer", *parts):
             try:
                 if name == "model":
                     section = self._model_section()
                 elif name == "optimizer":
                     section = self._optimizer_section(consolidated)
                 else:
-                    section = {"parts": {name: Encoded.of(part.state_dict(), name, shared)}}
+                    section = {"parts": {name: Encoded.of(parts[name].state_dict(), name, shared)}}
                 if name in self.buffers:
                     section["buffers"] = {name: self.buffers[name].state_dict()}
                 sections[name] = section
@@ -197,12 +195,6 @@ class TrainingState:
         rest = {name: value for name, value in sections["model"]["model"].items() if name not in parameters}
         return sections | {"model": {"model": rest, "buffers": sections["model"]["buffers"]}}
 
-    def _in_order(self, section: dict[str, Any]) -> dict[str, Any]:
-        """The optimizer's state with each group sorted by name, since ranks may list a group in different orders."""
-        names = section["group_names"]
-        order = optimizers.Order(
-            list(range(len(names))), [sorted(range(len(g)), key=lambda i: g[i] or "") for g in names]
-        )
-        state = order.of_optimizer(section["optimizer"])
-        entries = sorted(state.get("state", {}).items(), key=lambda entry: str(entry[0]))
-        return state | {"state": entries, "names": order.of_parameters(names)}
+
+def _comparable(name: str, section: dict[str, Any]) -> Any:
+    return optimizers.by_name(section["optimizer"], section["group_names"]) if name == "optimizer" else section
