@@ -37,15 +37,13 @@ class Loader:
         built = len(program.optimizer.param_groups)
         added = self._groups_to_add(len(before["groups"]))
         order = self._match(added)
+        schedules = before["scheduler"], now["scheduler"]
         if "scheduler" in saved_parts:
-            saved_parts["scheduler"] = order.of_scheduler(
-                saved_parts["scheduler"], before["scheduler"], now["scheduler"]
-            )
-        schedule = order.of_scheduler(before["scheduler"], before["scheduler"], now["scheduler"])
-        before |= {"groups": order.of_groups(before["groups"]), "scheduler": schedule}
-        changed = as_built.changes(
-            before, now, program.scheduler, decode(saved_parts.get("scheduler", {}), self.decoder.tensors)
-        )
+            saved_parts["scheduler"] = order.of_scheduler(saved_parts["scheduler"], *schedules)
+        before["groups"] = order.of_groups(before["groups"])
+        before["scheduler"] = order.of_scheduler(before["scheduler"], *schedules)
+        saved_schedule = decode(saved_parts.get("scheduler", {}), self.decoder.tensors)
+        changed = as_built.changes(before, now, program.scheduler, saved_schedule)
         class_weights = as_built.changed_class_weights(before, now)
 
         self._load_weights()
@@ -105,9 +103,8 @@ class Loader:
 
     def _load_other_parameters(self, order: optimizers.Order) -> None:
         inside, nodes = dict(self.program.model.named_parameters()), iter(self.nodes["other_parameters"])
-        saved = [
-            [None if name in inside else next(nodes, None) for name in g] for g in self.nodes.get("group_names", [])
-        ]
+        names = self.nodes.get("group_names", [])
+        saved = [[None if name in inside else next(nodes, None) for name in group] for group in names]
         reordered = [node for node in optimizers.flat(order.of_parameters(saved) if saved else ()) if node is not None]
         for tensor, node in zip(self.state.other_parameters(), [*reordered, *nodes], strict=False):
             tensor.detach().copy_(self.decoder(node))
@@ -127,9 +124,8 @@ class Loader:
         if kept:
             stored["param_groups"] = [*live["param_groups"][:kept], *stored["param_groups"][kept:]]
         elif changed:
-            for group, old, now in zip(
-                stored["param_groups"], before["groups"], self.state.as_built["groups"], strict=False
-            ):
+            groups = zip(stored["param_groups"], before["groups"], self.state.as_built["groups"], strict=False)
+            for group, old, now in groups:
                 # A new learning rate keeps the decay that the old one had reached.
                 decay = group["lr"] / old["lr"] if old.get("lr") else 1
                 group.update({key: now[key] * decay if key == "lr" else now[key] for key in changed if key in now})

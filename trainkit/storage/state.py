@@ -33,10 +33,8 @@ class TrainingState:
         program = step.program
         self.as_built = as_built.record(program)
         self.built_trainable = {name: p.requires_grad for name, p in program.model.named_parameters()}
-        modules = {"model": program.model} | {
-            n: part for n, part in self._parts().items() if isinstance(part, nn.Module)
-        }
-        self.buffers = {name: BufferChanges(module) for name, module in modules.items()}
+        roots = {"model": program.model} | self._parts()
+        self.buffers = {name: BufferChanges(root) for name, root in roots.items() if isinstance(root, nn.Module)}
         self.differing: set[str] = set()  # the sections that have been seen to differ between the ranks
         self.lost: dict[str, bool] = {}  # as `Decoder.lost`, from the last load
         holders = {name: root for name, root in program.forward_objects().items() if name != "model"}
@@ -55,7 +53,7 @@ class TrainingState:
     def gathered(self) -> tuple[dict[str, Any], dict[str, Exception]]:
         """The state of all ranks, whole on the first. Every rank must call it.
 
-        A callback that works only on the first rank may raise on the others. They get its errors, and its state.
+        Also returns the errors of callbacks that work only on the first rank, whose state then serves for all.
         """
         ranks, optimizer = self.step.strategy.ranks, self.step.program.optimizer
         if sharded := optimizers.is_sharded(optimizer):
