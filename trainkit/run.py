@@ -13,8 +13,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainkit.config import Config, recipe, settings
+from trainkit.config import Config, moved, recipe, settings
 from trainkit.config.usage import usage
+from trainkit.config.values import expand_home, unquoted
 from trainkit.failure import folders
 from trainkit.findings import Interrupted, PreflightError, SettingsError, TrainingFailure, registry
 from trainkit.findings.terminal import printable
@@ -45,17 +46,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: Sequence[str]) -> int:
     if not arguments or {"--help", "-h", "help"} & set(arguments):
-        named = settings.from_arguments(a for a in arguments if a.startswith("recipe=")).get("recipe")
+        named = settings.lookup(settings.from_arguments(a for a in arguments if a.startswith("recipe=")), "recipe")
         print(usage(recipe.find(named) if named else None))
         return DONE if arguments else BAD_INPUT
     if arguments[0] == "report" and len(arguments) == 2:
         from trainkit.report.html import write_report
 
-        print(printable(str(write_report(arguments[1]))))
+        print(printable(str(write_report(expand_home(arguments[1])))))
         return DONE
     given = settings.from_arguments(arguments)
     if "config" in given:
-        given = settings.overlay(settings.from_file(Path(given.pop("config"))), given)
+        given = settings.overlay(settings.from_file(Path(expand_home(unquoted(given.pop("config"))))), given)
     if (code := settings.lookup(given, "explain")) is not None:
         print(registry.explain(code))
         return DONE
@@ -77,7 +78,11 @@ def _configure(given: settings.Layer) -> tuple[recipe.Recipe, Config]:
         earlier = folders.newest_failure(Path(replayed))
         given["replay"] = str(earlier)
     saved = settings.from_saved(earlier) if earlier else {}
-    name = settings.lookup(given, "recipe") or settings.lookup(saved, "recipe")
+    name = settings.lookup(given, "recipe")
+    if name is None and earlier is not None and (name := settings.lookup(saved, "recipe")) is not None:
+        name, remark = moved.recipe_of(earlier, name)
+        if remark and os.environ.get("RANK", "0") == "0":
+            print(printable(remark), file=sys.stderr)
     if name is None:
         settings.resolve(given)  # `recipe` may be there, mistyped
         if earlier is not None:

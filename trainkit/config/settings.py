@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainkit.config import RECIPE_SECTIONS, CheckpointConfig, ChecksConfig, Config, Section, flatten
-from trainkit.config.values import RawText, convert, convert_like, infer, parse_yaml
+from trainkit.config.values import RawText, convert, convert_like, expand_home, infer, parse_yaml, unquoted
 from trainkit.findings import SettingsError, nearest
 
 Layer = dict[str, Any]  # dotted key -> value
@@ -21,6 +21,7 @@ HEADER = "# The resolved settings of a trainkit run.\n"
 _MAX_FILE_BYTES = 1_000_000
 _MAX_VALUES = 200_000
 _LIMITS = ("max_steps", "epochs")
+_PATHS = ("recipe", "run_dir", "resume", "replay")
 _HEADINGS = (*RECIPE_SECTIONS, "checkpoint", "checks")  # a YAML file may leave these empty
 _NOT_INHERITED = ("run_dir", "resume", "resume_step", "replay", "refetch", "explain", "checks.on_resume")
 # Our settings that `accelerate launch` also has, and the environment variables in which it passes them.
@@ -197,12 +198,19 @@ def _interpolate(merged: Layer) -> Layer:
     pending = [key for key, value in merged.items() if isinstance(value, RawText) and "${" in value]
     if not pending:
         return merged
-    scalars = {k: str(v) for k, v in merged.items() if k in pending or "${" not in str(v)}
+    scalars = {k: str(unquoted(v)) for k, v in merged.items() if k in pending or "${" not in str(v)}
     try:
         tree = OmegaConf.create(_nest(scalars))
-        return merged | {key: RawText(OmegaConf.select(tree, key)) for key in pending}
+        filled = {key: str(OmegaConf.select(tree, key)) for key in pending}
     except OmegaConfBaseException as error:
         raise SettingsError(f"{', '.join(pending)}: {str(error).splitlines()[0]}") from None
+    return merged | {key: text if _is_text(merged[key], merged) else RawText(text) for key, text in filled.items()}
+
+
+def _is_text(template: RawText, merged: Layer) -> bool:
+    """Whether it is in quotes, or is `${key}` alone and that key's value is."""
+    referred = merged.get(template.removeprefix("${").removesuffix("}"))
+    return any(type(unquoted(value)) is str for value in (template, referred))
 
 
 def _convert(key: str, value: Any, default: Any = None) -> Any:
@@ -216,6 +224,8 @@ def _convert(key: str, value: Any, default: Any = None) -> Any:
         least, above = f.metadata["least"], f.metadata["above"]
         if result is None:
             return None
+        if key in _PATHS:
+            return expand_home(result)
         for number in result if isinstance(result, list) else [result]:
             if least is not None and number < least:
                 raise ValueError(f"expected {least} or more")

@@ -20,11 +20,23 @@ _PRECISION_ALIASES = {
     "bfloat16": "bf16",
     "float16": "fp16",
 }
+_QUOTED = re.compile(r"(['\"])(?:(?!\1).)*\1", re.DOTALL)
 _WHOLE_NUMBER = re.compile(r"[-+]?\d[\d_]*")
 
 
 class RawText(str):
     """Unquoted text from the command line or a YAML file. The setting that it is for decides its type."""
+
+
+def unquoted(value: Any) -> Any:
+    """Quotes that reach us from the command line mark text, as they do in a YAML file."""
+    return str(value[1:-1]) if isinstance(value, RawText) and _QUOTED.fullmatch(value) else value
+
+
+def expand_home(path: str) -> str:
+    """Leaves the path alone if it only exists under a folder that is really named `~`."""
+    expanded = os.path.expanduser(path)
+    return path if os.path.exists(path) and not os.path.exists(expanded) else expanded
 
 
 def convert(value: Any, kind: Any) -> Any:
@@ -46,7 +58,7 @@ def infer(value: Any) -> Any:
         return [infer(item) for item in value]
     if isinstance(value, dict):
         return {str(key): infer(item) for key, item in value.items()}
-    if not isinstance(value, RawText):
+    if not isinstance(value := unquoted(value), RawText):
         return _plain_scalar(value)
     word = value.strip().lower()
     if word in _NULLS:
@@ -104,7 +116,7 @@ def _plain_scalar(value: Any) -> Any:
 def _text(value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise ValueError("expected text")
-    return str(os.fspath(value))
+    return str(os.fspath(unquoted(value)))
 
 
 def _boolean(value: Any) -> bool:
