@@ -46,7 +46,7 @@ class IndexedSource(Source):
         pin_memory = self.loader.pin_memory and self.ranks.device.type == "cuda"
         if not self.loader.num_workers and not pin_memory:
             return map(self._fetcher.__getitem__, tickets)
-        self._workers = self._workers or WorkerPool(self.loader, self._fetcher, self.worker_init, pin_memory)
+        self._workers = self._workers or WorkerPool(self, self._fetcher, pin_memory)
         return self._workers.load(tickets, derive(self.seed, f"{self.split}/workers", epoch, self.ranks.rank)[3])
 
     def objects(self) -> dict[str, Any]:
@@ -62,11 +62,12 @@ class IndexedSource(Source):
             self.close()
 
     def windows(self, start: Position, accumulate: int) -> Generator[Window, None, None]:
-        self.set_epoch(start.epoch)
-        plans, ahead = itertools.tee(self._plan(start, self._agreed_order(start.epoch), accumulate))
-        loaded = self.load((ticket for plan in ahead for ticket in plan.batches), start.epoch)
-        for tickets, size, after in plans:
-            yield Window([next(loaded) for _ in tickets], size, after)
+        with self.sparing():
+            self.set_epoch(start.epoch)
+            plans, ahead = itertools.tee(self._plan(start, self._agreed_order(start.epoch), accumulate))
+            loaded = self.load((ticket for plan in ahead for ticket in plan.batches), start.epoch)
+            for tickets, size, after in plans:
+                yield Window([next(loaded) for _ in tickets], size, after)
 
     def close(self) -> None:
         self._workers = None

@@ -1,13 +1,13 @@
 """The order of an epoch: the user's sampler, drawn as a function of (seed, epoch)."""
 
-import copy
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
 from trainkit.data.generators import generator_state, is_seedable, seed_generator, set_generator_state
+from trainkit.data.samplers import unsharded
 from trainkit.data.seeding import derive, reseed
 
 # Drawing a chunk at a time keeps memory flat and lets a sampler be endless. The number is part of
@@ -22,11 +22,11 @@ class Order:
         self.batched = loader.batch_sampler is not None
         self.sampler: Any = loader.batch_sampler if self.batched else loader.sampler
         if shared:
-            self.sampler = _unsharded(self.sampler)
+            self.sampler = unsharded(self.sampler, loader.dataset)
 
     def draw(self, epoch: int) -> Iterator[list[Any]]:
         """The dataset indices of each batch, for all ranks together. Reseeds the global generators."""
-        samplers = _nested(self.sampler)
+        samplers = nested(self.sampler)
         generators = [value for s in samplers for value in getattr(s, "__dict__", {}).values() if is_seedable(value)]
         batches: Iterator[Any] | None = None
         for number in itertools.count():
@@ -51,7 +51,7 @@ class Order:
 
     def is_stateful(self) -> bool:
         """Whether a user's sampler gives another order when an epoch is drawn again. This may change its state."""
-        if all(type(sampler).__module__.startswith(("torch.", "builtins")) for sampler in _nested(self.sampler)):
+        if all(type(sampler).__module__.startswith(("torch.", "builtins")) for sampler in nested(self.sampler)):
             return False
         first, second = (repr(list(itertools.islice(self.draw(0), _COMPARED_BATCHES))) for _ in range(2))
         return first != second
@@ -63,19 +63,6 @@ class Order:
         return indices.tolist() if hasattr(indices, "tolist") else list(indices)
 
 
-def _nested(sampler: Any) -> list[Any]:
+def nested(sampler: Any) -> list[Any]:
     inner = getattr(sampler, "sampler", None)
-    return [sampler] if inner is None else [sampler, *_nested(inner)]
-
-
-def _unsharded(sampler: Any) -> Any:
-    """We deal batches to ranks ourselves, so a DistributedSampler must cover everything, unpadded."""
-    if not any(isinstance(nested, DistributedSampler) for nested in _nested(sampler)):
-        return sampler
-    whole = copy.copy(sampler)
-    if isinstance(whole, DistributedSampler):
-        whole.num_replicas, whole.rank = 1, 0
-        whole.num_samples = whole.total_size = len(whole.dataset)  # type: ignore[arg-type]
-    else:
-        whole.sampler = _unsharded(sampler.sampler)
-    return whole
+    return [sampler] if inner is None else [sampler, *nested(inner)]

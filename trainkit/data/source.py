@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from trainkit.data.batches import clone
+from trainkit.data.epochs import Epoch, left_alone
 from trainkit.data.workers import WorkerInit
 from trainkit.parallel.ranks import Ranks
 
@@ -45,6 +47,8 @@ class Source(ABC):
         self.loader, self.ranks, self.seed, self.split = loader, ranks, seed, split
         self.dataset: Any = getattr(loader, "dataset", loader)
         self.worker_init = WorkerInit(getattr(loader, "worker_init_fn", None))
+        self.epoch = Epoch(self.dataset, seed, getattr(loader, "persistent_workers", False))
+        self.training: Source | None = None  # of a validation source: the one whose data it must not move
         batcher = getattr(loader, "batch_sampler", None)
         self.batch_size: int | None = getattr(loader if batcher is None else batcher, "batch_size", None)
 
@@ -67,8 +71,13 @@ class Source(ABC):
         """Ends any workers."""
 
     def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
+        self.epoch.set(epoch)
+
+    def sparing(self) -> AbstractContextManager[None]:
+        """Surrounds a pass over the data, and puts back whatever it shares with the training data."""
+        if self.training is None:
+            return nullcontext()
+        return left_alone(self.loader, self.training.loader, self.training.epoch)
 
 
 def length(value: Any) -> int | None:

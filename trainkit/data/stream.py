@@ -1,21 +1,30 @@
-"""Iterable datasets and any other iterable of batches: read in order, with no indices."""
+"""Iterable datasets and any other iterable of batches: read in order, with no indices.
 
-import copy
+A position's mark has an entry for the stream, or for each rank's shard of it: (batches read, state). Once the stream
+has ended it is (batches read, state, state before the last batch), or None for a stream without a state.
+"""
+
 import itertools
 from collections import deque
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from torch.utils.data import DataLoader
-
-from trainkit.data import batches
-from trainkit.data.seeding import derive, reseed
+from trainkit.data.one_shot import FirstPass, may_be_one_shot
+from trainkit.data.reading import Read, Reader, starting_at
+from trainkit.data.shards import Comparison, Summary, begin_differently
 from trainkit.data.source import Batch, Position, Source, Window
-from trainkit.findings import SettingsError
+from trainkit.findings import SettingsError, first_line, logger
 from trainkit.parallel.ranks import Ranks
 
-_Read = tuple[Batch, Any]  # a batch, and the stream's state just after it
+
+class _Report(NamedTuple):
+    """What a rank has read for one window."""
+
+    size: int
+    more: bool
+    mark: Any
+    death: str | None = None  # the error that has ended its stream
+    summary: Summary | None = None
 
 
 class StreamSource(Source):
@@ -23,99 +32,160 @@ class StreamSource(Source):
 
     def __init__(self, loader: Any, ranks: Ranks, seed: int, split: str) -> None:
         super().__init__(loader, ranks, seed, split)
-        in_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
-        if in_workers:
-            self.loader = copy.copy(loader)
-            self.loader.worker_init_fn = self.worker_init
-        # Each worker has its own copy of the dataset, whose state this process cannot read.
-        owners = [self.loader] if in_workers else [self.loader, self.dataset]
-        self.stateful = next((o for o in owners if hasattr(o, "state_dict") and hasattr(o, "load_state_dict")), None)
-        self._peeked: deque[_Read] = deque()
-        self._after_peeked: Iterator[_Read] | None = None
+        self._reader = Reader(self)
+        self._first_pass = FirstPass(loader) if split == "val" and may_be_one_shot(loader, self.dataset) else None
+        self._peeked: deque[Read] = deque()
+        self._after_peeked: Iterator[Read] | None = None
+        self._stands_before: int | None = None  # the next epoch, if the stream has just been read to its end
+        self._has_warned = False
 
     def peek(self, count: int) -> list[Batch]:
-        known = [batch.copy() for batch, _ in itertools.islice(self._peeked, count)]
+        known = [read.batch.copy() for read in itertools.islice(self._peeked, count) if not read.is_death]
         return [*known, *itertools.islice(self.ahead(), count - len(known))]
 
     def ahead(self) -> Iterator[Batch]:
         """Copies of the next batches. The originals are kept for training, since a stream may not restart."""
         if self._after_peeked is None:
-            self._after_peeked = self._read(0, 0)
+            self._after_peeked = self._read(0)
         for read in self._after_peeked:
             self._peeked.append(read)
-            yield read[0].copy()
+            if not read.is_death:
+                yield read.batch.copy()
 
     def reread(self, epoch: int, number: int) -> Batch:
-        for batch, _ in itertools.islice(self._read(epoch, 0), number, None):
-            return batch
+        for read in self._read(epoch, number):
+            return read.batch
         raise SettingsError(f"the {self.split} stream now ends before batch {number}")
 
     def windows(self, start: Position, accumulate: int) -> Generator[Window, None, None]:
-        rank, ranks = self.ranks.rank, self.ranks.size
-        reads, number = self._open(start), start.batch
-        following = next(reads, None)
-        # If the ranks' first batches differ, the stream already gives each rank its own shard.
-        sharded = self.ranks.differ(lambda: following and batches.digest(following[0].data))
-        share = accumulate if sharded else accumulate * ranks
-        while True:
-            group = [following, *itertools.islice(reads, share - 1)] if following else []
-            following = next(reads, None) if len(group) == share else None
-            mine = [batch for batch, _ in group]
-            marks = [(mine[-1].number + 1, group[-1][1]) if group else None]
-            size, more = len(group), following is not None
-            if sharded:
-                sizes, has_more, marks = map(list, zip(*self.ranks.gather((size, more, marks[0])), strict=True))
-                size, more = sum(sizes), any(has_more)
-                mine = [batch._replace(number=batch.number * ranks + rank) for batch in mine]
-            else:
-                mine = mine[rank::ranks]
-            if not size:
-                return
-            number += size
-            yield Window(mine, size, Position(start.epoch, number, marks) if more else Position(start.epoch + 1))
-            if not more:
-                return
+        with self.sparing():
+            yield from self._windows(start, accumulate)
 
     def close(self) -> None:
         self._peeked.clear()
-        self._after_peeked = None
+        self._after_peeked = self._stands_before = None
+        self._reader.close()
 
-    def _open(self, start: Position) -> Iterator[_Read]:
-        """`start.mark` has (batches read, state) for the stream, or for each rank's shard of it."""
+    def _windows(self, start: Position, accumulate: int) -> Iterator[Window]:
+        rank, ranks, number = self.ranks.rank, self.ranks.size, start.batch
+        saved = start.mark[rank % len(start.mark)] if start.mark else (0, None)
+        queue = _Queue(self._open(start, saved), saved if start.batch and _has_ended(saved) else None)
+        was_sharded = start.batch > 0 and len(start.mark or ()) > 1
+        sharded = ranks > 1 and (was_sharded or begin_differently(self.ranks, queue.first()))
+        comparison = Comparison()
+        while True:
+            share = accumulate if sharded else accumulate * ranks
+            group, report = queue.look(share)
+            reports = [report]
+            if sharded:
+                reports = self.ranks.gather(report)
+            elif ranks > 1:
+                reports = self.ranks.gather(report._replace(mark=None, summary=comparison.summary(group)))
+            self._raise_if_dead(reports, queue)
+            if ranks > 1 and not sharded and _differ(comparison, reports, group):
+                sharded = True
+                self._mention_equal_start(number)
+                continue
+            if sharded:
+                mine = [batch._replace(number=batch.number * ranks + rank) for batch in group]
+            else:
+                mine, reports = group[rank::ranks], [report]
+            if not (size := sum(report.size for report in reports)):
+                return
+            queue.drop(len(group))
+            number += size
+            marks = [report.mark for report in reports]
+            if not any(report.more for report in reports):
+                self._stands_before = start.epoch + 1
+                yield Window(mine, size, Position(start.epoch + 1, 0, marks if any(marks) else None))
+                return
+            yield Window(mine, size, Position(start.epoch, number, marks))
+
+    def _raise_if_dead(self, reports: list[_Report], queue: "_Queue") -> None:
+        """The error's own step has been skipped by now. To go on would drop the rest of the epoch."""
+        note = f"This error has ended the {self.split} stream, so it cannot be skipped. Catch it inside the stream."
+        if (error := queue.death()) is not None:
+            logger.warning(note)
+            raise error
+        for rank, report in enumerate(reports):
+            if report.death is not None:
+                raise RuntimeError(f"the {self.split} stream of rank {rank} cannot go on after {report.death}")
+
+    def _mention_equal_start(self, count: int) -> None:
+        if count and self.ranks.is_main and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "The %s stream gave every rank the same %d batches, which were used once. From there on it differs "
+                "between ranks, so each rank uses all that it reads.",
+                self.split,
+                count,
+            )
+
+    def _open(self, start: Position, mark: Any) -> Iterator[Read]:
         peeked, rest = self._peeked, self._after_peeked
         self._peeked, self._after_peeked = deque(), None
-        mark = start.mark[self.ranks.rank % len(start.mark)] if start.mark else (0, None)
-        if mark is None:  # this rank's shard had ended
-            return iter(())
+        if _has_ended(mark):
+            if mark is not None and (start.batch or self._stands_before != start.epoch):
+                self._reader.finish(start.epoch if start.batch else start.epoch - 1, *mark)
+            return iter(()) if start.batch else self._next_epoch(start.epoch)
         done, state = mark
-        if state is not None and self.stateful is not None:
+        if self._reader.takes(state):
             return self._read(start.epoch, done, state)
         if rest is not None and start.epoch == 0:
-            return itertools.islice(itertools.chain(_drain(peeked), rest), done, None)
-        return itertools.islice(self._read(start.epoch, 0), done, None)
+            return starting_at(done, itertools.chain(_drain(peeked), rest))
+        return self._read(start.epoch, done)
 
-    def _read(self, epoch: int, first: int, state: Any = None) -> Iterator[_Read]:
-        self.set_epoch(epoch)
-        if hasattr(getattr(self.loader, "sampler", None), "set_epoch"):
-            self.loader.sampler.set_epoch(epoch)
-        if state is not None:
-            self.stateful.load_state_dict(copy.deepcopy(state))  # type: ignore[union-attr]
-        reseed(self.seed, f"{self.split}/order", epoch)
-        if isinstance(generator := getattr(self.loader, "generator", None), torch.Generator):
-            generator.manual_seed(derive(self.seed, f"{self.split}/order", epoch)[3])
-        iterator = None
-        for number in itertools.count(first):
-            try:
-                iterator = iter(self.loader) if iterator is None else iterator
-                reseed(self.seed, f"{self.split}/fetch", epoch, number)
-                batch = Batch(epoch, number, None, next(iterator))
-            except StopIteration:
-                return
-            except Exception as error:
-                batch = Batch(epoch, number, None, None, error)
-            yield batch, copy.deepcopy(self.stateful.state_dict()) if self.stateful is not None else None
+    def _next_epoch(self, epoch: int) -> Iterator[Read]:
+        was_loaded, reads = self._stands_before != epoch, self._read(epoch)
+        first = list(itertools.islice(reads, 1))
+        # A stream that applies a loaded state only when it is next read has now reached the old epoch's end.
+        return self._read(epoch) if was_loaded and not first else itertools.chain(first, reads)
+
+    def _read(self, epoch: int, first: int = 0, state: Any = None) -> Iterator[Read]:
+        self._stands_before = None
+        reads = self._reader.read(epoch, first, state)
+        return reads if self._first_pass is None else self._first_pass.or_else(reads)
 
 
-def _drain(queue: deque[_Read]) -> Iterator[_Read]:
+class _Queue:
+    """What has been read and not yet handed out. It stays one batch ahead, to know which window is the last."""
+
+    def __init__(self, reads: Iterator[Read], final_mark: Any) -> None:
+        self._reads, self._final_mark = reads, final_mark
+        self._waiting: list[Read] = []
+
+    def first(self) -> Batch | None:
+        self.look(0)
+        return self._waiting[0].batch if self._waiting else None
+
+    def look(self, count: int) -> tuple[list[Batch], _Report]:
+        self._waiting += itertools.islice(self._reads, max(0, count + 1 - len(self._waiting)))
+        group = [read for read in self._waiting[:count] if not read.is_death]
+        more, mark = len(self._waiting) > len(group), self._final_mark
+        if group:
+            mark = (group[-1].batch.number + 1, group[-1].state)
+            if not more:
+                mark = self._final_mark = None if group[-1].state is None else (*mark, group[-1].before)
+        error = self.death()
+        return [read.batch for read in group], _Report(len(group), more, mark, error and first_line(error))
+
+    def drop(self, count: int) -> None:
+        del self._waiting[:count]
+
+    def death(self) -> Any:
+        """The error that has ended the stream, once no batch is left before it."""
+        return self._waiting[0].batch.error if self._waiting and self._waiting[0].is_death else None
+
+
+def _differ(comparison: Comparison, reports: list[_Report], group: list[Batch]) -> bool:
+    ends_differ = len({report.more for report in reports}) > 1
+    return ends_differ or comparison.differ([report.summary or [] for report in reports], group)
+
+
+def _has_ended(mark: Any) -> bool:
+    return mark is None or len(mark) == 3
+
+
+def _drain(queue: deque[Read]) -> Iterator[Read]:
     while queue:
         yield queue.popleft()

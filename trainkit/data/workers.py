@@ -17,7 +17,8 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, get_worker_info
 
 if TYPE_CHECKING:
-    from trainkit.data.source import Batch
+    from trainkit.data.epochs import Epoch
+    from trainkit.data.source import Batch, Source
 
 
 @dataclass
@@ -62,16 +63,29 @@ class _Tickets:
         return self.pending
 
 
+@dataclass
+class _InEpoch:
+    """The dataset of the workers' loader."""
+
+    fetcher: Any
+    epoch: Epoch
+
+    def __getitem__(self, ticket: Batch) -> Batch:
+        self.epoch.follow()
+        return self.fetcher[ticket]
+
+
 class WorkerPool:
-    def __init__(self, loader: DataLoader[Any], fetcher: Any, init: WorkerInit, pin_memory: bool) -> None:
+    def __init__(self, source: Source, fetcher: Any, pin_memory: bool) -> None:
+        loader = source.loader
         self._tickets, self._seeds = _Tickets(), torch.Generator()
         self._loader: DataLoader[Batch] = DataLoader(
-            fetcher,
+            _InEpoch(fetcher, source.epoch),  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._tickets,
             collate_fn=_unchanged,
             generator=self._seeds,
-            worker_init_fn=init,
+            worker_init_fn=source.worker_init,
             num_workers=loader.num_workers,
             pin_memory=pin_memory,
             timeout=loader.timeout,

@@ -43,11 +43,15 @@ def make_program(
         optimizer.load_state_dict(optimizer.state_dict())  # which moves its state to the parameters
     if not model.training:  # otherwise, a part that is in eval mode is so on purpose
         model.train()
+    train = open_source(train_loader, ranks, config.seed, "train", config.skip_samples)
+    val = None if val_loader is None else open_source(val_loader, ranks, config.seed, "val")
+    if val is not None:
+        val.training = train
     return Program(
         model,
         [Phase(Objective(loss_fn, step_fn, config.precision, ranks.device), [optimizer])],
-        open_source(train_loader, ranks, config.seed, "train", config.skip_samples),
-        None if val_loader is None else open_source(val_loader, ranks, config.seed, "val"),
+        train,
+        val,
         [] if scheduler is None else [scheduler],
         torch.compile(model) if config.compile and compiled is None else compiled,
     )
