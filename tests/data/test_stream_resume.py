@@ -65,6 +65,24 @@ class Eager(Restarting):
         return self.rest()
 
 
+class Sticky(Rewinding):
+    """Starts at the loaded position every time."""
+
+    start = 0
+
+    def __iter__(self):
+        self.position = self.start
+        yield from self.rest()
+
+    def load_state_dict(self, state):
+        self.start = state["position"]
+
+
+class EpochOnly(Rewinding):
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+
 class Stateless(IterableDataset):
     def __iter__(self):
         return (row(number + random.random()) for number in range(5))
@@ -85,10 +103,21 @@ def in_pieces(make, cuts, **config):
 
 
 @pytest.mark.parametrize("size", [3, 8, 10])
-@pytest.mark.parametrize("dataset", [Rewinding, Restarting])
+@pytest.mark.parametrize("dataset", [Rewinding, Restarting, Sticky])
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 def test_a_stream_resumes_after_any_step(kind, dataset, size):
     resumed, straight = in_pieces(lambda: kind(dataset(size), 4), range(1, 6))
+    assert resumed == straight
+
+
+@pytest.mark.parametrize("cut", [1, 3])
+def test_a_loaded_position_does_not_reach_into_later_epochs(cut):
+    resumed, straight = in_pieces(lambda: DataLoader(Sticky(12), 4), [cut, 9])
+    assert resumed == straight
+
+
+def test_a_state_of_the_epoch_alone_serves_at_an_epochs_end():
+    resumed, straight = in_pieces(lambda: DataLoader(EpochOnly(12), 4), [3, 9])
     assert resumed == straight
 
 

@@ -61,7 +61,7 @@ def from_file(path: Path) -> Layer:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SettingsError(f"{path}{line} is not valid YAML: {error.problem}") from None
+        raise SettingsError(f"{path}{line} is not valid YAML: {error.problem}{_unseen_cause(path)}") from None
     except yaml.YAMLError:
         raise SettingsError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except RecursionError:
@@ -170,6 +170,14 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _unseen_cause(path: Path) -> str:
+    """Text that was copied from a web page has spaces that YAML takes for letters."""
+    for number, line in enumerate(path.read_text("utf-8", "replace").splitlines(), 1):
+        if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:
+            return f"; line {number} has a no-break space, which looks like a plain one"
+    return ""
 
 
 def _refuse_alias_bomb(content: Any, path: Path) -> None:

@@ -2,22 +2,22 @@
 
 import copy
 import itertools
-import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader
 
-from trainkit.data.batches import leaves
 from trainkit.data.endings import StreamDied, Watched, worker_of
 from trainkit.data.generators import generator_state, is_seedable, set_generator_state
 from trainkit.data.order import nested
 from trainkit.data.seeding import derive, reseed
 from trainkit.data.source import Batch, Source, length
-from trainkit.data.stream_workers import has_state, with_own_workers
+from trainkit.data.states import Bookmark, has_state, is_torchdatas, lacks_buffer, lacks_dataset, lacks_order
+from trainkit.data.stream_workers import with_own_workers
 
-_OF_DATASET = re.compile("'dataset_state'|'dataset_iter_state'")  # keys in a StatefulDataLoader's state
+_MAX_REREAD = 10_000  # batches; further into an epoch, a state that is nearly right is better than the wait
 _OPENING = "sampler generators"  # the key of a state that has only those, as they were when the epoch began
 
 
@@ -41,19 +41,19 @@ class Reader:
         held = (getattr(self._loader, name, None) for name in ("sampler", "batch_sampler"))
         self._samplers = list({id(sampler): sampler for outer in held for sampler in nested(outer)}.values())
         self._generators: list[Any] = []
-        if _forgets_order(source.loader, self._samplers):
+        self._dataset, self._was_loaded = source.dataset, False
+        self._bookmark: Bookmark | None = None
+        self.final_state: Any = None  # once the stream has run into its end
+        if lacks_order(source.loader, self._samplers):
             self._stateful = None
             attributes = (value for sampler in self._samplers for value in getattr(sampler, "__dict__", {}).values())
             self._generators = list(filter(is_seedable, attributes))
 
-    def takes(self, state: Any) -> bool:
-        """Whether the stream can be put back with this state."""
+    def takes(self, state: Any, done: int) -> bool:
+        """Whether to put the stream back with this state, which followed `done` batches."""
         if state is None or (self._stateful is None and not self._generators):
             return False
-        if _is_torchdatas(self._loader) and isinstance(self._loader.dataset, IterableDataset):
-            # With no state of the dataset's, it would read its own way forward: with other seeds, and miscounting.
-            return any(leaf is not None and _OF_DATASET.search(name) for name, leaf in leaves(state))
-        return True
+        return not lacks_dataset(self._loader, state) and not (done <= _MAX_REREAD and lacks_buffer(self._dataset))
 
     def close(self) -> None:
         """A loader with a state holds on to its workers, though it can do without them."""
@@ -65,17 +65,32 @@ class Reader:
         reads = self._read(epoch, first if state is not None and self._stateful is not None else 0, state)
         return starting_at(first, reads)
 
+    def begin(self, epoch: int) -> Iterator[Read]:
+        """A whole epoch. A state that was loaded in the one before must not reach into it."""
+        was_loaded, self._was_loaded = self._was_loaded, False
+        reads = self.read(epoch)
+        if not was_loaded or self._bookmark is None:
+            return reads
+        if (first := next(reads, None)) is None:  # some streams apply a state only when they are next read
+            first = next(reads := self.read(epoch), None)
+        if first is not None and not self._bookmark.is_stuck():
+            return itertools.chain([first], reads)
+        self._bookmark.remove()
+        return self.read(epoch)
+
     def finish(self, epoch: int, count: int, state: Any, before: Any) -> None:
         """Leaves the stream as the end of an epoch of `count` batches left it.
 
         Loading the last state would not do: some streams then start the next epoch, and others give an empty one.
         So it reads the last batch again, and runs into the end as it did then.
         """
-        if not self.takes(state):
+        if not self.takes(state, 0):
             return
         left = 0 if before is None else 1
         reads = self.read(epoch, count - left, before if left else state)
-        if next(itertools.islice(reads, left, None), None) is not None:  # it had rewound itself already
+        if (
+            next(itertools.islice(reads, left, None), None) is not None
+        ):  # it had rewound itself, or its state has no place
             self._load(state)
 
     def _read(self, epoch: int, first: int, state: Any) -> Iterator[Read]:
@@ -90,6 +105,8 @@ class Reader:
             try:
                 batch = Batch(epoch, number, None, next(batches))
             except StopIteration:
+                with suppress(Exception):  # there is no state, or it needs a file that is closed by now
+                    self.final_state = copy.deepcopy(self._stateful.state_dict())
                 return
             except StreamDied as death:
                 cause = errors.get(worker_of(death)) or next(reversed(errors.values()), death)
@@ -103,11 +120,17 @@ class Reader:
             except Exception as error:
                 batch = Batch(epoch, number, None, None, error)
                 errors[worker_of(error)] = error
+            if number == first and state is not None and self._bookmark is not None:
+                self._bookmark.note()
             before, state = state, opening if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
             yield Read(batch, state, before)
 
     def _prepare(self, epoch: int, state: Any) -> None:
         seed, purpose = self._seed, f"{self._split}/order"
+        self.final_state = None
+        if self._bookmark is None and self._stateful is not None:
+            owner = self._dataset if is_torchdatas(self._loader) else self._stateful
+            self._bookmark = Bookmark(None if self._in_workers else owner)
         self._epoch.set(epoch)
         for sampler in self._samplers:
             if hasattr(sampler, "set_epoch"):
@@ -119,6 +142,7 @@ class Reader:
             generator.manual_seed(derive(seed, purpose, epoch)[3])
 
     def _load(self, state: Any) -> None:
+        self._was_loaded = True
         if self._stateful is not None:
             self._stateful.load_state_dict(copy.deepcopy(state))
         else:
@@ -128,17 +152,3 @@ class Reader:
 
 def starting_at(number: int, reads: Iterator[Read]) -> Iterator[Read]:
     return (read for read in reads if read.batch.number >= number or read.is_death)
-
-
-def _is_torchdatas(loader: Any) -> bool:
-    return any(kind.__name__ == "StatefulDataLoader" for kind in type(loader).__mro__)
-
-
-def _forgets_order(loader: Any, samplers: list[Any]) -> bool:
-    """Whether this is a StatefulDataLoader whose state has its place in the order, but not the order itself."""
-    if not _is_torchdatas(loader):
-        return False
-    if isinstance(loader.dataset, IterableDataset) or any(map(has_state, (loader.dataset, *samplers))):
-        return False
-    fixed = BatchSampler | SequentialSampler | DistributedSampler | list | range | None
-    return not all(isinstance(s, fixed) or type(s).__module__.startswith("torchdata.") for s in samplers)

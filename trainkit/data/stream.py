@@ -69,7 +69,7 @@ class StreamSource(Source):
     def _windows(self, start: Position, accumulate: int) -> Iterator[Window]:
         rank, ranks, number = self.ranks.rank, self.ranks.size, start.batch
         saved = start.mark[rank % len(start.mark)] if start.mark else (0, None)
-        queue = _Queue(self._open(start, saved), saved if start.batch and _has_ended(saved) else None)
+        queue = _Queue(self._reader, self._open(start, saved), saved if start.batch and _has_ended(saved) else None)
         was_sharded = start.batch > 0 and len(start.mark or ()) > 1
         sharded = ranks > 1 and (was_sharded or begin_differently(self.ranks, queue.first()))
         comparison = Comparison()
@@ -127,19 +127,17 @@ class StreamSource(Source):
         if _has_ended(mark):
             if mark is not None and (start.batch or self._stands_before != start.epoch):
                 self._reader.finish(start.epoch if start.batch else start.epoch - 1, *mark)
-            return iter(()) if start.batch else self._next_epoch(start.epoch)
+            return iter(()) if start.batch else self._begin(start.epoch)
         done, state = mark
-        if self._reader.takes(state):
+        if self._reader.takes(state, done):
             return self._read(start.epoch, done, state)
         if rest is not None and start.epoch == 0:
             return starting_at(done, itertools.chain(_drain(peeked), rest))
         return self._read(start.epoch, done)
 
-    def _next_epoch(self, epoch: int) -> Iterator[Read]:
-        was_loaded, reads = self._stands_before != epoch, self._read(epoch)
-        first = list(itertools.islice(reads, 1))
-        # A stream that applies a loaded state only when it is next read has now reached the old epoch's end.
-        return self._read(epoch) if was_loaded and not first else itertools.chain(first, reads)
+    def _begin(self, epoch: int) -> Iterator[Read]:
+        self._stands_before = None
+        return self._reader.begin(epoch)
 
     def _read(self, epoch: int, first: int = 0, state: Any = None) -> Iterator[Read]:
         self._stands_before = None
@@ -150,8 +148,8 @@ class StreamSource(Source):
 class _Queue:
     """What has been read and not yet handed out. It stays one batch ahead, to know which window is the last."""
 
-    def __init__(self, reads: Iterator[Read], final_mark: Any) -> None:
-        self._reads, self._final_mark = reads, final_mark
+    def __init__(self, reader: Reader, reads: Iterator[Read], final_mark: Any) -> None:
+        self._reader, self._reads, self._final_mark = reader, reads, final_mark
         self._waiting: list[Read] = []
 
     def first(self) -> Batch | None:
@@ -165,9 +163,15 @@ class _Queue:
         if group:
             mark = (group[-1].batch.number + 1, group[-1].state)
             if not more:
-                mark = self._final_mark = None if group[-1].state is None else (*mark, group[-1].before)
+                mark = self._final_mark = self._mark_at_end(group[-1])
         error = self.death()
         return [read.batch for read in group], _Report(len(group), more, mark, error and first_line(error))
+
+    def _mark_at_end(self, last: Read) -> Any:
+        if last.state is None:
+            return None
+        final = None if last.before is None else self._reader.final_state
+        return last.batch.number + 1, last.state if final is None else final, last.before
 
     def drop(self, count: int) -> None:
         del self._waiting[:count]

@@ -12,13 +12,10 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataP
 
 from trainkit.data.endings import Watched
 from trainkit.data.epochs import Epoch
+from trainkit.data.states import has_state
 from trainkit.data.workers import WorkerInit
 
 _OURS = "trainkit"  # a key in a worker's state. A state without it is the dataset's alone.
-
-
-def has_state(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def with_own_workers(loader: DataLoader[Any], init: WorkerInit, epoch: Epoch) -> DataLoader[Any]:
