@@ -79,8 +79,8 @@ def _configure(given: settings.Layer) -> tuple[recipe.Recipe, Config]:
         given["replay"] = str(earlier)
     saved = settings.from_saved(earlier) if earlier else {}
     name = settings.lookup(given, "recipe")
-    if name is None and earlier is not None and (name := settings.lookup(saved, "recipe")) is not None:
-        name, remark = moved.recipe_of(earlier, name)
+    if name is None and earlier is not None and (recorded := settings.lookup(saved, "recipe")) is not None:
+        name, remark = moved.recipe_of(earlier, recorded)
         if remark and os.environ.get("RANK", "0") == "0":
             print(printable(remark), file=sys.stderr)
     if name is None:

@@ -43,6 +43,7 @@ def test_a_run_in_the_home_folder_from_python(home):
     assert (len(lines(home / "run", "metrics.jsonl")), Path("~").exists()) == (3, False)
 
 
+@pytest.mark.slow
 def test_paths_in_the_home_folder_from_a_file(home):
     write_recipe(home / "mine.py", broken=True)
     (home / "train.yaml").write_text("recipe: ~/mine.py\nrun_dir: '~/run'\n")

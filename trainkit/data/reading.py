@@ -88,9 +88,8 @@ class Reader:
             return
         left = 0 if before is None else 1
         reads = self.read(epoch, count - left, before if left else state)
-        if (
-            next(itertools.islice(reads, left, None), None) is not None
-        ):  # it had rewound itself, or its state has no place
+        # With more than that, it had rewound itself already, or its state has only the epoch.
+        if sum(1 for _ in itertools.islice(reads, count + 1)) > left:
             self._load(state)
 
     def _read(self, epoch: int, first: int, state: Any) -> Iterator[Read]:

@@ -27,7 +27,7 @@ def lacks_order(loader: Any, samplers: list[Any]) -> bool:
         return False
     if isinstance(loader.dataset, IterableDataset) or any(map(has_state, (loader.dataset, *samplers))):
         return False
-    fixed = BatchSampler | SequentialSampler | DistributedSampler | list | range | None
+    fixed = (BatchSampler, SequentialSampler, DistributedSampler, list, range, type(None))
     return not all(isinstance(s, fixed) or type(s).__module__.startswith("torchdata.") for s in samplers)
 
 

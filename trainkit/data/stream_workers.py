@@ -108,5 +108,6 @@ def _generators() -> tuple[Any, ...]:
 
 def _set_generators(python: Any, numpy: Any, of_torch: bytes) -> None:
     random.setstate((python[0], tuple(array.array("I", python[1])), python[2]))
-    np.random.set_state((numpy[0], np.frombuffer(numpy[1], np.uint32), *numpy[2:]))
+    name, keys, position, has_gauss, gauss = numpy
+    np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
     torch.set_rng_state(torch.frombuffer(bytearray(of_torch), dtype=torch.uint8))
