@@ -8,8 +8,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainkit.callbacks.hooks import collect_hooks, make_run
-from trainkit.data import Position, Window
+from trainkit.callbacks.hooks import collect_hooks, make_run, may_change_gradients
+from trainkit.data import Position, Window, reseed
 from trainkit.engine import BadStep, StopSignals, step_on_validation, validate
 from trainkit.storage.history import Row
 from trainkit.storage.session import Session
@@ -28,12 +28,16 @@ class Loop:
         self.view = make_run(session)  # what callbacks see
         self.built_in = collect_hooks([guard.monitor, guard.display, *session.built_in_callbacks()])
         self.hooks = collect_hooks(session.state.callbacks)
+        self.changes_gradients = may_change_gradients(session.state.callbacks)
 
     def run(self) -> None:
         self.strategy.wrap(self.program)
         self.call("on_start")
         self.strategy.agree()
         going = not self.at_limit() and not self.session.stays_stopped()
+        if self.progress.validation_due:  # it was cut short, or failed, before the resume
+            self.validate(scheduled=True)
+            going = self.between_steps(updated=False) and going
         while going:
             going = self.train_epoch() and not self.at_limit()
         self.guard.require_updates()
@@ -49,18 +53,20 @@ class Loop:
 
     def train_epoch(self) -> bool:
         """The rest of the current epoch. Returns whether to go on."""
-        progress, start, every = self.progress, self.progress.position, self.config.validate_every
+        progress, start = self.progress, self.progress.position
         had_data = start.batch > 0
         with closing(self.program.train.windows(start, self.config.accumulate)) as windows:
             while progress.position.epoch == start.epoch and (window := self.fetch(windows)) is not None:
                 had_data = had_data or window.size > 0
                 updated = window.size > 0 and self.train_step(window)
-                progress.position = window.after
-                if (updated and progress.step % every == 0) if every else window.after.epoch > start.epoch:
+                if not updated:
+                    self.advance(window, updated=False)
+                if progress.validation_due:
                     self.validate(scheduled=True)
                 if not self.between_steps(updated):
                     return False
-        progress.position = Position(start.epoch + 1)
+        if progress.position.epoch == start.epoch:
+            progress.position = Position(start.epoch + 1)
         if not had_data:
             self.guard.out_of_data(start.epoch)
         return had_data
@@ -82,15 +88,25 @@ class Loop:
             self.guard.bad_step(error)  # raises, unless the user chose to skip such steps
             return False
         if metrics:
-            self.progress.step, self.progress.position = self.view.step, window.after
+            self.advance(window, updated=True)
             counters = {"step": self.view.step, "epoch": self.view.epoch}  # first, and not the user's to replace
             self.call("on_step", counters | metrics | counters)
         return bool(metrics)
 
-    def before_update(self) -> None:
+    def advance(self, window: Window, updated: bool) -> None:
+        progress, every = self.progress, self.config.validate_every
+        progress.step += updated
+        due = updated and progress.step % every == 0 if every else window.after.epoch > progress.position.epoch
+        progress.position, progress.validation_due = window.after, due and self.program.val is not None
+
+    def before_update(self) -> bool:
+        """Returns whether a callback may have changed the gradients."""
         view, progress = self.view, self.progress
         view.step, view.epoch, view.batches = progress.step + 1, progress.position.epoch + 1, self.monitor.batches
+        # What optimizers and callbacks draw is the same on all ranks, or their weights would part.
+        reseed(self.step.seed, "train/update", 0, view.step, self.step.device)
         self.call("before_update")
+        return self.changes_gradients
 
     def between_steps(self, updated: bool) -> bool:
         """Saves and stops when it is time to, on all ranks together. Returns whether to go on."""
@@ -123,10 +139,14 @@ class Loop:
         if self.program.val is None:
             return
         self.monitor.validating()
-        metrics = validate(self.step, self.guard.evaluate)
+        totals = validate(self.step, self.guard.evaluate, lambda: bool(self.signals.received))
         self.monitor.idle()
-        self.validated_at = self.progress.step
-        if metrics:
+        if totals is None:  # a launcher may kill us within seconds, so the validation is left for the resume
+            signal, stopping = self.strategy.agree(self.signals.received, self.view.stopping)
+            self.progress.stopped |= bool(stopping)
+            self.guard.interrupt(signal, self.save())
+        self.validated_at, self.progress.validation_due = self.progress.step, False
+        if metrics := totals.means("val/"):
             step_on_validation(self.program.schedulers if scheduled else (), metrics)
             self.call("on_validation", metrics)
 

@@ -53,7 +53,7 @@ class Trainer:
         program = make_program(model, optimizer, train_loader, loss_fn, step_fn, val_loader, scheduler, config, ranks)
         self.model, self.optimizer, self.scheduler = program.model, optimizer, scheduler
         self.callbacks = as_tuple(callbacks)
-        self._session = Session(config, Step(program, config, strategy_for(ranks)), self.callbacks)
+        self._session = Session(config, Step(program, config, strategy_for(ranks, program.model)), self.callbacks)
         collect_hooks(self.callbacks)
 
     @property

@@ -26,7 +26,8 @@ class Run:
         on_validation(run, metrics)    after each validation
         on_end(run)                    after the final weights are written
 
-    One with `state_dict` and `load_state_dict` is checkpointed.
+    One with `state_dict` and `load_state_dict` is checkpointed. Clipping measures the gradients again after
+    `before_update`, unless the callback has `changes_gradients = False`.
     """
 
     model: torch.nn.Module

@@ -28,8 +28,14 @@ def collect_hooks(callbacks: Sequence[Any]) -> dict[str, list[Callable[..., None
     return {hook: [getattr(c, hook) for c in callbacks if hasattr(c, hook)] for hook in HOOKS}
 
 
+def may_change_gradients(callbacks: Sequence[Any]) -> bool:
+    return any(hasattr(c, "before_update") and getattr(c, "changes_gradients", True) for c in callbacks)
+
+
 def make_run(session: Session) -> Run:
     program, progress = session.program, session.state.progress
+    # A validation that is left over from before a resume belongs to the epoch that it ends.
+    ends_epoch = progress.validation_due and not progress.position.batch
     return Run(
         program.model,
         program.optimizer,
@@ -39,8 +45,9 @@ def make_run(session: Session) -> Run:
         session.metrics.scalars if session.metrics else lambda values, step: None,
         session.ranks,
         progress.step,
-        progress.position.epoch + 1,
+        progress.position.epoch + (not ends_epoch),
         *session.planned_steps(),
+        stopping=progress.validation_due and progress.stopped,
         resumable=True,
         objects=program.forward_objects,
         _step=session.step,

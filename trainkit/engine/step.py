@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +12,13 @@ from torch import Tensor
 
 from trainkit.config import Config
 from trainkit.data import Batch, reseed
+from trainkit.engine import stand_ins
 from trainkit.engine.errors import rejection
 from trainkit.engine.objective import Outcome
 from trainkit.engine.program import Phase, Program
 from trainkit.engine.schedules import follows_validation
 from trainkit.engine.totals import Totals, to_floats
+from trainkit.findings import Finding
 from trainkit.parallel.ranks import Ranks
 from trainkit.parallel.strategy import Strategy
 
@@ -29,6 +31,7 @@ class Step:
         self.scaler = (scaler or torch.amp.GradScaler(self.device.type)) if config.precision == "fp16" else None
         self.activity = "forward"  # what it is doing, or was when it raised: load, forward, backward or update
         self.batch: Batch | None = None  # the batch that it is, or was, working on
+        self.report_once: Callable[[Finding], None] = lambda finding: None  # set while it trains
         self._optimizers, self._groups = program.optimizers, 0
         self._schedulers = [scheduler for scheduler in program.schedulers if not follows_validation(scheduler)]
 
@@ -36,12 +39,13 @@ class Step:
         self,
         batches: Sequence[Batch],
         size: int | None = None,
-        before_update: Callable[[], None] = lambda: None,
+        before_update: Callable[[], bool | None] = lambda: None,
         update: bool = True,
     ) -> dict[str, float]:
         """Trains on this rank's `batches`, out of `size` on all ranks, and returns the metrics.
 
         After an fp16 overflow there are none, and nothing was updated. Anything else that is unsound raises BadStep.
+        `before_update` returns whether it may have changed the gradients.
         """
         metrics: dict[str, float] = {}
         size = size or len(batches)
@@ -54,11 +58,11 @@ class Step:
                 if count not in (0, size) and norm:  # the mean is over the counts, which only now are known
                     torch._foreach_mul_(_gradients(phase), size / count)
                     norm *= size / count
-                before_update()
+                changed = before_update()
                 rate = float(phase.optimizers[0].param_groups[0].get("lr") or 0)
                 metrics |= totals.means(phase.prefix) | {f"{phase.prefix}lr": rate, f"{phase.prefix}grad_norm": norm}
                 if update:
-                    self._update(phase, norm)
+                    self._update(phase, self._norm(phase) if changed and self.clip_norm else norm)
             elif not (self.scaler and math.isfinite(loss) and self.scaler.get_scale() > 1):  # or it is overflow
                 raise rejection(self, batches, shares, norm)
             if self.scaler:  # after an overflow, this lowers the scale
@@ -98,26 +102,34 @@ class Step:
         totals, measured = Totals(), []
         if any(batch.error is not None for batch in batches):
             totals["loss"], batches = (math.nan, 1), ()  # a NaN loss makes every rank drop the step
-        for batch in batches:
-            loss, metrics, count, *_ = self.forward(batch, phase=phase, last=batch is batches[-1])
-            self.activity = "backward"
+        for batch, share, last in self._turns(batches, size):
+            loss, metrics, count, *_ = self.forward(batch, phase=phase, last=last)
+            self.activity, count = "backward", count if share else 0
             weight = count * self.strategy.ranks.size / size  # the strategy then averages over the ranks
             self._scaled(loss if weight == 1 else loss * weight).backward()
             measured += [(name, value, count) for name, value in (("loss", loss), *metrics.items())]
-        if not batches:
-            self._scaled(self.strategy.empty_loss()).backward()
+        self.strategy.end_backward()
         if self.scaler:
+            self._scaled(torch.zeros((), device=self.device))  # sets it up, on a rank that has had no batch yet
             self.scaler._per_optimizer_states.clear()  # forget a step that was unscaled and then dropped
             for optimizer in phase.optimizers:
                 self.scaler.unscale_(optimizer)
-        grads = _gradients(phase)
         # The step's one wait for the accelerator.
-        *numbers, norm = to_floats([*(value for _, value, _ in measured), self.strategy.grad_norm(grads)])
-        if norm == math.inf:  # perhaps only the sum of squares overflowed
-            norm = float(self.strategy.grad_norm(grads, exact=True))
+        *numbers, norm = to_floats([*(value for _, value, _ in measured), self.strategy.grad_norm(_gradients(phase))])
         for (name, _, count), number in zip(measured, numbers, strict=True):
             totals.add(name, number * count, count)
-        return totals, norm
+        return totals, self._norm(phase) if norm == math.inf else norm
+
+    def _turns(self, batches: Sequence[Batch], size: int) -> Iterable[tuple[Batch, float, bool]]:
+        """Each batch to run, how much of it is real, and whether it is the last."""
+        if self.strategy.begin_step(size, self.config.accumulate):
+            return stand_ins.turns(self, batches, self.program.train, listen=not self.strategy.holds_collectives)
+        return [(batch, 1, batch is batches[-1]) for batch in batches]
+
+    def _norm(self, phase: Phase) -> float:
+        norm = float(self.strategy.grad_norm(grads := _gradients(phase)))
+        # Perhaps only the sum of squares overflowed.
+        return float(self.strategy.grad_norm(grads, exact=True)) if norm == math.inf else norm
 
     def _update(self, phase: Phase, norm: float) -> None:
         self.activity = "update"

@@ -24,6 +24,9 @@ class Totals(dict[str, tuple[float, float]]):
                 whole.add(name, total, weight)
         return whole
 
+    def scaled(self, share: float) -> Totals:
+        return Totals({name: (total * share, weight * share) for name, (total, weight) in self.items()})
+
     def means(self, prefix: str = "") -> dict[str, float]:
         return {prefix + name: total / weight for name, (total, weight) in self.items() if weight}
 

@@ -2,28 +2,49 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainkit.data import Batch, Position, Source, row_count
+from trainkit.data import Batch, Position, Source
+from trainkit.engine import stand_ins
 from trainkit.engine.errors import NonFiniteError
 from trainkit.engine.objective import Objective, Outcome
 from trainkit.engine.step import Step
 from trainkit.engine.totals import Totals, to_floats
+from trainkit.findings import Code
+
+NO_VALIDATION_DATA = Code(
+    "no-validation-data",
+    severity="warning",
+    stage="training",
+    means="`val_loader` gave no batches, so a validation has no metrics, and a plateau schedule does not step.",
+    measured="a validation is empty on all ranks. It is given once.",
+    fix="an iterator can be read only once. Pass something that starts again, such as a `DataLoader` or a list.",
+    limits="never.",
+    about_learning=False,
+)
 
 
-def validate(step: Step, measure: Callable[[Batch], Totals]) -> dict[str, float]:
-    """`measure` is `evaluate`, with whatever should surround it."""
-    model, source = step.program.model, step.program.val
+def validate(step: Step, measure: Callable[[Batch], Totals], stopping: Callable[[], bool]) -> Totals | None:
+    """`measure` is `evaluate`, with whatever should surround it. Gives None if `stopping` cuts it short on any rank."""
+    model, source, strategy = step.program.model, step.program.val, step.strategy
     assert source is not None
-    step.strategy.share_buffers(model)
-    with evaluating(model):
-        own = Totals.merged(map(measure, _share(source, step.config.val_batches)))
-    return Totals.merged(step.strategy.gather(own)).means("val/")
+    strategy.share_buffers(model)
+    own, had_data = Totals(), False
+    with evaluating(model), closing(_rounds(source, step.config.val_batches)) as rounds:
+        for batches in rounds:
+            if any(strategy.gather(stopping())):
+                return None
+            own = Totals.merged([own, *_measure_round(step, batches, measure, listen=not had_data)])
+            had_data = True
+    if not had_data and strategy.ranks.is_main:
+        hint = "An iterator can be read only once. Pass something that starts again, such as a DataLoader."
+        step.report_once(NO_VALIDATION_DATA.finding("val_loader gave no batches, so nothing is validated.", help=hint))
+    return Totals.merged(strategy.gather(own))
 
 
 def evaluate(step: Step, batch: Batch) -> Totals:
@@ -36,7 +57,7 @@ def evaluate(step: Step, batch: Batch) -> Totals:
         numbers = to_floats([*named.values(), *answers])
         if not math.isfinite(numbers[0]):
             raise NonFiniteError(f"the validation loss is {numbers[0]}")
-        rows = len(batch.indices) if batch.indices and len(batch.indices) > 1 else row_count(batch.data)
+        rows = stand_ins.sample_count(batch, step.program.val)
         for name, number in zip(named, numbers, strict=False):
             totals.add(phase.prefix + name, number * rows, rows)
         if answers:
@@ -79,9 +100,24 @@ def accuracy(objective: Objective, outcome: Outcome) -> tuple[Tensor, Tensor] | 
     return ((scores.argmax(1) == target) & counted).sum(), counted.sum()
 
 
-def _share(source: Source, most: int | None) -> Iterator[Batch]:
-    """This rank's batches. Always those of epoch 0, so that validations are comparable."""
+def _rounds(source: Source, most: int | None) -> Generator[list[Batch], None, None]:
+    """This rank's batch of each round, if any. Always those of epoch 0, so that validations are comparable."""
     windows_needed = None if most is None else -(-most // source.ranks.size)
     with closing(source.windows(Position(), 1)) as windows:
         for window in itertools.islice(windows, windows_needed):
-            yield from (batch for batch in window.batches if most is None or batch.number < most)
+            yield [batch for batch in window.batches if most is None or batch.number < most]
+
+
+def _measure_round(
+    step: Step, batches: list[Batch], measure: Callable[[Batch], Totals], listen: bool
+) -> Iterator[Totals]:
+    assert step.program.val is not None
+    yield from (measure(batch) for batch in batches if batch.error is not None)  # which raises, or skips it
+    loaded = [batch for batch in batches if batch.error is None]
+    with closing(stand_ins.turns(step, loaded, step.program.val, listen)) as turns:
+        for batch, share, _ in turns:
+            if share:
+                yield measure(batch).scaled(share)
+            else:
+                for phase in step.program.phases:
+                    step.forward(batch, "val/model", phase)

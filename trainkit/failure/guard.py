@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
+from typing import NoReturn
 
 from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.callbacks.progress import ProgressDisplay
@@ -64,6 +65,7 @@ class Guard:
         self.monitor = Monitor(session, self._exits.enter_context(workers.defer_worker_errors(session.program.sources)))
         self._watchdog = Watchdog(session, self.monitor, self._claim)
         self._exits.callback(self._clean_up)
+        self._step.report_once = self._report_once
         for source in session.program.sources:
             source.worker_init.stacks_file = stacks
         with suppress(OSError):
@@ -81,7 +83,8 @@ class Guard:
             if isinstance(error, Exception) and not isinstance(error, TrainingFailure):
                 self._ranks.in_lockstep = False
                 if not isinstance(error, SettingsError):
-                    raise TrainingFailure([self._handle_exception(error)]) from error
+                    with self._step.strategy.solo():
+                        raise TrainingFailure([self._handle_exception(error)]) from error
 
     def evaluate(self, batch: Batch) -> Totals:
         """Evaluates one validation batch. If it fails and may be skipped, it adds nothing to the totals."""
@@ -92,7 +95,7 @@ class Guard:
             failure = Failure(error, self._step.activity, batch)
             if not self._skipper.may_skip(failure):
                 raise
-            self._skipper.report(self._incident(failure, skipped=True))
+            self._report_skip(failure)
             totals = Totals()
         self.monitor.validating()
         return totals
@@ -104,15 +107,18 @@ class Guard:
         strategy.unwrap()
         self.monitor.buffers.restore()
         strategy.share_buffers(step.program.model)
-        failed_ranks = error.ranks or strategy.suspects(self._fails_alone)
+        failed_ranks = error.ranks
+        if not failed_ranks or strategy.holds_collectives:  # which spread one rank's NaN to the others' losses
+            failed_ranks = strategy.suspects(self._fails_alone) or failed_ranks or [0]
         failure = Failure.of(error, step) if rank in failed_ranks else None
         if self._skipper.try_skip_step():
             if failure is not None:
-                self._skipper.report(self._incident(failure, skipped=True), save=rank == failed_ranks[0])
+                self._report_skip(failure, save=rank == failed_ranks[0])
             strategy.wrap(step.program)
             return
         # Only the first of the failed ranks saves and explains the failure.
-        own = self._fail(failure) if failure and rank == failed_ranks[0] else None
+        with strategy.solo():
+            own = self._fail(failure) if failure and rank == failed_ranks[0] else None
         findings = [finding for finding in self._ranks.gather(own) if finding is not None]
         if own is None:
             secondary = peers.secondary(self.monitor.number, failed_ranks[0], failure.headline if failure else "")
@@ -124,7 +130,7 @@ class Guard:
         if fatal := [finding for found in self._ranks.gather(self._session.journal.fatal) for finding in found]:
             raise TrainingFailure(fatal)
 
-    def interrupt(self, signal: int, checkpoint: Path) -> None:
+    def interrupt(self, signal: int, checkpoint: Path) -> NoReturn:
         if self._ranks.is_main:
             logger.warning("Stopped by a signal after step %d, and saved %s", self._progress.step, checkpoint)
         raise Interrupted(signal)
@@ -148,6 +154,8 @@ class Guard:
     def _handle_exception(self, error: Exception) -> Finding:
         """Only this rank knows of the exception. The others may be waiting in a collective, so it must use none."""
         journal, monitor, failure = self._session.journal, self.monitor, Failure.of(error, self._step)
+        if failure.is_non_finite and self._step.strategy.holds_collectives and not self._fails_alone():
+            self._claim.wait_for_another()  # the NaN came through a collective, from a rank that can explain it
         if not self._ranks.is_alone and (peers.is_lost_peer(error) or not self._claim.acquire()):
             return journal.record(peers.secondary(monitor.number, self._claim.failed_rank(), failure.headline))
         try:
@@ -178,6 +186,14 @@ class Guard:
         debugger.open_if_asked(self._session.config, origin)
         return finding
 
+    def _report_skip(self, failure: Failure, save: bool = True) -> None:
+        with self._step.strategy.solo():
+            self._skipper.report(self._incident(failure, skipped=True), save)
+
+    def _report_once(self, finding: Finding) -> None:
+        if all(earlier.code != finding.code for earlier in self._session.journal.findings):
+            self._session.journal.report(replace(finding, step=self.monitor.number))
+
     def _incident(self, failure: Failure, skipped: bool = False) -> Incident:
         monitor, rate = self.monitor, learning_rates(self._step.program.param_groups)[0]
         past = RecentSteps(list(monitor.rows), [] if monitor.is_validating else list(monitor.specs), rate)
@@ -186,7 +202,7 @@ class Guard:
     def _fails_alone(self) -> bool:
         step, batches = self._step.alone(), self.monitor.batches
         with sandbox(step_objects(step, with_data=False)) as snapshot:
-            return bool(batches) and Attempt(step, snapshot.restore)(batches) is not None
+            return bool(batches) and Attempt(step, snapshot.restore, self.monitor.is_validating)(batches) is not None
 
     def _cannot_save(self, error: OSError) -> Finding:
         folder, reason = self._session.claimed_folder, os.strerror(error.errno) if error.errno else str(error)

@@ -1,6 +1,7 @@
 """Decides, without a collective, which of several failing ranks saves the run's state."""
 
 import re
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from trainkit.failure import inflight
 from trainkit.findings import Code, Finding
 
+_PATIENCE_SECONDS = 10.0
 _LOST_PEER = re.compile(r"gloo/transport|NCCL (communicator|error)")
 
 
@@ -44,6 +46,11 @@ class Claim:
         except OSError:  # better that every rank tries to save than that none does
             pass
         return True
+
+    def wait_for_another(self) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not self._path.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def mark_saved(self) -> None:
         with suppress(OSError):

@@ -6,7 +6,8 @@ of its methods or layers without skipping the averaging.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +16,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.findings import SettingsError
+from trainkit.parallel import collectives
+from trainkit.parallel.batch_norm import synchronised_on_cpu
+from trainkit.parallel.buffers import SharedBuffers
 from trainkit.parallel.ranks import ProcessGroup, Ranks
 from trainkit.parallel.strategy import Strategy, T
 
@@ -23,8 +27,16 @@ if TYPE_CHECKING:
 
 
 class DDP(Strategy):
+    """Gradients are averaged during a step's last backward pass, or after it where that would not be safe."""
+
     ranks: ProcessGroup
-    _wrapper: DistributedDataParallel | None = None
+
+    def __init__(self, ranks: Ranks, model: nn.Module) -> None:
+        super().__init__(ranks)
+        self._model, self._buffers = model, SharedBuffers(model, ranks)
+        self._wrapped = ExitStack()
+        self._reentrant = False  # whether a backward pass starts others, as reentrant activation checkpointing does
+        self._averaged = False  # in this step
 
     def wrap(self, program: Program) -> None:
         self.unwrap()
@@ -32,22 +44,40 @@ class DDP(Strategy):
         self._frozen = [parameter for parameter in program.parameters if not parameter.requires_grad]
         # Looking for unused parameters also stops DDP from reordering its buckets after the first
         # step, which on three or more ranks would change the sums' rounding after a resume.
-        self._wrapper = DistributedDataParallel(_Root(program, self.ranks.device), find_unused_parameters=True)
+        root = _Root(program, self.ranks.device)
+        self._wrapper = _Wrapper(root, find_unused_parameters=True)
+        self._wrapped.callback(self._wrapper._remove_autograd_hooks)
+        self._wrapped.enter_context(synchronised_on_cpu(self._model))
+        self._first_step: _ReentryProbe | None = _ReentryProbe(root)
+        self._wrapped.callback(self._first_step.close)
+        self.share_buffers(self._model)
 
     def unwrap(self) -> None:
-        if self._wrapper is not None:
-            self._wrapper._remove_autograd_hooks()
-            self._wrapper = None
+        self._wrapped.close()
 
-    def forward(self, objective: Objective | None, model: Any, data: Any, last: bool) -> Any:
-        if objective is not None and not torch.is_grad_enabled():  # in validation, ranks have unequal shares
+    @contextmanager
+    def solo(self) -> Iterator[None]:
+        with collectives.mirrored(), synchronised_on_cpu(self._model, alone=True):
+            yield
+
+    def begin_step(self, batches: int, accumulate: int) -> bool:
+        self._buffers.broadcast()
+        self._averaged = False
+        return self.holds_collectives or self._first_step is not None or batches < accumulate * self.ranks.size
+
+    def forward(self, objective: Objective, model: Any, data: Any, last: bool) -> Any:
+        if not torch.is_grad_enabled():  # in validation, ranks have unequal shares
             return objective(model, data)
-        assert self._wrapper is not None
-        self._wrapper.require_backward_grad_sync = last  # gradients cross the network once in a step
+        self._averaged = last and not self._reentrant and self._first_step is None
+        self._wrapper.require_backward_grad_sync = self._averaged
         return self._wrapper(objective, model, data)
 
-    def empty_loss(self) -> Tensor:
-        return self.forward(None, None, None, last=True)
+    def end_backward(self) -> None:
+        if self._first_step is not None:
+            self._reentrant, self._first_step = any(self.ranks.gather(self._first_step.close())), None
+        if not self._averaged:
+            self._wrapper.require_backward_grad_sync = True
+            self._wrapper(None, None, None).backward()
 
     def gather(self, totals: T) -> list[T]:
         return self.ranks.gather(totals)
@@ -55,18 +85,55 @@ class DDP(Strategy):
     def agree(self, *flags: int) -> Sequence[int]:
         # DDP averages only the parameters that were trainable when it was set up.
         unfrozen = len(self._program.param_groups) != self._groups or any(p.requires_grad for p in self._frozen)
-        values = torch.tensor([unfrozen, *flags], dtype=torch.int64)
+        values = torch.tensor([unfrozen, self._buffers.have_changed(), *flags], dtype=torch.int64)
         dist.all_reduce(values, dist.ReduceOp.MAX, group=self.ranks.group)
         if values[0]:
             self.wrap(self._program)
-        return values[1:].tolist()
+        elif values[1]:
+            self._buffers.compare()
+        return values[2:].tolist()
 
     def share_buffers(self, model: nn.Module) -> None:
-        for buffer in model.buffers():
-            dist.broadcast(buffer, src=0)
+        self._buffers.compare()
+        self._buffers.broadcast()
 
     def suspects(self, fails_alone: Callable[[], bool]) -> list[int]:
-        return [rank for rank, fails in enumerate(self.ranks.gather(fails_alone())) if fails] or [0]
+        with self.solo():
+            own = fails_alone()
+        return [rank for rank, fails in enumerate(self.ranks.gather(own)) if fails]
+
+    def with_whole_model(self, work: Callable[[], T]) -> T:
+        return self.ranks.on_main(self.solo()(work))
+
+    def state_dict(self) -> dict[str, bool]:
+        """What it has seen of the step, so that a resumed run pads its batches as a straight one does."""
+        return {"holds_collectives": self.holds_collectives, "gathers_samples": self.gathers_samples}
+
+    def load_state_dict(self, state: Mapping[str, bool]) -> None:
+        self.holds_collectives, self.gathers_samples = state["holds_collectives"], state["gathers_samples"]
+
+
+class _ReentryProbe:
+    """Notes whether a gradient comes from a backward pass other than the step's own. DDP cannot follow those."""
+
+    def __init__(self, root: _Root) -> None:
+        self._anchor = root.anchor
+        self._passes: dict[bool, set[int]] = {True: set(), False: set()}
+        trained = (parameter for parameter in root.parameters() if parameter.requires_grad)
+        self._hooks = [parameter.register_post_accumulate_grad_hook(self._note) for parameter in trained]
+
+    def close(self) -> bool:
+        for hook in self._hooks:
+            hook.remove()
+        return bool(self._passes[False] - self._passes[True])
+
+    def _note(self, parameter: Tensor) -> None:
+        self._passes[parameter is self._anchor].add(torch._C._current_graph_task_id())
+
+
+class _Wrapper(DistributedDataParallel):
+    def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
+        """torch refuses SyncBatchNorm on the CPU here."""
 
 
 class _Root(nn.Module):
@@ -75,8 +142,6 @@ class _Root(nn.Module):
     def __init__(self, program: Program, device: torch.device) -> None:
         super().__init__()
         model, parameters = program.model, program.parameters
-        if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
-            raise SettingsError("SyncBatchNorm is not supported yet, because a rank may sit out a short step")
         if not all(isinstance(parameter, nn.Parameter) for parameter in parameters):
             raise SettingsError("on several ranks, every tensor in the optimizer must be an nn.Parameter")
         self.model, inside = model, set(model.parameters())
@@ -89,6 +154,9 @@ class _Root(nn.Module):
             for module in model.modules()
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad
         ]
+
+    def named_buffers(self, *_: Any, **__: Any) -> Iterator[tuple[str, Tensor]]:
+        return iter(())  # hidden from DDP, since SharedBuffers sends them
 
     def forward(self, objective: Objective | None, model: Any, data: Any) -> Any:
         self.anchor.grad = None
@@ -105,5 +173,16 @@ class _Root(nn.Module):
         return outcome._replace(loss=loss, metrics=metrics, output=None, target=None)
 
 
-def strategy_for(ranks: Ranks) -> Strategy:
-    return Strategy(ranks) if ranks.is_alone else DDP(ranks)
+@contextmanager
+def without_a_launcher(model: nn.Module) -> Iterator[None]:
+    """Lets one process run a step that was written for several ranks, and so asks for a process group."""
+    with ExitStack() as stack:
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            stack.callback(dist.destroy_process_group)
+        with collectives.mirrored(), synchronised_on_cpu(model, alone=True):
+            yield
+
+
+def strategy_for(ranks: Ranks, model: nn.Module) -> Strategy:
+    return Strategy(ranks) if ranks.is_alone else DDP(ranks, model)

@@ -38,6 +38,10 @@ class Ranks:
         """Every rank's value, on every rank."""
         return [value]
 
+    def broadcast(self, value: T, sender: int = 0) -> T:
+        """The sender's value, on every rank."""
+        return value
+
     def differ(self, digest: Callable[[], Hashable]) -> bool:
         """Whether `digest` gives different results on different ranks."""
         return False
@@ -62,6 +66,11 @@ class ProcessGroup(Ranks):
         dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def broadcast(self, value: T, sender: int = 0) -> T:
+        message = [value]
+        dist.broadcast_object_list(message, src=sender, group=self.group)
+        return message[0]
+
     def differ(self, digest: Callable[[], Hashable]) -> bool:
         return len(set(self.gather(digest()))) > 1
 
@@ -72,10 +81,10 @@ class ProcessGroup(Ranks):
                 message[0] = work()
             except (SettingsError, OSError, FloatingPointError) as error:
                 message[1] = error
-        dist.broadcast_object_list(message, src=0, group=self.group)
-        if message[1] is not None:
-            raise message[1]
-        return message[0]
+        result, problem = self.broadcast(message)
+        if problem is not None:
+            raise problem
+        return result
 
     def leave(self) -> None:
         # Without this, a rank that exits first can abort one that is still in a collective.

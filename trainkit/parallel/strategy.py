@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from trainkit.parallel.norms import total_norm
@@ -18,6 +18,9 @@ T = TypeVar("T")
 
 
 class Strategy:
+    holds_collectives = False  # whether the user's step has been seen to communicate between the ranks
+    gathers_samples = False  # and whether it gathers a row for each sample, so that batches must be of one size
+
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
 
@@ -27,13 +30,20 @@ class Strategy:
     def unwrap(self) -> None:
         """From now on, this rank can run a step by itself, even after one that stopped halfway."""
 
+    def solo(self) -> AbstractContextManager[Any]:
+        """Inside, collectives in the user's code do not wait for the other ranks."""
+        return nullcontext()
+
+    def begin_step(self, batches: int, accumulate: int) -> bool:
+        """Returns whether the ranks must compare their shares of the step's batches before they run them."""
+        return False
+
     def forward(self, objective: Objective, model: Any, data: Any, last: bool) -> Outcome:
         """`last` is whether this is the rank's last batch before the update."""
         return objective(model, data)
 
-    def empty_loss(self) -> Tensor:
-        """What a rank with no batch runs backward from, so that the others do not wait for it."""
-        return torch.zeros((), device=self.ranks.device, requires_grad=True)
+    def end_backward(self) -> None:
+        """Averages the gradients, unless the last backward pass has done so."""
 
     def grad_norm(self, grads: Sequence[Tensor], exact: bool = False) -> Tensor | float:
         return total_norm(grads, exact)
@@ -50,7 +60,7 @@ class Strategy:
         """Gives every rank the same buffers, such as BatchNorm's statistics."""
 
     def suspects(self, fails_alone: Callable[[], bool]) -> list[int]:
-        """The ranks whose own batches spoiled a gradient that all now share."""
+        """The ranks whose own batches spoiled a gradient that all now share. There may be none."""
         return [0]
 
     def with_whole_model(self, work: Callable[[], T]) -> T:
