@@ -12,6 +12,7 @@ from contextlib import nullcontext
 from itertools import cycle, islice, zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor
 
 from trainkit.data import Batch, IndexedSource, Source, row_count, take_rows, tensors
@@ -96,10 +97,11 @@ class _Round:
             yield from [turn] if turn else []
         self._settle(needed=False)
 
-    def _notice(self, gathered: Tensor | None) -> None:
+    def _notice(self, handed_over: list[Tensor]) -> None:
+        # Pickled objects travel as bytes, and may be of any length.
+        shapes = [tensor.shape for tensor in handed_over if tensor.ndim > 1 or tensor.dtype != torch.uint8]
         self._strategy.holds_collectives = True
-        if gathered is not None and gathered.ndim and len(gathered) % self._full == 0:
-            self._strategy.gathers_samples = True
+        self._strategy.gathers_samples |= any(size % self._full == 0 for shape in shapes for size in shape)
         self._settle(needed=True)
 
     def _settle(self, needed: bool) -> None:

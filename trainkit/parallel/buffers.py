@@ -33,7 +33,7 @@ class SharedBuffers:
         if self._shared:
             buffers = dict(self._model.named_buffers())
             sendable = [_sendable(buffers[name].detach()) for name in self._shared]
-            dist._broadcast_coalesced(dist.group.WORLD, sendable, _BUCKET_BYTES, 0)  # type: ignore[attr-defined]
+            dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), sendable, _BUCKET_BYTES, 0)
 
     def _current_layout(self) -> dict[str, Any]:
         return {

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves
 
 _KEY = torch.DispatchKey.BackendSelect  # the last stop before the kernel, on any device
@@ -21,13 +21,14 @@ _GATHERS = ("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather
 _EXCHANGES = ("alltoall_", "alltoall_base_", "scatter_")
 _REDUCTIONS = ("allreduce_", "allreduce_coalesced_", "reduce_")
 _SCATTERED_REDUCTIONS = ("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_")
-_OTHERS = ("broadcast_", "barrier", "send", "recv_")
+_MESSAGES = ("send", "recv_")
+_ALL = (*_GATHERS, *_EXCHANGES, *_REDUCTIONS, *_SCATTERED_REDUCTIONS, *_MESSAGES, "broadcast_", "barrier")
 
 _kernels: list[Callable[..., Any]] = []
 
 
-def listening(notice: Callable[[Tensor | None], None]) -> AbstractContextManager[None]:
-    """Calls `notice` before each collective, with this rank's tensor if it is a gather. `notice` may communicate."""
+def listening(notice: Callable[[list[Tensor]], None]) -> AbstractContextManager[None]:
+    """Calls `notice` before each collective, with the tensors that it hands over whole. `notice` may communicate."""
     busy = False
 
     def kernel(name: str, keys: Any, *arguments: Any) -> Any:
@@ -35,7 +36,7 @@ def listening(notice: Callable[[Tensor | None], None]) -> AbstractContextManager
         if not busy:
             busy = True
             try:
-                notice(tree_leaves(arguments[1])[0] if name in _GATHERS else None)
+                notice(tree_leaves(arguments[1] if name in _GATHERS else arguments[0] if name in _MESSAGES else []))
             finally:
                 busy = False
         return getattr(torch.ops.c10d, name).default.redispatch(keys.remove(_KEY), *arguments)
@@ -55,7 +56,7 @@ def _intercepted(kernel: Callable[..., Any]) -> Iterator[None]:
         if not _kernels:
             library = torch.library.Library("c10d", "IMPL")
             stack.callback(library._destroy)
-            for name in (*_GATHERS, *_EXCHANGES, *_REDUCTIONS, *_SCATTERED_REDUCTIONS, *_OTHERS):
+            for name in _ALL:
                 library.impl(name, partial(_dispatch, name), _KEY.name, with_keyset=True)
         _kernels.append(kernel)
         stack.callback(_kernels.remove, kernel)
@@ -71,6 +72,8 @@ def _mirror(name: str, keys: Any, *arguments: Any) -> Any:
     results = tree_leaves(arguments[0])
     if name in (*_GATHERS, *_EXCHANGES):
         _fill(results, tree_leaves(arguments[1]))
+    elif name == "recv_":
+        _fill(results, [])
     elif name in _REDUCTIONS and _is_sum(arguments[2]):
         for result in results:
             result.mul_(dist.ProcessGroup.unbox(arguments[1]).size())
