@@ -67,6 +67,27 @@ def test_an_empty_validation_is_reported_once():
     assert [(found["code"], found["step"]) for found in findings("run")] == [("no-validation-data", 6)]
 
 
+class Score:
+    def __init__(self, restores):
+        self.restores = restores
+
+    def on_validation(self, run, metrics):
+        run.model.eval()
+        if self.restores:
+            run.model.train()
+
+
+@pytest.mark.parametrize("kind", [Trainer, DebugTrainer])
+@pytest.mark.parametrize(
+    ("dropout", "restores", "reported"), [(0.1, False, True), (0.1, True, False), (0, False, False)]
+)
+def test_a_callback_that_leaves_the_model_in_eval_mode_is_named(kind, dropout, restores, reported):
+    model, config = nn.Sequential(nn.Dropout(dropout), nn.Linear(4, 3)), {"epochs": 3, "run_dir": "run"}
+    linear(model=model, val_loader=DataLoader(table(8), 4), callbacks=[Score(restores)], kind=kind, config=config).fit()
+    found = [(f["step"], f["evidence"]) for f in findings("run") if f["code"] == "training-in-eval-mode"]
+    assert found == [(7, {"callback": "Score.on_validation"})] * reported
+
+
 class Log:
     def __init__(self, stop_at=None):
         self.validations, self.stop_at = [], stop_at

@@ -1,9 +1,13 @@
-"""The one training loop. Read it from `run` downwards; the step itself is in `engine/step.py`."""
+"""The one training loop. Read it from `run` downwards; the step itself is in `engine/step.py`.
+
+A window is this rank's batches for one update. The session loads and saves the run, the guard deals with a step that
+fails, and its monitor notes what the loop is doing, so that a crash or a kill can be explained.
+"""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,6 +29,7 @@ class Loop:
         self.guard, self.monitor, self.signals = guard, guard.monitor, signals
         self.max_steps, self.epochs = self.config.limits()
         self.validated_at: int | None = None
+        self.left_in_eval_by: Callable[..., None] | None = None
         self.view = make_run(session)  # what callbacks see
         self.built_in = collect_hooks([guard.monitor, guard.display, *session.built_in_callbacks()])
         self.hooks = collect_hooks(session.state.callbacks)
@@ -96,13 +101,17 @@ class Loop:
     def advance(self, window: Window, updated: bool) -> None:
         progress, every = self.progress, self.config.validate_every
         progress.step += updated
-        due = updated and progress.step % every == 0 if every else window.after.epoch > progress.position.epoch
+        ends_epoch = window.after.epoch > progress.position.epoch
+        due = (updated and progress.step % every == 0) if every else ends_epoch
         progress.position, progress.validation_due = window.after, due and self.program.val is not None
 
     def before_update(self) -> bool:
         """Returns whether a callback may have changed the gradients."""
         view, progress = self.view, self.progress
         view.step, view.epoch, view.batches = progress.step + 1, progress.position.epoch + 1, self.monitor.batches
+        if self.left_in_eval_by is not None:
+            self.guard.check_mode(self.left_in_eval_by)
+            self.left_in_eval_by = None
         # What optimizers and callbacks draw is the same on all ranks, or their weights would part.
         reseed(self.step.seed, "train/update", 0, view.step, self.step.device)
         self.call("before_update")
@@ -154,5 +163,7 @@ class Loop:
         # If one raises, the activity tells a user's callback from our own work between steps.
         for activity, methods in (("between", self.built_in[hook]), ("callback", self.hooks[hook])):
             for method in methods:
-                self.step.activity = activity
+                self.step.activity, was_training = activity, self.program.model.training
                 method(self.view, *arguments)
+                if was_training and not self.program.model.training:
+                    self.left_in_eval_by = method

@@ -11,6 +11,7 @@ from torch import nn
 
 from trainkit.callbacks.hooks import as_tuple, collect_hooks
 from trainkit.config import Config, settings
+from trainkit.config.values import expand_home
 from trainkit.engine import Step, StopSignals, make_program
 from trainkit.findings import Finding, SettingsError, logger
 from trainkit.loop import Loop
@@ -102,4 +103,4 @@ class Trainer:
         """Re-runs the failed step of a run, or of one failure's folder, and leaves the trainer as it was."""
         from trainkit.failure.replay import replay
 
-        return replay(self._session, Path(path), self.config.refetch if refetch is None else refetch)
+        return replay(self._session, Path(expand_home(str(path))), self.config.refetch if refetch is None else refetch)

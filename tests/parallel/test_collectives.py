@@ -266,7 +266,7 @@ class Cached(nn.Module):
 
 
 def fit_cached(run_dir, accumulate):
-    batches = [range(0, 2), range(2, 5), range(5, 9), range(9, 18), range(18, 24)]
+    batches = [range(2), range(2, 5), range(5, 9), range(9, 18), range(18, 24)]
     loader = DataLoader(rows(24), batch_sampler=batches)
     config = {"epochs": 2, "run_dir": run_dir, "accumulate": accumulate}
     linear(model=mlp(Cached()), train_loader=loader, val_loader=loader, config=config).fit()

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import torch
-from torch import nn
 
+from trainkit.analysis.modes import eval_mode_findings
 from trainkit.analysis.objects import reachable
 from trainkit.attach.passes import Pass
 from trainkit.babysitter.records import trainable
 from trainkit.callbacks import Run
-from trainkit.findings import Code, Finding, listed
+from trainkit.findings import Code, Finding
 
 _IN_A_ROW = 3  # steps
 # Backward passes without an update. An adversarial attack or a GradScaler throws some away, but not this many.
@@ -27,18 +27,6 @@ MISSING_ZERO_GRAD = Code(
     "is any way of clearing.",
     fix="call `optimizer.zero_grad()` after `optimizer.step()`, or before the first `backward`.",
     limits="a method may carry gradients over on purpose.",
-    about_learning=False,
-)
-
-TRAINING_IN_EVAL_MODE = Code(
-    "training-in-eval-mode",
-    severity="warning",
-    stage="watch",
-    means="the model trains with dropout and batch statistics switched off.",
-    measured="in three updates in a row every module is in eval mode, and a part that is not frozen has dropout or "
-    "running statistics.",
-    fix="call `model.train()` before training, and again after each validation.",
-    limits="some fine-tuning runs in eval mode on purpose.",
     about_learning=False,
 )
 
@@ -118,15 +106,9 @@ class Mistakes:
                 evidence={"steps_in_a_row": _IN_A_ROW},
                 help="Call optimizer.zero_grad() after optimizer.step(), or before the first backward.",
             )
-        if self._in_eval == _IN_A_ROW and (affected := _affected_by_mode(self._run.model)):
-            yield TRAINING_IN_EVAL_MODE.finding(
-                f"Since step {began} the whole model trains in eval mode, which switches off dropout "
-                f"and batch statistics in {listed(affected)}.",
-                affected,
-                step=began,
-                evidence={"steps_in_a_row": _IN_A_ROW},
-                help="Call model.train() before training, and again after each validation.",
-            )
+        if self._in_eval == _IN_A_ROW:
+            hint = "Call model.train() before training, and again after each validation."
+            yield from eval_mode_findings(self._run.model, began, hint, steps_in_a_row=_IN_A_ROW)
         if self._no_gradient == _IN_A_ROW:
             yield self._without_gradient("backward has run")
 
@@ -181,17 +163,3 @@ class Mistakes:
         # A few values are enough to tell whether the weights change. Any dtype converts to complex64.
         last = list(trainable(self._run.model, self._run.optimizer).values())[-3:]
         return [p.detach().reshape(-1)[:64].to("cpu", copy=True).to(torch.complex64) for p in last]
-
-
-def _affected_by_mode(model: nn.Module) -> list[str]:
-    """The layers that behave differently in eval mode, outside parts that are frozen."""
-    affected = []
-    for name, module in model.named_modules():
-        dropout = getattr(module, "p" if "Dropout" in type(module).__name__ else "dropout", 0)
-        if getattr(module, "track_running_stats", False) or (isinstance(dropout, float) and dropout > 0):
-            owner = name  # dropout has no parameters, so the nearest parent that has some decides
-            while owner and next(model.get_submodule(owner).parameters(), None) is None:
-                owner = owner.rpartition(".")[0]
-            if any(parameter.requires_grad for parameter in model.get_submodule(owner).parameters()):
-                affected.append(name or type(module).__name__)
-    return affected

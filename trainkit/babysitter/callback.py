@@ -39,6 +39,8 @@ class Babysitter:
     It never changes the run.
     """
 
+    changes_gradients = False
+
     def __init__(self, frequency: int = 10) -> None:
         if isinstance(frequency, bool) or not isinstance(frequency, int) or frequency < 1:
             raise SettingsError(f"the Babysitter's frequency must be a whole number from 1, not {frequency!r}")

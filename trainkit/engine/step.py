@@ -24,6 +24,8 @@ from trainkit.parallel.strategy import Strategy
 
 
 class Step:
+    """Runs the program's phases in order. The strategy does whatever depends on the number of ranks."""
+
     def __init__(self, program: Program, config: Config, strategy: Strategy, scaler: Any = None) -> None:
         assert config.seed is not None
         self.program, self.config, self.strategy = program, config, strategy
@@ -42,7 +44,7 @@ class Step:
         before_update: Callable[[], bool | None] = lambda: None,
         update: bool = True,
     ) -> dict[str, float]:
-        """Trains on this rank's `batches`, out of `size` on all ranks, and returns the metrics.
+        """Trains on this rank's `batches`, out of `size` batches on all ranks, and returns the metrics.
 
         After an fp16 overflow there are none, and nothing was updated. Anything else that is unsound raises BadStep.
         `before_update` returns whether it may have changed the gradients.
@@ -63,7 +65,8 @@ class Step:
                 metrics |= totals.means(phase.prefix) | {f"{phase.prefix}lr": rate, f"{phase.prefix}grad_norm": norm}
                 if update:
                     self._update(phase, self._norm(phase) if changed and self.clip_norm else norm)
-            elif not (self.scaler and math.isfinite(loss) and self.scaler.get_scale() > 1):  # or it is overflow
+            # In fp16, a finite loss with an infinite gradient only means that the loss scale is too high.
+            elif not (self.scaler and math.isfinite(loss) and self.scaler.get_scale() > 1):
                 raise rejection(self, batches, shares, norm)
             if self.scaler:  # after an overflow, this lowers the scale
                 self.scaler.update()

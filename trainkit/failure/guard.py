@@ -5,12 +5,14 @@ from __future__ import annotations
 import errno
 import faulthandler
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
+from trainkit.analysis.modes import eval_mode_findings
 from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.callbacks.progress import ProgressDisplay
 from trainkit.data import Batch
@@ -124,6 +126,14 @@ class Guard:
             secondary = peers.secondary(self.monitor.number, failed_ranks[0], failure.headline if failure else "")
             findings.append(self._session.journal.record(secondary, show=False))
         raise TrainingFailure(findings) from (failure.error if failure else None)
+
+    def check_mode(self, hook: Callable[..., None]) -> None:
+        """Called after the forward pass of the first step since `hook` put the model in eval mode."""
+        model, name = self._step.program.model, getattr(hook, "__qualname__", "a callback")
+        if self._ranks.is_main and not any(module.training for module in model.modules()):
+            hint = f"Call run.model.train() at the end of {name}."
+            for finding in eval_mode_findings(model, self.monitor.number, hint, callback=name):
+                self._report_once(finding)
 
     def stop_if_fatal(self) -> None:
         """Ends the run if a callback has reported an error on any rank."""

@@ -23,7 +23,7 @@ class Monitor:
     def __init__(self, session: Session, dead_workers: Sequence[RuntimeError]) -> None:
         self._session, self._step, self._progress = session, session.step, session.state.progress
         self.in_flight = InFlight(session.run_dir, session.ranks.rank, session.ranks.size)
-        self.buffers, self.dead_workers = BufferBackup(session.program.model), dead_workers
+        self.buffers, self.dead_workers = BufferBackup(*session.program.forward_objects().values()), dead_workers
         self.rows: deque[Row] = deque(maxlen=RECENT_ROWS)
         self.specs: deque[BatchSpec] = deque(maxlen=64)
         self.batches: Sequence[Batch] = ()

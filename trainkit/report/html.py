@@ -11,6 +11,7 @@ import jinja2
 
 import trainkit
 from trainkit.config import Config, flatten
+from trainkit.config.values import expand_home
 from trainkit.findings import Finding, SettingsError, counted, terminal
 from trainkit.report import bars
 from trainkit.report.charts import Chart, line_chart, short
@@ -32,7 +33,7 @@ class Card(NamedTuple):
 
 def write_report(run_dir: str | Path) -> Path:
     """Writes `report.html` into a run's folder, from what is in that folder, and returns its path."""
-    run = Record(Path(run_dir))
+    run = Record(Path(expand_home(str(run_dir))))
     page = _templates().get_template("page.html").render(_content(run))
     path = run.path / "report.html"
     try:

@@ -116,8 +116,8 @@ def _locate(lab: Lab, variants: list[Batch], output: Op, share: float) -> Findin
     mixer = next(mixers, None)
     if mixer is None and share < _MIN_SHARE:
         return None
-    # BatchNorm without running statistics and mixup in step_fn both mix on purpose.
-    if mixer and (mixer.name == "batch_norm" or (mixer.place.module is None and not mixer.learned)):
+    # BatchNorm without running statistics, a quantiser that follows the batch's range, and mixup all mix on purpose.
+    if mixer and (_pools_statistics(mixer) or (mixer.place.module is None and not mixer.learned)):
         return None
     near = (mixer or output).ancestors()[: 8 if mixer else None]
     reshape = next((op for op in near if op.name in RESHAPES - {"squeeze", "unsqueeze"} and _moves_rows(op)), None)
@@ -136,6 +136,10 @@ def _locate(lab: Lab, variants: list[Batch], output: Op, share: float) -> Findin
         evidence={"line": culprit.place.source} | (measured if share >= _MIN_SHARE else {}),
         help=hint,
     )
+
+
+def _pools_statistics(op: Op) -> bool:
+    return op.name == "batch_norm" or "fake_quant" in op.name
 
 
 def _moves_rows(reshape: Op) -> bool:
