@@ -17,7 +17,8 @@ class BufferBackup:
 
     def save(self) -> None:
         buffers = [buffer for registry in self._registries if registry for buffer in registry.values()]
-        if (buffers or self._copies.buffers) and not self._copies.refresh(buffers):
+        any_set = any(buffer is not None for buffer in (*buffers, *self._copies.buffers))  # a loss's is often None
+        if any_set and not self._copies.refresh(buffers):
             self._copies = BufferCopies(self._modules)
 
     def restore(self) -> None:
