@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from trainkit.data import GENERATORS, is_seedable
 
-_MAX_DEPTH = 8  # below the nearest nn.Module
-_MAX_ITEMS = 256  # a longer container is data, not state
-_IMMUTABLE = (str, bytes, int, float, complex, type(None), type, ModuleType, np.generic, range)
+MAX_DEPTH = 8  # below the nearest nn.Module
+MAX_ITEMS = 256  # a longer container is data, not state
+IMMUTABLE = (str, bytes, int, float, complex, type(None), type, ModuleType, np.generic, range)
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 # Handles to the outside world (files, locks, loggers, writers, our own trainer) cannot be rewound.
 _PLAIN_MODULES = {"types", "argparse", "collections", "functools", "random", "builtins"}
@@ -38,13 +38,13 @@ def reachable(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     queue = deque((name, root, 0) for name, root in roots.items())
     while queue:
         path, value, depth = queue.popleft()
-        if isinstance(value, _IMMUTABLE) or id(value) in seen or _is_opaque(value):
+        if isinstance(value, IMMUTABLE) or id(value) in seen or is_opaque(value):
             continue
         seen[id(value)] = value
         yield path, value
         depth = 0 if isinstance(value, nn.Module) else depth + 1
-        if depth <= _MAX_DEPTH:
-            queue.extend((name, child, depth) for name, child in _children(path, value))
+        if depth <= MAX_DEPTH:
+            queue.extend((name, child, depth) for name, child in children(path, value))
 
 
 def own_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,32 +61,32 @@ def global_names(function: FunctionType) -> list[str]:
     """The globals that a function of the user's own refers to."""
     if function.__code__.co_filename.startswith(_LIBRARIES):
         return []
-    return [name for name in _names(function.__code__) if name in function.__globals__]
+    return [name for name in names_in(function.__code__) if name in function.__globals__]
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from names_in(constant)
 
 
-def _is_opaque(value: Any) -> bool:
+def is_opaque(value: Any) -> bool:
     module = str(type(value).__module__)
     ours = module.startswith("trainkit.") and not module.startswith("trainkit.recipes")
     return ours or module.partition(".")[0] in _OPAQUE_MODULES or module.startswith("torch.utils.tensorboard")
 
 
-def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+def children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, (Tensor, np.ndarray, *GENERATORS)):
         return
     if isinstance(value, nn.Module):  # under their usual names, and however many there are
         for registry in (value._modules, value._parameters, value._buffers):
             yield from ((f"{path}.{name}", child) for name, child in registry.items())
-    if isinstance(value, dict) and len(value) <= _MAX_ITEMS:
+    if isinstance(value, dict) and len(value) <= MAX_ITEMS:
         for number, (key, item) in enumerate(value.items()):  # an optimizer's keys are whole tensors
-            yield f"{path}[{key if isinstance(key, _IMMUTABLE) else number!r}]", item
-    elif isinstance(value, list | tuple | deque) and len(value) <= _MAX_ITEMS:
+            yield f"{path}[{key if isinstance(key, IMMUTABLE) else number!r}]", item
+    elif isinstance(value, list | tuple | deque) and len(value) <= MAX_ITEMS:
         yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
     elif isinstance(value, MethodType):
         yield from ((path, value.__self__), (path, value.__func__))

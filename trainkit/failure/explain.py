@@ -7,10 +7,10 @@ from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.data import Batch, Source
 from trainkit.engine import Step
 from trainkit.failure import exceptions, loading, numerics
-from trainkit.failure.attempt import Attempt
 from trainkit.failure.bundle import Incident
 from trainkit.failure.differences import RecentSteps
 from trainkit.failure.inquiry import Inquiry
+from trainkit.failure.leftovers import LeanAttempt
 from trainkit.findings import Finding, first_line, logger
 
 
@@ -18,7 +18,7 @@ def explain(
     step: Step, batches: Sequence[Batch], source: Source | None, reset: Callable[[], Any], validating: bool = False
 ) -> Finding | None:
     """Why these batches fail, or None if they pass. `reset` brings back the state before the step."""
-    attempt = Attempt(step, reset, validating)
+    attempt = LeanAttempt(step, reset, validating)
     try:
         failure = attempt(batches, update=True)
         return None if failure is None else _cause(Inquiry(attempt, batches, source, failure, RecentSteps()))
@@ -31,13 +31,15 @@ def investigate(step: Step, incident: Incident, source: Source) -> tuple[Finding
     step, failure = step.alone(), incident.failure
 
     def new_inquiry(reset: Any) -> Inquiry:
-        attempt = Attempt(step, reset, incident.validating)
+        attempt = LeanAttempt(step, reset, incident.validating, failure)
         return Inquiry(attempt, incident.batches, source, failure, incident.past)
 
     try:
         if failure.activity not in ("load", "forward", "backward") or exceptions.is_out_of_memory(failure.error):
             return _symptom(new_inquiry(reset=None)), failure.error
-        with sandbox(step_objects(step)) as snapshot:
+        if not incident.validating:
+            step.zero_grad()  # or the snapshot would keep the failed step's gradients beside each attempt's
+        with sandbox(step_objects(step), on_disk=True) as snapshot:
             inquiry = new_inquiry(snapshot.restore)
             return _cause(inquiry), inquiry.error_at_origin() if step.config.on_failure == "pdb" else failure.error
     except Exception as error:

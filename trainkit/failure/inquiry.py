@@ -10,8 +10,9 @@ from trainkit.analysis.places import Locator, Place
 from trainkit.data import Batch, Source, file_of, tensors
 from trainkit.engine import NonFiniteError, evaluating
 from trainkit.failure import blame
-from trainkit.failure.attempt import Attempt, Failure
+from trainkit.failure.attempt import Failure
 from trainkit.failure.differences import RecentSteps, differences
+from trainkit.failure.leftovers import LeanAttempt
 from trainkit.failure.origins import Origin, OriginFinder
 from trainkit.findings import Code, Finding
 
@@ -20,7 +21,7 @@ FIX_SAMPLE_HINT = "Mend the sample where it is made or read, or leave it out."
 
 class Inquiry:
     def __init__(
-        self, attempt: Attempt, batches: Sequence[Batch], source: Source | None, failure: Failure, past: RecentSteps
+        self, attempt: LeanAttempt, batches: Sequence[Batch], source: Source | None, failure: Failure, past: RecentSteps
     ) -> None:
         self.attempt, self.step, self.source, self.past = attempt, attempt.step, source, past
         self.batches = batches
@@ -37,10 +38,12 @@ class Inquiry:
 
     def trace(self) -> tuple[OriginFinder, Origin | None]:
         """Runs the batch again. If it raises, the finder knows where. Otherwise it gives the bad value's origin."""
-        finder, batch = self._finder()
-        with suppress(Exception):
-            return finder, self._run(finder, batch)
-        return finder, None
+        self.attempt.release()
+        finder, origin = self._trace()
+        op = finder.current if origin is None else origin.op
+        if op is not None and any(tensor.is_meta for tensor in op.tensors):  # only now is it known whose values count
+            return self._trace(keep=op.number)
+        return finder, origin
 
     def error_at_origin(self) -> BaseException:
         """An exception whose traceback ends where the failure began, for a debugger."""
@@ -81,7 +84,7 @@ class Inquiry:
         evidence: dict[str, Any] = {"file": "\n".join(filter(None, files)), "line": self.place.source}
         if self.op is not None:
             evidence["operation"] = self.op.name
-            evidence["inputs"] = "\n".join(map(describe, self.op.tensors[:3]))
+            evidence["inputs"] = "\n".join(describe(t) for t in self.op.tensors[:3] if not t.is_meta)
         full = source.batch_size if source and batch.data is not None else None
         different = "\n".join(differences(batch.data, blame.size_of(batch), full, self.past))
         evidence |= self.evidence | {"different": different}
@@ -91,10 +94,16 @@ class Inquiry:
             message = message[:1].upper() + message[1:]
         return code.finding(message, where, self.samples, stage="failure", evidence=evidence, help=hint)
 
-    def _finder(self, stop_after: int | None = None) -> tuple[OriginFinder, Batch]:
+    def _trace(self, keep: int | None = None) -> tuple[OriginFinder, Origin | None]:
+        finder, batch = self._finder(keep=keep)
+        with suppress(Exception):
+            return finder, self._run(finder, batch)
+        return finder, None
+
+    def _finder(self, stop_after: int | None = None, keep: int | None = None) -> tuple[OriginFinder, Batch]:
         self.attempt.reset()
         batch = self.batch.copy()
-        return OriginFinder(self.step.program.model, tensors(batch.data), stop_after), batch
+        return OriginFinder(self.step.program.model, tensors(batch.data), stop_after, keep), batch
 
     def _run(self, finder: OriginFinder, batch: Batch) -> Origin | None:
         step = self.step

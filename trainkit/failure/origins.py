@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainkit.analysis.graph import Op
 from trainkit.analysis.places import Place
 from trainkit.analysis.recorder import Recorder
 from trainkit.data import is_finite, tensors_in
+
+_SMALL_ELEMENTS = 4096
+_MOST_KEPT = 4  # operations; a step that masks its NaN may make some in every layer
 
 
 class Origin(NamedTuple):
@@ -30,17 +33,26 @@ class Origin(NamedTuple):
 class OriginFinder(Recorder):
     keeps_values = follows_kernels = True
 
-    def __init__(self, model: nn.Module, fields: Mapping[str, Tensor], stop_after: int | None = None) -> None:
-        """The operation numbered `stop_after` raises, so that a debugger can stop there."""
+    def __init__(
+        self, model: nn.Module, fields: Mapping[str, Tensor], stop_after: int | None = None, keep: int | None = None
+    ) -> None:
+        """The operation numbered `stop_after` raises, so that a debugger can stop there.
+
+        Large arguments are kept only for an operation that raises, makes a bad value or is numbered `keep`. The
+        others get meta tensors in their place, or all of the step's activations would stay alive.
+        """
         super().__init__(model, fields)
         named = {**dict(model.named_parameters()), **dict(model.named_buffers()), **fields}
         self._names = {_key(tensor): name for name, tensor in named.items()}
         self._fields, self._stop_after = set(fields), stop_after
         self._origins: dict[int, Origin] = {}
+        self._kept = {keep}
 
     def after(self, op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if op.number == self._stop_after:
             raise FloatingPointError(f"{op.name} is where the non-finite value began")
+        if op.number not in self._kept:
+            op.args, op.kwargs = tree_map_only(Tensor, _lightened, (op.args, op.kwargs))
 
     def origin_of(self, tensor: Tensor | None) -> Origin | None:
         return self._origin(tensor) if tensor is not None and not is_finite(tensor) else None
@@ -54,6 +66,8 @@ class OriginFinder(Recorder):
             bad = self._bad_inputs(given) if bad is None else bad
             origin = self._trace(function.__name__, given, bad, any(map(_has_nan, outputs)))
             self._origins |= {_key(output): origin for output in outputs}
+            if origin.op is not None and not origin.harmless and len(self._kept) <= _MOST_KEPT:
+                self._kept.add(origin.op.number)
         return result
 
     def _bad_inputs(self, given: list[Any]) -> list[tuple[Origin, bool, int]]:
@@ -91,6 +105,14 @@ class OriginFinder(Recorder):
         is_mask = not _has_nan(values) and len(values[values.isfinite()].unique()) <= 1
         is_mask = is_mask and not (source in self._fields and values.isposinf().any())
         return Origin(None, source=source, mask=Place(source) if is_mask else None, harmless=is_mask)
+
+
+def _lightened(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, nn.Parameter) or tensor.is_nested:
+        return tensor
+    if tensor.numel() <= _SMALL_ELEMENTS and not tensor._is_view() and not tensor.requires_grad:
+        return tensor  # a view would keep its base alive, and a result its graph
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _values(tensor: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def replay(session: Session, path: Path, refetch: bool) -> Replay:
             logger.warning("The step failed with precision=%s, and is replayed with %s.", old_precision, precision)
         materialise(session.step)
         stack.enter_context(workers.defer_worker_errors(session.program.sources))
-        stack.enter_context(sandbox(step_objects(session.step), traceable=False))
+        stack.enter_context(sandbox(step_objects(session.step), traceable=False, on_disk=True))
         state = _with_seed(session, settings.lookup(saved, "seed"))
         for source in state.step.program.sources:
             stack.callback(source.close)

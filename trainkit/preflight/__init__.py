@@ -17,9 +17,11 @@ from trainkit.preflight.scan.bad_samples import (
 )
 from trainkit.preflight.scan.reading import is_reshuffled, keeps_row_order, plain_sampler
 from trainkit.preflight.scan.survey import Survey
+from trainkit.preflight.witness import PREFLIGHT_LEFT_TRACE
 
 __all__ = [
     "LONGEST_WARM_UP",
+    "PREFLIGHT_LEFT_TRACE",
     "Fit",
     "Goal",
     "Lab",

@@ -16,6 +16,7 @@ class OutOfTime(BaseException):
 class Budget:
     def __init__(self, seconds: float) -> None:
         self.seconds, self.stage = seconds, ""
+        self.reserved = 0.0  # seconds that no stage gets, for work after the last
         self._started = self._shown = time.monotonic()
         self._deadline = self._started + seconds
         self._fastest: dict[tuple[str, int], float] = {}  # the fastest time so far, by kind of work and number of rows
@@ -23,7 +24,7 @@ class Budget:
     def begin(self, stage: str, share: float) -> None:
         """Gives the stage a share of what is left."""
         now = time.monotonic()
-        self.stage, self._deadline = stage, now + share * (self._started + self.seconds - now)
+        self.stage, self._deadline = stage, now + share * (self._started + self.seconds - self.reserved - now)
         self._show_progress()
 
     @property

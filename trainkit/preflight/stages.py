@@ -2,12 +2,15 @@
 
 import time
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from trainkit.analysis.sandbox import sandbox, step_objects
+from trainkit.data import StreamSource
 from trainkit.engine import Step
 from trainkit.findings import (
     STAGES,
@@ -25,6 +28,7 @@ from trainkit.preflight.budget import Budget, OutOfTime
 from trainkit.preflight.evidence import find_cause
 from trainkit.preflight.lab import Lab
 from trainkit.preflight.results import Note, stage_of, with_status
+from trainkit.preflight.witness import Witness
 
 
 def run_preflight(
@@ -38,10 +42,12 @@ def run_preflight(
     policy, names = step.config.checks, [name for name in STAGES if name in only]
     costs = [sum(rule.cost for rule in rules(name)) for name in names]
     stages, found = [], list[tuple[Finding, Rule]]()
-    with sandbox(step_objects(step)) as snapshot, warnings.catch_warnings():
+    with sandbox(step_objects(step), spared=_streams(step)) as snapshot, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # verify_step reports the real step's; experiments cause others
         lab = Lab(step.alone(), planned, snapshot.restore, Budget(policy.budget))
         lab.has_callbacks = has_callbacks
+        witness = Witness(lab, snapshot)
+        _unless_broken(witness.before)
         for number, name in enumerate(names):
             lab.budget.begin(name, costs[number] / sum(costs[number:]))
             stages.append(_run_stage(lab, name, found, options))
@@ -52,9 +58,28 @@ def run_preflight(
             [finding for finding, _ in found if finding.code not in policy.ignore],
             partial(find_cause, lab, finders),
         )
-    findings = apply_policy([*causes, *lab.uncovered], policy)
+        trace = _unless_broken(witness.after)
+    findings = apply_policy([*causes, *lab.uncovered, *([trace] if trace else [])], policy)
     stages = [with_status(stage, findings, apply_policy(_causes_for(stage, explained), policy)) for stage in stages]
     return Report(stages, sorted(findings, key=lambda f: ("error", "warning", "info").index(f.severity)))
+
+
+def _streams(step: Step) -> list[Any]:
+    """What is read from a stream is kept for training, so the stream must not be wound back, whoever holds it."""
+    datasets = [source.dataset for source in step.program.sources if isinstance(source, StreamSource)]
+    in_step = [getattr(root, "__self__", root) for root in step.program.forward_objects().values()]
+    return [data for data in datasets if isinstance(data, IterableDataset) and not any(data is x for x in in_step)]
+
+
+def _unless_broken(work: Callable[[], Finding | None]) -> Finding | None:
+    """A program that is too broken for the witness gets its findings from the checks."""
+    try:
+        return work()
+    except SettingsError:
+        raise
+    except Exception:
+        logger.debug("The steps before and after preflight could not be compared", exc_info=True)
+        return None
 
 
 def _run_stage(lab: Lab, name: str, found: list[tuple[Finding, Rule]], options: dict[str, Any]) -> Stage:
