@@ -65,7 +65,11 @@ def peak(*arguments: str, fault: str = "") -> float:
 def main() -> None:
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    settings = [f"config={DEFAULTS}", f"recipe={Path(__file__).absolute()}", f"data.file={Path(sys.argv[1]).absolute()}"]
+    settings = [
+        f"config={DEFAULTS}",
+        f"recipe={Path(__file__).absolute()}",
+        f"data.file={Path(sys.argv[1]).absolute()}",
+    ]
     settings += ["val_batches=1", f"max_steps={STEPS}", *sys.argv[2:]]
     with tempfile.TemporaryDirectory() as folder:
         peaks = {"training": peak(*settings, f"run_dir={folder}/healthy")}

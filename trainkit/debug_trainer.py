@@ -9,6 +9,7 @@ from trainkit.analysis.sandbox import sandbox
 from trainkit.babysitter.callback import Babysitter
 from trainkit.callbacks.hooks import as_tuple
 from trainkit.findings import PreflightError, Report, console, terminal, to_json
+from trainkit.preflight import Sampler
 from trainkit.preflight.stages import run_preflight
 from trainkit.report import keep_preview, refresh
 from trainkit.trainer import Trainer
@@ -65,6 +66,7 @@ class DebugTrainer(Trainer):
         (session.folder.path / "preflight.json").write_text(to_json(asdict(self._report)))
         if self.config.report:
             train = session.program.train
-            with sandbox(train.objects()):
+            with sandbox(train.objects()) as snapshot:
+                snapshot.copy_what_numpy_writes(Sampler(train).try_fetching)
                 keep_preview(session.run_dir, train.peek(1), train.dataset)
             refresh(session.run_dir)

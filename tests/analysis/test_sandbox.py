@@ -1,5 +1,6 @@
 import logging
 
+import numpy as np
 import pytest
 import torch
 from helpers import assert_identical
@@ -21,7 +22,7 @@ def test_it_undoes_weights_attributes_lazy_layers_and_generators_even_after_an_e
 
 
 def test_it_says_what_it_could_not_put_back(caplog):
-    data = {"small": torch.zeros(10), "read": torch.zeros(100_000), "written": torch.zeros(100_000)}
+    data = {"small": torch.zeros(10), "read": torch.zeros(100_000), "written": np.zeros(1 << 25)}
     with caplog.at_level(logging.INFO, "trainkit"), sandbox({"data": data}) as snapshot:
         data["small"] += data["read"][:10] + 1
         data["written"][:5] += 1

@@ -17,9 +17,8 @@ from trainkit.data import tensors_in
 _CHUNK_BYTES = 8 << 20
 _SAMPLED_WORDS = 2048
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
-_ASSIGNMENTS = {"__setitem__"} | {
-    f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
-}
+_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_ASSIGNMENTS = {"__setitem__", "__idiv__", *(f"__i{name}__" for name in _OPERATORS)}
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -97,6 +96,14 @@ class Region:
         """Keeps a sample, which tells of most writes far sooner than a comparison of the whole."""
         self._sample = self._sampled()
 
+    def adopt(self) -> None:
+        """Takes the present values as those to come back to."""
+        if self.is_copied:
+            self.copy(self._shelf if isinstance(self._chunks[0], int) else None)
+        if self._sample is not None:
+            self.watch()
+        self._version = self._writes()
+
     def seems_changed(self) -> bool:
         return self._writes() != self._version or not (self._sample is None or self._sample.equal(self._sampled()))
 
@@ -139,6 +146,9 @@ class Bits(Holder):
 
     def same(self, one: list[Any], other: list[Any]) -> bool:
         return bool(one[0].equal(other[0]))
+
+    def adopt(self, before: list[Any], after: list[Any]) -> None:
+        self._region.adopt()
 
 
 class CopyOnWrite(TorchFunctionMode):

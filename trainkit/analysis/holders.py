@@ -42,6 +42,10 @@ class Holder(ABC):
         """Makes a change again that was undone."""
         self.write(after)
 
+    def adopt(self, before: list[Any], after: list[Any]) -> None:
+        """Makes a change part of what `restore` brings back."""
+        self.saved = after
+
     def swap(self, replacements: dict[int, Any]) -> None:
         """For good: a value whose id is in `replacements` gives way to the one there."""
         if not replacements.keys().isdisjoint(map(id, self.saved)):
@@ -81,12 +85,11 @@ class Entries(Holder):
             self._container[key] = value
 
     def repeat(self, before: list[Any], after: list[Any]) -> None:
-        old, new = _pairs(before), _pairs(after)
-        for key in old.keys() - new.keys():
-            self._container.pop(key, None)
-        for key, value in new.items():
-            if old.get(key, MISSING) is not value:
-                self._container[key] = value
+        _change(self._container, before, after)
+
+    def adopt(self, before: list[Any], after: list[Any]) -> None:
+        _change(saved := _pairs(self.saved), before, after)
+        self.saved = list(itertools.chain.from_iterable(saved.items()))
 
 
 class Variable(Holder):
@@ -167,6 +170,16 @@ class RandomState(Holder):
     def repeat(self, before: list[Any], after: list[Any]) -> None:
         if self.same(self.read(), before):  # from another state, as in an experiment, `after` means nothing
             self.write(after)
+
+
+def _change(entries: dict[Any, Any], before: list[Any], after: list[Any]) -> None:
+    """Changes only the keys in which `before` and `after` differ."""
+    old, new = _pairs(before), _pairs(after)
+    for key in old.keys() - new.keys():
+        entries.pop(key, None)
+    for key, value in new.items():
+        if old.get(key, MISSING) is not value:
+            entries[key] = value
 
 
 def _pairs(state: list[Any]) -> dict[Any, Any]:

@@ -5,7 +5,7 @@ import itertools
 import queue
 import sys
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from trainkit.analysis.places import is_users
 from trainkit.analysis.tapes import is_sealed_iterator
 
 _MOST_IN_BULK = 50_000  # objects inside long containers; the walk must stay quick on a dataset that is a list
-_OUTSIDE = (io.IOBase, queue.Queue, queue.SimpleQueue)  # sources of input that nothing can rewind
+_OUTSIDE = (io.IOBase, queue.Queue, queue.SimpleQueue)
 
 
 class Holding(NamedTuple):
@@ -27,9 +27,9 @@ class Holding(NamedTuple):
     bulk: str = ""  # the path of the long container that it lies in, if any
 
 
-def holdings(roots: Mapping[str, Any], spared: Collection[Any] = ()) -> list[Holding]:
-    """All that the roots hold, less what only `spared` holds. What lies in long containers comes last."""
-    walk = _Walk(spared)
+def holdings(roots: Mapping[str, Any]) -> list[Holding]:
+    """All that the roots hold. What lies in long containers comes last."""
+    walk = _Walk()
     walk.add(iter(roots.items()))
     while walk.long and walk.room > 0:
         path, container = walk.long.popleft()
@@ -39,7 +39,10 @@ def holdings(roots: Mapping[str, Any], spared: Collection[Any] = ()) -> list[Hol
 
 
 def is_outside(value: Any) -> bool:
-    return isinstance(value, _OUTSIDE)
+    """Whether it is a source of input that nothing can rewind, such as a file or a database's cursor."""
+    advance = getattr(type(value), "__next__", None)
+    is_foreign = advance is not None and not isinstance(advance, FunctionType) and not is_sealed_iterator(value)
+    return is_foreign or isinstance(value, _OUTSIDE)
 
 
 @lru_cache(maxsize=1024)
@@ -67,11 +70,11 @@ def namespaces(function: FunctionType) -> Iterator[tuple[str, dict[str, Any], st
 
 
 class _Walk:
-    def __init__(self, spared: Collection[Any]) -> None:
+    def __init__(self) -> None:
         self.found: list[Holding] = []
         self.long: deque[tuple[str, Any]] = deque()
         self.room = _MOST_IN_BULK
-        self._seen = set(map(id, spared))
+        self._seen: set[int] = set()
         self._names: set[str] = set()  # all that the user's functions have referred to so far
         self._methods: dict[str, list[tuple[str, Any]]] = {}  # by name, those that none has referred to yet
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -18,17 +18,15 @@ from trainkit.findings import listed, logger
 
 
 @contextmanager
-def sandbox(
-    roots: Mapping[str, Any], traceable: bool = True, on_disk: bool = False, spared: Collection[Any] = ()
-) -> Iterator[Snapshot]:
+def sandbox(roots: Mapping[str, Any], traceable: bool = True, on_disk: bool = False) -> Iterator[Snapshot]:
     """Undoes whatever the body does to `roots`, to all that they hold, and to the global generators.
 
     The snapshot's `restore` starts over in between. `traceable` also turns off what would hide operations from
-    the recorder. `on_disk` and `spared` are the snapshot's. What could not be put back is logged.
+    the recorder. `on_disk` spares main memory a copy of the weights. What could not be put back is logged.
     """
     changed: list[str] = []
     with ExitStack() as stack:
-        snapshot = Snapshot(roots, on_disk, spared)
+        snapshot = Snapshot(roots, on_disk)
         stack.enter_context(snapshot.taping_iterators())
         for device in {torch.device("cpu"), *(tensor.device for tensor in snapshot.weights if not tensor.is_meta)}:
             stack.enter_context(generators_kept(device))

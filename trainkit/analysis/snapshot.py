@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import random
+import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from types import CellType, FunctionType
@@ -38,10 +39,10 @@ class Snapshot:
 
     That covers weights, buffers, gradients, modes, optimizer and scheduler, and also plain attributes, closures,
     globals and private generators: a recurrent state kept on the model, or a dataset's own RandomState.
-    `on_disk` keeps the weights and the optimizer's state in a temporary file. `spared` objects are passed over.
+    `on_disk` keeps the weights and the optimizer's state in a temporary file.
     """
 
-    def __init__(self, roots: Mapping[str, Any], on_disk: bool = False, spared: Collection[Any] = ()) -> None:
+    def __init__(self, roots: Mapping[str, Any], on_disk: bool = False) -> None:
         self._undo: list[_Undo] = []
         self._rarely: dict[str, list[_Undo]] = {}  # by the path of the long container
         self._holders: list[Holder] = []
@@ -49,7 +50,7 @@ class Snapshot:
         self._watched: list[Holder] = []  # what a draw from an iterator may change
         self._shelf, self._bulk_room = Shelf(), _BULK_BYTES
         self.tapes: dict[str, Tape] = {}
-        found = holdings(roots, spared)
+        found = holdings(roots)
         trained = {id(tensor): tensor for held in found for tensor in _trained_tensors(held.value)}
         self.weights = list(trained.values())  # parameters, buffers and the optimizer's tensors
         self.modules = [held.value for held in found if isinstance(held.value, nn.Module)]
@@ -95,11 +96,30 @@ class Snapshot:
         """NumPy tells nobody of a write. So this tries `work` with the arrays that have no copy made read-only."""
         waiting = [region for region in self._regions if isinstance(region.owner, np.ndarray) and not region.is_copied]
         waiting.sort(key=lambda region: -region.nbytes)
-        while waiting and _is_refused(work, [region.owner for region in waiting]):
+        while waiting and self._is_refused(work, [region.owner for region in waiting]):
             with _unobserved():  # the error does not say which it was
                 waiting.pop().copy(self._shelf)
-            self.restore()
-        self.restore()
+
+    @contextmanager
+    def for_good(self) -> Iterator[None]:
+        """What the body changes is no experiment, and will not be undone."""
+        with _unobserved():
+            before = [(holder, holder.read()) for holder in self._watched]
+            unchanged = [region for region in self._regions if not region.seems_changed()]
+        modes = [(tape, tape.watched) for tape in self.tapes.values()]
+        for tape, _ in modes:
+            tape.watched = None
+        try:
+            yield
+        finally:
+            for tape, watched in modes:
+                tape.watched = watched
+            with _unobserved():
+                for holder, old in before:
+                    if not holder.same(old, new := holder.read()):
+                        holder.adopt(old, new)
+                for region in filter(Region.seems_changed, unchanged):
+                    region.adopt()
 
     @contextmanager
     def taping_iterators(self) -> Iterator[None]:
@@ -114,7 +134,7 @@ class Snapshot:
         self._swap(made)
         outer = [(tape, tape.watched, tape.looping) for tape in self.tapes.values()]
         for tape in self.tapes.values():
-            tape.watched = self._watched
+            tape.watched, tape.thread = self._watched, threading.get_ident()
             self._undo.append(partial(_rewind, tape, tape.position))
         try:
             yield
@@ -122,6 +142,24 @@ class Snapshot:
             for tape, watched, looping in outer:
                 tape.watched, tape.looping = watched, looping
             self._swap({id(tape): tape.iterator for tape in made.values() if not tape.is_needed})
+
+    def _is_refused(self, work: Callable[[], Any], arrays: list[Any]) -> bool:
+        """Whether `work` fails for trying to write to one of the arrays."""
+        locked = list(filter(_can_be_unlocked, arrays))
+        views = [(array, array.view()) for array in arrays if not _can_be_unlocked(array)]
+        for array in (*locked, *(view for _, view in views)):
+            array.flags.writeable = False
+        self._swap({id(array): view for array, view in views})
+        try:
+            work()
+        except Exception as error:
+            return "read-only" in str(error)
+        finally:
+            for array in sorted(locked, key=lambda array: isinstance(array.base, np.ndarray)):  # a base comes first
+                array.flags.writeable = True
+            self._swap({id(view): array for array, view in views})
+            self.restore(thorough=True)
+        return False
 
     def _swap(self, replacements: dict[int, Any]) -> None:
         for holder in self._holders if replacements else ():
@@ -285,20 +323,15 @@ def _refill_bytes(live: bytearray, saved: bytes) -> bool:
     return changed
 
 
+def _can_be_unlocked(array: np.ndarray[Any, Any]) -> bool:
+    """NumPy will not make an array writeable again if its memory is another library's."""
+    try:
+        array.flags.writeable = True
+    except ValueError:
+        return False
+    return True
+
+
 def _rewind(tape: Tape, position: int) -> bool:
     tape.position = position
-    return False
-
-
-def _is_refused(work: Callable[[], Any], arrays: list[Any]) -> bool:
-    """Whether `work` fails for trying to write to one of the arrays."""
-    for array in arrays:
-        array.flags.writeable = False
-    try:
-        work()
-    except Exception as error:
-        return "read-only" in str(error)
-    finally:
-        for array in sorted(arrays, key=lambda array: isinstance(array.base, np.ndarray)):  # a view after its base
-            array.flags.writeable = True
     return False

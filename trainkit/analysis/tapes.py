@@ -5,11 +5,10 @@ also use random numbers or move a counter. The sandbox undoes that, so the tape 
 """
 
 import gc
-import io
 import itertools
 import random
+import threading
 from collections.abc import Iterator, Sequence
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +34,7 @@ class Tape:
         self.ahead: list[_Draw] = []  # drawn by experiments, and not yet by training
         self.position = 0  # an experiment's, in `ahead`
         self.watched: Sequence[Holder] | None = None  # None outside a sandbox
+        self.thread = 0  # the sandbox's; what another draws is no experiment
         self.looping = False  # experiments go round what is there, and draw no more
         self.foreseen = False  # experiments are drawing just as training will
         self.spoiled = False  # a draw has used other random numbers than it would have in training
@@ -44,13 +44,10 @@ class Tape:
         return self
 
     def __next__(self) -> Any:
-        if self.watched is not None:
+        if self.watched is not None and threading.get_ident() == self.thread:
             draw = self._for_experiment()
             return batches.clone(_outcome(draw)) if batches.tensors(draw.item) else _outcome(draw)
-        if self.ahead:
-            draw = _repeated(self.ahead.pop(0))
-        else:
-            draw = _Draw(next(self.iterator), None, [])
+        draw = _repeated(self.ahead.pop(0)) if self.ahead else _Draw(next(self.iterator), None, [])
         self._last = [draw._replace(effects=[])]
         return _outcome(draw)
 
@@ -60,9 +57,10 @@ class Tape:
     def __bool__(self) -> bool:
         return True
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return itertools.chain, ([draw.item for draw in self.ahead if draw.error is None], self.iterator)
+
     def __getattr__(self, name: str) -> Any:
-        if name == "iterator" or name.startswith("__"):  # a copy asks before it has its attributes
-            raise AttributeError(name)
         return getattr(self.iterator, name)
 
     @property
@@ -99,10 +97,9 @@ class Tape:
 
 def is_sealed_iterator(value: Any) -> bool:
     """Whether it is an iterator whose position is not in attributes, where a snapshot would find it."""
-    advance = getattr(type(value), "__next__", None)
-    if advance is None or isinstance(value, io.IOBase):
-        return False
-    return isinstance(value, Tape | _BaseDataLoaderIter) or not isinstance(advance, FunctionType)
+    kind = type(value)
+    is_plain = kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")  # generators too
+    return is_plain or issubclass(kind, Tape | _BaseDataLoaderIter)
 
 
 def _is_harmless(iterator: Any) -> bool:

@@ -3,13 +3,13 @@
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
 from trainkit.analysis.sandbox import sandbox, step_objects
+from trainkit.analysis.snapshot import Snapshot
 from trainkit.data import StreamSource
 from trainkit.engine import Step
 from trainkit.findings import (
@@ -42,7 +42,7 @@ def run_preflight(
     policy, names = step.config.checks, [name for name in STAGES if name in only]
     costs = [sum(rule.cost for rule in rules(name)) for name in names]
     stages, found = [], list[tuple[Finding, Rule]]()
-    with sandbox(step_objects(step), spared=_streams(step)) as snapshot, warnings.catch_warnings():
+    with sandbox(step_objects(step)) as snapshot, _reading_for_good(step, snapshot), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # verify_step reports the real step's; experiments cause others
         lab = Lab(step.alone(), planned, snapshot.restore, Budget(policy.budget))
         lab.has_callbacks = has_callbacks
@@ -64,11 +64,17 @@ def run_preflight(
     return Report(stages, sorted(findings, key=lambda f: ("error", "warning", "info").index(f.severity)))
 
 
-def _streams(step: Step) -> list[Any]:
-    """What is read from a stream is kept for training, so the stream must not be wound back, whoever holds it."""
-    datasets = [source.dataset for source in step.program.sources if isinstance(source, StreamSource)]
-    in_step = [getattr(root, "__self__", root) for root in step.program.forward_objects().values()]
-    return [data for data in datasets if isinstance(data, IterableDataset) and not any(data is x for x in in_step)]
+@contextmanager
+def _reading_for_good(step: Step, snapshot: Snapshot) -> Iterator[None]:
+    """What is read from a stream is kept for training. So its state must not be wound back, if the step holds it."""
+    streams = [source for source in step.program.sources if isinstance(source, StreamSource)]
+    for stream in streams:
+        vars(stream)["peek"] = snapshot.for_good()(stream.peek)
+    try:
+        yield
+    finally:
+        for stream in streams:
+            del vars(stream)["peek"]
 
 
 def _unless_broken(work: Callable[[], Finding | None]) -> Finding | None:

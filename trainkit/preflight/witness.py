@@ -16,6 +16,7 @@ from trainkit.analysis.snapshot import Snapshot
 from trainkit.data import Batch, IndexedSource, batches, fingerprint, tensors_in
 from trainkit.findings import Code, Finding, listed
 from trainkit.preflight.lab import Lab
+from trainkit.preflight.sampling import Sampler
 
 _BATCHES, _BATCHES_FOR_TAPES = 2, 4
 _QUICK_SHARE = 1 / 400  # of the budget; with a slower forward pass, whole steps are not compared
@@ -59,7 +60,8 @@ class Witness:
 
     def before(self) -> None:
         lab, snapshot = self._lab, self._snapshot
-        snapshot.copy_what_numpy_writes(self._fetch_first)
+        for source in lab.program.sources:
+            snapshot.copy_what_numpy_writes(Sampler(source).try_fetching)
         self._batches = self._first_batches()
         if not self._batches:
             return
@@ -154,13 +156,6 @@ class Witness:
         self._lab.reset()
         source.set_epoch(0)
         return batches.digest(source.fetch(batch.indices, batch.epoch, batch.number).data)
-
-    def _fetch_first(self) -> None:
-        for source in self._lab.program.sources:
-            if isinstance(source, IndexedSource) and (ticket := next(source.tickets(0), None)):
-                source.set_epoch(0)
-                if error := source.fetch(ticket.indices or []).error:
-                    raise error
 
     def _inputs(self) -> list["_Event"]:
         self._lab.reset()
