@@ -177,10 +177,11 @@ class CopyOnWrite(TorchFunctionMode):
             return
         with torch._C.DisableTorchFunction():
             try:
-                address = tensor.data_ptr()
+                storage = tensor.untyped_storage()  # the whole, since all its views share one count of writes
+                start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
             except RuntimeError:  # it has no storage, as under vmap
                 return
-            for number in np.flatnonzero((self._starts <= address) & (address < self._ends)):
+            for number in np.flatnonzero((self._starts < end) & (start < self._ends)):
                 if not self._regions[number].is_copied:
                     self._regions[number].copy(self._shelf)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import random
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import CellType, FunctionType
 from typing import Any
@@ -21,7 +22,7 @@ from trainkit.analysis.copies import Bits, CopyOnWrite, Region, Shelf, is_dense
 from trainkit.analysis.holders import Holder
 from trainkit.analysis.holdings import Holding, class_data, holdings, is_outside, namespaces, slots_of
 from trainkit.analysis.tapes import Tape, is_sealed_iterator
-from trainkit.data import GENERATORS
+from trainkit.data import GENERATORS, same_bits
 
 # Arrays that are neither the model's nor the optimizer's may be a dataset. Smallest first, so many bytes of them are
 # copied to main memory, and so many at all. The rest are copied when they are about to be written to.
@@ -30,6 +31,8 @@ _BULK_BYTES = 64 << 20  # in main memory, for the many small arrays in long cont
 _SMALL_BYTES = 1 << 16  # never worth a trip to the disk
 _QUICK_ITEMS = 100_000  # a longer container is not compared between experiments, until it is seen to change
 _QUICK_OBJECTS = 5000  # nor are the objects in a long container; and if they are more than this, not even then
+_TRAINED = "a weight"  # in place of a path
+_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 _Undo = Callable[[], bool]  # returns whether anything had changed
 
@@ -55,10 +58,10 @@ class Snapshot:
         self.weights = list(trained.values())  # parameters, buffers and the optimizer's tensors
         self.modules = [held.value for held in found if isinstance(held.value, nn.Module)]
         self._iterators = {held.path: held.value for held in found if is_sealed_iterator(held.value)}
-        self._outside = [held.path for held in found if is_outside(held.value)]
+        self._outside = [held.path for held in found if is_outside(held.value) and not _is_output(held.value)]
         with _unobserved():
             for tensor in self.weights:
-                self._keep_tensor(Holding("", tensor))
+                self._keep_tensor(Holding(_TRAINED, tensor))
             for region in self._regions:
                 self._copy(region, on_disk)
             first_plain = len(self._regions)
@@ -194,7 +197,7 @@ class Snapshot:
             if tensor.numel():
                 self._regions.append(Region(held.path, tensor))
         else:
-            self._add(held, _clone_of(tensor))
+            self._add(held, _clone_of(tensor, always=is_dense(tensor) or held.path == _TRAINED))
         if tensor.is_leaf and tensor.grad is not None:
             self._keep_tensor(held._replace(value=tensor.grad))
 
@@ -288,27 +291,30 @@ def _form_of(tensor: Tensor) -> _Undo:
     return undo
 
 
-def _clone_of(tensor: Tensor) -> _Undo:
-    """For any kind of tensor, but it goes by torch's count of writes, which misses one through `.data`."""
-    values, version = tensor.detach().clone(), tensor._version
+def _clone_of(tensor: Tensor, always: bool) -> _Undo:
+    """For any kind of tensor. Unless `always`, it looks at the values only if torch has counted a write."""
+    values, version = tensor.detach().to("cpu", copy=True), tensor._version
     was_leaf, requires_grad = tensor.is_leaf, tensor.requires_grad
     grad = tensor.grad if was_leaf else None
 
     def undo() -> bool:
         nonlocal version
-        if changed := tensor._version != version or isinstance(tensor, nn.Parameter):
-            if tensor.layout not in (torch.strided, torch.sparse_coo) and not tensor.is_nested:
-                with suppress(RuntimeError):  # a compressed tensor takes a copy only of as many values
-                    tensor.resize_as_sparse_(values)
-            elif tensor.shape != values.shape or tensor.is_quantized:
-                tensor.data = values.clone()
-            tensor.copy_(values)
-            version = tensor._version
+        if changed := (always or tensor._version != version) and not same_bits(tensor, values):
+            _overwrite(tensor, values)
+        version = tensor._version
         if was_leaf and tensor.is_leaf and (requires_grad or tensor.requires_grad):
             tensor.requires_grad_(requires_grad).grad = grad
         return changed
 
     return undo
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    if tensor.layout in _COMPRESSED:  # it takes a copy only of as many values as it has
+        tensor.resize_as_sparse_(values.to(tensor.device))
+    elif tensor.is_quantized or not (tensor.is_nested or tensor.shape == values.shape):
+        tensor.data = values.to(tensor.device, copy=True)
+    tensor.copy_(values)
 
 
 def _refill_array(array: np.ndarray[Any, Any], saved: np.ndarray[Any, Any]) -> bool:
@@ -321,6 +327,10 @@ def _refill_bytes(live: bytearray, saved: bytes) -> bool:
     if changed := live != saved:
         live[:] = saved
     return changed
+
+
+def _is_output(value: Any) -> bool:
+    return isinstance(value, io.IOBase) and (value.closed or not value.readable())
 
 
 def _can_be_unlocked(array: np.ndarray[Any, Any]) -> bool:

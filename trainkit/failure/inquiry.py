@@ -96,9 +96,11 @@ class Inquiry:
 
     def _trace(self, keep: int | None = None) -> tuple[OriginFinder, Origin | None]:
         finder, batch = self._finder(keep=keep)
+        origin = None
         with suppress(Exception):
-            return finder, self._run(finder, batch)
-        return finder, None
+            origin = self._run(finder, batch)
+        finder.drop_graph()
+        return finder, origin
 
     def _finder(self, stop_after: int | None = None, keep: int | None = None) -> tuple[OriginFinder, Batch]:
         self.attempt.reset()

@@ -1,10 +1,11 @@
 """Frees what a failed step leaves behind, so that running it again takes no more memory than it did."""
 
+import gc
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from types import FrameType
+from types import CellType, FrameType, FunctionType
 
 import torch
 from torch import Tensor
@@ -35,9 +36,24 @@ class LeanAttempt(Attempt):
         frames = [frame for frame, _ in failure.frames if not frame.f_code.co_flags & inspect.CO_GENERATOR]
         if _elements_held(frames) > _WORTH_FREEING:
             for frame in frames:
-                with suppress(RuntimeError):  # it is still running
-                    frame.clear()
-                    frame.f_locals  # noqa: B018  # before Python 3.13 this is a copy, which reading brings up to date
+                _clear(frame)
+
+
+def _clear(frame: FrameType) -> None:
+    parts = gc.get_referents(frame)
+    try:
+        frame.clear()
+    except RuntimeError:  # it is still running
+        return
+    frame.f_locals  # noqa: B018  # before Python 3.13 this is a copy, which reading brings up to date
+    # A frame keeps its function, and so that function's closure. A module's output lies in one while its hooks run.
+    functions = (part for part in parts if isinstance(part, FunctionType) and part.__code__ is frame.f_code)
+    inherited = {id(cell) for function in functions for cell in function.__closure__ or ()}
+    for cell in parts:
+        if isinstance(cell, CellType) and id(cell) not in inherited:
+            with suppress(ValueError):  # not assigned yet
+                if any(isinstance(leaf, Tensor) and leaf.grad_fn for leaf in tree_leaves(cell.cell_contents)):
+                    del cell.cell_contents
 
 
 def _elements_held(frames: list[FrameType]) -> int:

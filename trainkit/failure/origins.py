@@ -54,6 +54,11 @@ class OriginFinder(Recorder):
         if op.number not in self._kept:
             op.args, op.kwargs = tree_map_only(Tensor, _lightened, (op.args, op.kwargs))
 
+    def drop_graph(self) -> None:
+        """Detaches the values that were kept. They would hold the pass's graph while the next one runs."""
+        for op in filter(None, {*self.ops, self.current, *(origin.op for origin in self._origins.values())}):
+            op.args, op.kwargs = tree_map_only(Tensor, Tensor.detach, (op.args, op.kwargs))
+
     def origin_of(self, tensor: Tensor | None) -> Origin | None:
         return self._origin(tensor) if tensor is not None and not is_finite(tensor) else None
 
