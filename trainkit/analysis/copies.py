@@ -74,7 +74,7 @@ class Region:
             start, size = values.storage_offset() * values.itemsize, span * values.itemsize
             width = next(width for width in _WORDS if not (start % width or size % width))
             words = torch.empty(0, dtype=_WORDS[width], device=values.device)
-            return words.set_(values.untyped_storage(), start // width, (size // width,))
+            return words.set_(values.untyped_storage(), start // width, (size // width,), (1,))
         array = np.atleast_1d(np.asarray(values))
         array = array[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides)]
         size = array.itemsize + sum((n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True))
@@ -181,7 +181,7 @@ class CopyOnWrite(TorchFunctionMode):
                 start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
             except RuntimeError:  # it has no storage, as under vmap
                 return
-            for number in np.flatnonzero((self._starts < end) & (start < self._ends)):
+            for number in np.flatnonzero((self._starts < end) & (start < self._ends)).tolist():
                 if not self._regions[number].is_copied:
                     self._regions[number].copy(self._shelf)
 

@@ -45,7 +45,6 @@ def is_outside(value: Any) -> bool:
     return is_foreign or isinstance(value, _OUTSIDE)
 
 
-@lru_cache(maxsize=1024)
 def slots_of(kind: type) -> tuple[MemberDescriptorType, ...]:
     declared = (vars(base).values() for base in kind.__mro__ if "__slots__" in vars(base))
     return tuple(member for members in declared for member in members if isinstance(member, MemberDescriptorType))

@@ -299,7 +299,8 @@ def _clone_of(tensor: Tensor, always: bool) -> _Undo:
 
     def undo() -> bool:
         nonlocal version
-        if changed := (always or tensor._version != version) and not same_bits(tensor, values):
+        suspect = always or tensor._version != version
+        if changed := suspect and not (is_dense(tensor) and same_bits(tensor, values)):
             _overwrite(tensor, values)
         version = tensor._version
         if was_leaf and tensor.is_leaf and (requires_grad or tensor.requires_grad):

@@ -66,5 +66,5 @@ def _elements_held(frames: list[FrameType]) -> int:
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
             with suppress(RuntimeError):  # a nested tensor has no one shape
-                total += sum(torch.Size(output.shape).numel() for output in node._input_metadata)  # type: ignore[attr-defined]
+                total += sum(torch.Size(output.shape).numel() for output in node._input_metadata)
     return total
