@@ -6,7 +6,8 @@ has ended it is (batches read, state, state before the last batch), or None for 
 
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from trainkit.data.one_shot import FirstPass, may_be_one_shot
@@ -38,10 +39,12 @@ class StreamSource(Source):
         self._after_peeked: Iterator[Read] | None = None
         self._stands_before: int | None = None  # the next epoch, if the stream has just been read to its end
         self._has_warned = False
+        self.around_peek: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def peek(self, count: int) -> list[Batch]:
         known = [read.batch.copy() for read in itertools.islice(self._peeked, count) if not read.is_death]
-        return [*known, *itertools.islice(self.ahead(), count - len(known))]
+        with self.around_peek():
+            return [*known, *itertools.islice(self.ahead(), count - len(known))]
 
     def ahead(self) -> Iterator[Batch]:
         """Copies of the next batches. The originals are kept for training, since a stream may not restart."""

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from trainkit.analysis import cures
-from trainkit.data import non_finite, tensors
+from trainkit.data import tensors
+from trainkit.data.tensors import spoiled
 from trainkit.failure import blame
 from trainkit.failure.differences import climb
 from trainkit.failure.inquiry import FIX_SAMPLE_HINT, Inquiry
@@ -101,7 +102,7 @@ def cause(inquiry: Inquiry) -> Finding:
 def symptom(inquiry: Inquiry) -> Finding:
     if inquiry.failure.activity in ("forward", "backward"):
         return _finding(inquiry, f"{inquiry.failure.error}.", "")
-    return _blame_weights(inquiry, non_finite(inquiry.step.program.model.state_dict().items()) or ["a weight"])
+    return _blame_weights(inquiry, spoiled(inquiry.step.program.model) or ["a weight"])
 
 
 def _blame_sample(inquiry: Inquiry, name: str, field: Tensor) -> Finding:

@@ -18,6 +18,7 @@ from trainkit.failure.buffers import BufferBackup
 from trainkit.failure.differences import RecentSteps
 from trainkit.failure.exceptions import WORKER_DIED
 from trainkit.findings import Finding, SettingsError, console, logger, terminal
+from trainkit.parallel.ddp import without_a_launcher
 from trainkit.storage import store
 from trainkit.storage.checkpoints import Checkpoints
 from trainkit.storage.history import History
@@ -50,6 +51,8 @@ def replay(session: Session, path: Path, refetch: bool) -> Replay:
         saved, precision = settings.from_saved(folder), session.config.precision
         if (old_precision := settings.lookup(saved, "precision")) != precision:
             logger.warning("The step failed with precision=%s, and is replayed with %s.", old_precision, precision)
+        if _ranks(folder) > 1:
+            stack.enter_context(without_a_launcher(session.program.model))
         materialise(session.step)
         stack.enter_context(workers.defer_worker_errors(session.program.sources))
         stack.enter_context(sandbox(step_objects(session.step), traceable=False, on_disk=True))
@@ -60,11 +63,18 @@ def replay(session: Session, path: Path, refetch: bool) -> Replay:
         return replayer.replay_kill() if folders.was_killed(folder) else replayer.replay_failure(refetch)
 
 
+def _ranks(folder: Path) -> int:
+    """How many the failed run had."""
+    return (inflight.read(folder)[0] if folders.was_killed(folder) else folders.summary(folder))["ranks"]
+
+
 def _with_seed(session: Session, seed: int) -> TrainingState:
     """The state of the trainer's objects, with the failed run's seed and no callbacks."""
     program, config, state = session.program, replace(session.config, seed=seed), copy.copy(session.state)
     train = open_source(program.train.loader, session.ranks, seed, "train", config.skip_samples)
     val = program.val and open_source(program.val.loader, session.ranks, seed, "val")
+    if val is not None:
+        val.training = train
     state.step = Step(replace(program, train=train, val=val), config, session.strategy, session.step.scaler)
     state.callbacks = ()
     return state
@@ -74,7 +84,7 @@ class _Replayer:
     def __init__(self, state: TrainingState, folder: Path) -> None:
         self._state, self._step, self._folder = state, state.step, folder
         self._settings = settings.from_saved(folder)
-        self._buffers = BufferBackup(state.step.program.model)
+        self._buffers = BufferBackup(*state.step.program.forward_objects().values())
         self._notes: list[Finding] = []
         self._old_error, self._old_code = "", ""  # both stay empty for a kill
 
@@ -90,7 +100,6 @@ class _Replayer:
         if summary["phase"] in ("callback", "between"):
             raise SettingsError(f"replay: {self._folder} failed between steps, so there is no step to run again")
         self._state.load_state_dict(saved)
-        del saved  # frees a whole copy of the training state
         if not record["batches"]:  # the loader itself failed, perhaps in a worker that was batches ahead
             return self._from_loader(step, summary["ranks"], validating, past, record["prefetched"])
         batches = bundle.saved_batches(record, self._source(validating), refetch)

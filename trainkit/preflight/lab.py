@@ -49,6 +49,7 @@ class Lab:
         self.scratch = step.alone(schedulers=())  # for experiments, which set the learning rate themselves
         self.warnings: list[warnings.WarningMessage] = []  # those of real steps, not of experiments
         self.has_callbacks = False  # the user's own, which no check runs
+        self.options: dict[str, Any] = {}  # the arguments of a tool that runs one stage
         self.blocker: str | None = None  # why no check can run the step
         self.uncovered: list[Finding] = []  # bad settings that showed only after another bug was undone
         self.learns: bool | None = None  # the overfit sweep's verdict, which sets the severity of some findings

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -38,19 +38,19 @@ def run_preflight(
     has_callbacks: bool = False,
     **options: Any,
 ) -> Report:
-    """`planned` is the steps in an epoch and in the whole run, where they are known. `options` go to each check."""
+    """`planned` is the steps in an epoch and in the whole run, where they are known. `options` are a tool's."""
     policy, names = step.config.checks, [name for name in STAGES if name in only]
     costs = [sum(rule.cost for rule in rules(name)) for name in names]
     stages, found = [], list[tuple[Finding, Rule]]()
     with sandbox(step_objects(step)) as snapshot, _reading_for_good(step, snapshot), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # verify_step reports the real step's; experiments cause others
         lab = Lab(step.alone(), planned, snapshot.restore, Budget(policy.budget))
-        lab.has_callbacks = has_callbacks
+        lab.has_callbacks, lab.options = has_callbacks, options
         witness = Witness(lab, snapshot)
         _unless_broken(witness.before)
         for number, name in enumerate(names):
             lab.budget.begin(name, costs[number] / sum(costs[number:]))
-            stages.append(_run_stage(lab, name, found, options))
+            stages.append(_run_stage(lab, name, found))
         lab.budget.begin("ranking the causes", 1)
         finders = {id(finding): rule for finding, rule in found}
         causes, explained = explain_away(
@@ -69,12 +69,12 @@ def _reading_for_good(step: Step, snapshot: Snapshot) -> Iterator[None]:
     """What is read from a stream is kept for training. So its state must not be wound back, if the step holds it."""
     streams = [source for source in step.program.sources if isinstance(source, StreamSource)]
     for stream in streams:
-        vars(stream)["peek"] = snapshot.for_good()(stream.peek)
+        stream.around_peek = snapshot.for_good
     try:
         yield
     finally:
         for stream in streams:
-            del vars(stream)["peek"]
+            stream.around_peek = nullcontext
 
 
 def _unless_broken(work: Callable[[], Finding | None]) -> Finding | None:
@@ -88,7 +88,7 @@ def _unless_broken(work: Callable[[], Finding | None]) -> Finding | None:
         return None
 
 
-def _run_stage(lab: Lab, name: str, found: list[tuple[Finding, Rule]], options: dict[str, Any]) -> Stage:
+def _run_stage(lab: Lab, name: str, found: list[tuple[Finding, Rule]]) -> Stage:
     """Adds the stage's findings to `found`."""
     runnable = [rule for rule in rules(name) if not (rule.needs_step and lab.blocker)]
     if not runnable:
@@ -96,7 +96,7 @@ def _run_stage(lab: Lab, name: str, found: list[tuple[Finding, Rule]], options: 
     started, notes = time.monotonic(), list[Note]()
     for rule in runnable:
         try:
-            for result in rule.function(lab, **options):
+            for result in rule.function(lab):
                 if isinstance(result, Note):
                     notes.append(result)
                 else:

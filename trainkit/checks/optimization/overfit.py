@@ -39,10 +39,10 @@ class Run(NamedTuple):
 
 
 @check("overfit sweep", cost=5)
-def check_overfit(lab: Lab, batch_size: int | None = None, epochs: int = 1, metric: str = "loss") -> Results:
+def check_overfit(lab: Lab) -> Results:
     runs, out_of_time = [], False
     try:
-        for run in sweep(lab, batch_size or lab.batch_size, epochs, metric):
+        for run in sweep(lab, **lab.options):
             runs.append(run)
     except OutOfTime:
         out_of_time = True
@@ -62,12 +62,12 @@ def check_overfit(lab: Lab, batch_size: int | None = None, epochs: int = 1, metr
         yield _cannot_overfit(lab, failed, runs)
 
 
-def sweep(lab: Lab, batch_size: int, epochs: int, metric: str) -> Iterator[Run]:
+def sweep(lab: Lab, batch_size: int | None = None, epochs: int = 1, metric: str = "loss") -> Iterator[Run]:
     affordable = _MAX_OPERATIONS // (len(lab.first.ops) + 10)  # in steps; 10 stands for a step's fixed cost
     traced: dict[int, Observation] = {}
     singles_fail, count = False, 0
     # The final None falls back on a real batch, if the step accepted none of the small ones.
-    for batches in itertools.chain(_plans(lab, batch_size), [None]):
+    for batches in itertools.chain(_plans(lab, batch_size or lab.batch_size), [None]):
         if batches is None and count:
             return
         batches = batches or [lab.first.batch]
