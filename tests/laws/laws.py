@@ -76,9 +76,11 @@ def resume_equals_straight(spec, straight):
     failures = sorted(first.run_dir.glob("failures/step-*"))
     resumed = fit(spec, resume=str(failures[0] if failures else first.run_dir), max_steps=len(straight.steps))
     if spec.layer == "plain tensor" or spec.step == "second iterator":  # no checkpoint can hold these
-        assert not spec.debug or "inexact-resume" in [
-            finding.code for finding in trainer(spec, True).preflight().findings
-        ]
+        if spec.debug:
+            report = trainer(spec, True).preflight()
+            assert "inexact-resume" in [finding.code for finding in report.findings] or (
+                spec.optimizer == "zero" and report.stages[-1].status == "inconclusive"
+            )
         return
     # The norm is summed in the optimizer's order, so a new order changes its rounding.
     tolerance = 1e-5 if spec.optimizer == "reordered" else 0

@@ -11,7 +11,7 @@ from processes import on_ranks
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from trainkit import SettingsError, TrainingFailure
+from trainkit import DebugTrainer, SettingsError, Trainer, TrainingFailure
 from trainkit.parallel.ranks import join
 
 pytestmark = pytest.mark.slow
@@ -131,6 +131,25 @@ def test_optimizers_that_differ_by_rank_resume_exactly():
     for kind, stored in (("zero", False), ("shared", True), ("by_rank", False)):
         others = json.loads(Path(kind, "checkpoints/step-00000008/state.json").read_text())["by_rank"]["ranks"]
         assert ("optimizer" in others["1"]) == stored
+
+
+def debugged_with_zero():
+    join()
+    results = []
+    for kind in (DebugTrainer, Trainer):
+        model = network()
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
+        x = torch.randn(64, 4)
+        batches = list(zip(x.split(8), x[:, :3].argmax(1).split(8), strict=True))
+        results.append(kind(model, optimizer, batches, nn.CrossEntropyLoss(), config={"max_steps": 8, "seed": 0}))
+    report = results[0].preflight()
+    assert_identical(*(fitted(trainer).model.state_dict() for trainer in results))
+    return {stage.name: stage.status for stage in report.stages}
+
+
+def test_preflight_trains_all_of_a_model_whose_optimizer_is_sharded():
+    statuses, _ = on_ranks(2, debugged_with_zero)
+    assert statuses.pop("resume") == "inconclusive" and set(statuses.values()) == {"passed"}
 
 
 def failing_with_zero():

@@ -29,6 +29,7 @@ from trainkit.preflight.evidence import find_cause
 from trainkit.preflight.lab import Lab
 from trainkit.preflight.results import Note, stage_of, with_status
 from trainkit.preflight.witness import Witness
+from trainkit.storage.optimizers import unsharded
 
 
 def run_preflight(
@@ -42,7 +43,12 @@ def run_preflight(
     policy, names = step.config.checks, [name for name in STAGES if name in only]
     costs = [sum(rule.cost for rule in rules(name)) for name in names]
     stages, found = [], list[tuple[Finding, Rule]]()
-    with sandbox(step_objects(step)) as snapshot, _reading_for_good(step, snapshot), warnings.catch_warnings():
+    with (
+        unsharded(step.program.optimizer),
+        sandbox(step_objects(step)) as snapshot,
+        _reading_for_good(step, snapshot),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")  # verify_step reports the real step's; experiments cause others
         lab = Lab(step.alone(), planned, snapshot.restore, Budget(policy.budget))
         lab.has_callbacks, lab.options = has_callbacks, options

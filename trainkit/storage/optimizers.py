@@ -1,7 +1,8 @@
 """Matches an optimizer's saved state to today's parameters by name, in whatever order either lists them."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -110,6 +111,20 @@ def names_outside(roots: Mapping[str, Any], tensors: Collection[Tensor]) -> dict
 def is_sharded(optimizer: Any) -> bool:
     """Whether each rank has a share of its state, which must be collected before `state_dict`, as ZeRO's must."""
     return hasattr(optimizer, "consolidate_state_dict")
+
+
+@contextmanager
+def unsharded(optimizer: Any) -> Iterator[None]:
+    """Inside, ZeRO updates every parameter, from a fresh state, and not only this rank's share."""
+    if not (is_sharded(optimizer) and hasattr(optimizer, "_optim_constructor")):
+        yield
+        return
+    share, groups = optimizer.optim, [dict(group) for group in optimizer.param_groups]
+    optimizer.optim = optimizer._optim_constructor(groups, **optimizer._optim_defaults)
+    try:
+        yield
+    finally:
+        optimizer.optim = share
 
 
 def groups_only(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
