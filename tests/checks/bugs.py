@@ -1,6 +1,7 @@
 """For each check, broken programs and the most similar correct ones: `build(True)` and `build(False)`."""
 
 import math
+import queue
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -98,11 +99,12 @@ def layer_of_the_wrong_size(broken):
 
 @bug("step-fails", severity="error")
 def failure_that_does_not_repeat(broken):
-    calls = iter(range(10**6))  # an iterator cannot be rewound
+    outages = queue.SimpleQueue()  # which cannot be rewound
+    outages.put(OSError("the network is down"))
 
     def step(model, batch):
-        if broken and torch.is_grad_enabled() and batch[1].tolist() == [0, 1, 2, 3] * 4 and not next(calls):
-            raise OSError("the network is down")
+        if broken and torch.is_grad_enabled() and batch[1].tolist() == [0, 1, 2, 3] * 4 and not outages.empty():
+            raise outages.get()
         return F.cross_entropy(model(batch[0]), batch[1])
 
     return program(step_fn=step, train_loader=loader(blobs(), shuffle=False))

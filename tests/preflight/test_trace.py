@@ -331,3 +331,41 @@ def test_a_step_that_never_repeats_is_not_blamed_on_preflight(program):
     first, second = (fit(program, Trainer) for _ in range(2))
     assert first.history["loss"] != second.history["loss"]
     assert traces(fit(program, DebugTrainer)) == []
+
+
+class Scaled(IterableDataset):
+    scale, read = 1.0, 0
+
+    def __iter__(self):
+        for x, y in zip(X, Y, strict=True):
+            self.read += 1
+            yield x * self.scale, y
+
+
+def stream_with_a_callback(hook, scale):
+    data = Scaled()
+    callback = type("Curriculum", (), {hook: lambda *_: setattr(data, "scale", scale)})()
+    return {"train_loader": DataLoader(data, 4), "callbacks": [callback]}
+
+
+def stream_labelled_by(teacher):
+    model = nn.Linear(4, 3)
+    teacher = teacher or model
+    return {"model": model, "train_loader": ((x, teacher(x).argmax(1)) for x in X.repeat(3, 1).split(4))}
+
+
+@pytest.mark.parametrize(
+    ("program", "places"),
+    [
+        (lambda: stream_with_a_callback("on_start", 2.0), [["dataset.scale"]]),
+        (lambda: stream_with_a_callback("on_step", 2.0), [["dataset.scale"]]),
+        (lambda: stream_with_a_callback("on_step", 1.0), []),
+        (lambda: stream_labelled_by(None), [["train_loader"]]),
+        (lambda: stream_labelled_by(nn.Linear(4, 3)), []),
+    ],
+)
+def test_a_stream_that_depends_on_the_run_is_reported(program, places):
+    debugged = fit(program, DebugTrainer)
+    assert [finding.where for finding in traces(debugged)] == places
+    if not places:
+        assert_identical(debugged.model.state_dict(), fit(program, Trainer).model.state_dict())

@@ -1,14 +1,14 @@
 """Map-style datasets: every batch knows its indices and can be fetched on its own."""
 
 import itertools
-import zlib
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
+from trainkit.data.agreement import agreed_order, compare_samples, digest
 from trainkit.data.fetching import Fetcher
-from trainkit.data.order import CHUNK, Order
+from trainkit.data.order import Order
 from trainkit.data.seeding import derive
 from trainkit.data.source import Batch, Position, Source, Window, length
 from trainkit.data.workers import WorkerPool
@@ -24,6 +24,7 @@ class IndexedSource(Source):
         self._fetcher = Fetcher(self.dataset, loader.collate_fn, self.order.batched, seed, f"{split}/fetch")
         self.worker_init.dataset = self.dataset
         self._workers: WorkerPool | None = None
+        self._compared = False
         samples = length(self.dataset)
         if skip and samples is not None and max(skip) >= samples:
             raise SettingsError(f"skip_samples has {max(skip)}, but the dataset has {samples} samples")
@@ -64,7 +65,12 @@ class IndexedSource(Source):
     def windows(self, start: Position, accumulate: int) -> Generator[Window, None, None]:
         with self.sparing():
             self.set_epoch(start.epoch)
-            plans, ahead = itertools.tee(self._plan(start, self._agreed_order(start.epoch), accumulate))
+            self._fetcher.collate = self.loader.collate_fn  # a callback may have changed it
+            order = agreed_order(self, self.order.draw(start.epoch))
+            if not self._compared:
+                self._compared = True
+                compare_samples(self)
+            plans, ahead = itertools.tee(self._plan(start, order, accumulate))
             loaded = self.load((ticket for plan in ahead for ticket in plan.batches), start.epoch)
             for tickets, size, after in plans:
                 yield Window([next(loaded) for _ in tickets], size, after)
@@ -74,7 +80,7 @@ class IndexedSource(Source):
 
     def order_matches(self, position: Position) -> bool:
         """Whether the batch just before `position` has the same indices as when the position was saved."""
-        return not position.batch or _digest(self._drawn(position.epoch, position.batch - 1)) == _digest(position.mark)
+        return not position.batch or digest(self._drawn(position.epoch, position.batch - 1)) == digest(position.mark)
 
     def has_skipped_samples(self, batch: Batch) -> bool:
         return bool(self.skip) and not self.skip.isdisjoint(self._drawn(batch.epoch, batch.number) or ())
@@ -98,18 +104,3 @@ class IndexedSource(Source):
 
     def _kept(self, indices: list[Any]) -> list[Any]:
         return [index for index in indices if index not in self.skip] if self.skip else indices
-
-    def _agreed_order(self, epoch: int) -> Iterator[list[Any]]:
-        order = self.order.draw(epoch)
-        head = list(itertools.islice(order, CHUNK))
-        subset = self.dataset.indices if isinstance(self.dataset, Subset) else ()
-        if self.ranks.differ(lambda: _digest((head, list(itertools.islice(subset, CHUNK)), length(self.dataset)))):
-            raise SettingsError(
-                f"the {self.split} loader's dataset or sampler differs between ranks; trainkit deals out "
-                "batches itself, so give every rank the same loader (a DistributedSampler is fine)"
-            )
-        return itertools.chain(head, order)
-
-
-def _digest(value: Any) -> int:
-    return zlib.crc32(repr(value).encode())

@@ -2,19 +2,30 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
+from trainkit.data.batches import map_leaves
 from trainkit.data.endings import StreamDied, Watched, worker_of
 from trainkit.data.generators import generator_state, is_seedable, set_generator_state
 from trainkit.data.order import nested
+from trainkit.data.repeats import FirstBatch
 from trainkit.data.seeding import derive, reseed
 from trainkit.data.source import Batch, Source, length
-from trainkit.data.states import Bookmark, has_state, is_torchdatas, lacks_buffer, lacks_dataset, lacks_order
+from trainkit.data.states import (
+    Bookmark,
+    has_state,
+    is_torchdatas,
+    lacks_buffer,
+    lacks_dataset,
+    lacks_order,
+    starts_when_asked,
+)
 from trainkit.data.stream_workers import with_own_workers
 
 _MAX_REREAD = 10_000  # batches; further into an epoch, a state that is nearly right is better than the wait
@@ -29,10 +40,10 @@ class Read(NamedTuple):
 
 
 class Reader:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, first_batch: FirstBatch) -> None:
         self._loader, self._epoch, self._seed, self._split = source.loader, source.epoch, source.seed, source.split
         in_workers = isinstance(source.loader, DataLoader) and source.loader.num_workers > 0
-        self._in_workers = in_workers
+        self._in_workers, self._first_batch, self._is_main = in_workers, first_batch, source.ranks.is_main
         if in_workers:
             self._loader = with_own_workers(source.loader, source.worker_init, source.epoch)
         # Each worker has its own copy of the dataset, whose state this process cannot read.
@@ -99,6 +110,7 @@ class Reader:
         expected = None if getattr(self._loader, "num_workers", 0) else length(self._loader)
         batches = Watched(self._loader, (expected or 0) - first)
         errors: dict[str | None, Exception] = {}  # the latest of each worker
+        copying = not self._in_workers and _may_reuse_memory(self._loader)
         for number in itertools.count(first):
             reseed(seed, f"{split}/fetch", epoch, number)
             try:
@@ -109,9 +121,8 @@ class Reader:
                 return
             except StreamDied as death:
                 cause = errors.get(worker_of(death)) or next(reversed(errors.values()), death)
-                if self._in_workers and hasattr(
-                    batches.inner, "_shutdown_workers"
-                ):  # the error's traceback would keep them alive
+                # The error's traceback would keep the workers alive.
+                if self._in_workers and hasattr(batches.inner, "_shutdown_workers"):
                     batches.inner._shutdown_workers()
                     self._loader._iterator = None
                 yield Read(Batch(epoch, number, None, None, cause), is_death=True)
@@ -119,6 +130,10 @@ class Reader:
             except Exception as error:
                 batch = Batch(epoch, number, None, None, error)
                 errors[worker_of(error)] = error
+            if copying:  # it waits while later batches are read
+                batch = batch._replace(data=map_leaves(_own_memory, batch.data))
+            if number == 0 and self._is_main:  # the other ranks' shards are not saved
+                self._first_batch.note(batch)
             if number == first and state is not None and self._bookmark is not None:
                 self._bookmark.note()
             before, state = state, opening if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
@@ -127,13 +142,14 @@ class Reader:
     def _prepare(self, epoch: int, state: Any) -> None:
         seed, purpose = self._seed, f"{self._split}/order"
         self.final_state = None
-        if self._bookmark is None and self._stateful is not None:
-            owner = self._dataset if is_torchdatas(self._loader) else self._stateful
-            self._bookmark = Bookmark(None if self._in_workers else owner)
         self._epoch.set(epoch)
         for sampler in self._samplers:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
+        if self._bookmark is None and self._stateful is not None:
+            reseed(seed, purpose, epoch)  # asking for a loader's state may start it
+            owner = self._dataset if is_torchdatas(self._loader) else self._stateful
+            self._bookmark = Bookmark(None if self._in_workers or starts_when_asked(owner) else owner)
         if state is not None:
             self._load(state)
         reseed(seed, purpose, epoch)
@@ -147,6 +163,17 @@ class Reader:
         else:
             for generator, saved in zip(self._generators, state.get(_OPENING, ()), strict=False):
                 set_generator_state(generator, saved)
+
+
+def _may_reuse_memory(loader: Any) -> bool:
+    """Whether it may fill the tensors of one batch with the next."""
+    return not isinstance(loader, Sequence) and getattr(loader, "collate_fn", None) is not default_collate
+
+
+def _own_memory(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor) and not leaf.requires_grad:
+        return leaf.clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def starting_at(number: int, reads: Iterator[Read]) -> Iterator[Read]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from trainkit.data.batches import clone
 from trainkit.data.epochs import Epoch, left_alone
 from trainkit.data.workers import WorkerInit
+from trainkit.findings import Finding
 from trainkit.parallel.ranks import Ranks
 
 
@@ -49,6 +50,7 @@ class Source(ABC):
         self.worker_init = WorkerInit(getattr(loader, "worker_init_fn", None))
         self.epoch = Epoch(self.dataset, seed, getattr(loader, "persistent_workers", False))
         self.training: Source | None = None  # of a validation source: the one whose data it must not move
+        self.report_once: Callable[[Finding], None] = lambda finding: None  # set while it trains
         batcher = getattr(loader, "batch_sampler", None)
         self.batch_size: int | None = getattr(loader if batcher is None else batcher, "batch_size", None)
 
@@ -83,5 +85,5 @@ class Source(ABC):
 def length(value: Any) -> int | None:
     try:
         return len(value)
-    except (TypeError, NotImplementedError):
+    except Exception:  # some loaders have a length only while they are being read
         return None

@@ -21,6 +21,11 @@ def is_torchdatas(loader: Any) -> bool:
     return any(kind.__name__ == "StatefulDataLoader" for kind in type(loader).__mro__)
 
 
+def starts_when_asked(loader: Any) -> bool:
+    """Whether `state_dict` begins an epoch, which a state that is loaded next would then wait for."""
+    return hasattr(loader, "_iter_for_state_dict")  # torchdata's nodes.Loader
+
+
 def lacks_order(loader: Any, samplers: list[Any]) -> bool:
     """Whether this is a StatefulDataLoader whose state has its place in the order, but not the order itself."""
     if not is_torchdatas(loader):

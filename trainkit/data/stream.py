@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from trainkit.data.one_shot import FirstPass, may_be_one_shot
 from trainkit.data.reading import Read, Reader, starting_at
+from trainkit.data.repeats import FirstBatch
 from trainkit.data.shards import Comparison, Summary, begin_differently
 from trainkit.data.source import Batch, Position, Source, Window
 from trainkit.findings import SettingsError, first_line, logger
@@ -33,13 +34,16 @@ class StreamSource(Source):
 
     def __init__(self, loader: Any, ranks: Ranks, seed: int, split: str) -> None:
         super().__init__(loader, ranks, seed, split)
-        self._reader = Reader(self)
+        self.first_batch = FirstBatch()
+        self._reader = Reader(self, self.first_batch)
         self._first_pass = FirstPass(loader) if split == "val" and may_be_one_shot(loader, self.dataset) else None
         self._peeked: deque[Read] = deque()
         self._after_peeked: Iterator[Read] | None = None
         self._stands_before: int | None = None  # the next epoch, if the stream has just been read to its end
         self._has_warned = False
         self.around_peek: Callable[[], AbstractContextManager[Any]] = nullcontext
+        # Gets the number of a peeked batch that is about to be handed out, and how many are left.
+        self.before_peeked: Callable[[int, int], None] = lambda number, left: None
 
     def peek(self, count: int) -> list[Batch]:
         known = [read.batch.copy() for read in itertools.islice(self._peeked, count) if not read.is_death]
@@ -135,8 +139,13 @@ class StreamSource(Source):
         if self._reader.takes(state, done):
             return self._read(start.epoch, done, state)
         if rest is not None and start.epoch == 0:
-            return starting_at(done, itertools.chain(_drain(peeked), rest))
+            return starting_at(done, itertools.chain(self._drain(peeked), rest))
         return self._read(start.epoch, done)
+
+    def _drain(self, peeked: deque[Read]) -> Iterator[Read]:
+        while peeked:
+            self.before_peeked(peeked[0].batch.number, len(peeked))
+            yield peeked.popleft()
 
     def _begin(self, epoch: int) -> Iterator[Read]:
         self._stands_before = None
@@ -191,8 +200,3 @@ def _differ(comparison: Comparison, reports: list[_Report], group: list[Batch]) 
 
 def _has_ended(mark: Any) -> bool:
     return mark is None or len(mark) == 3
-
-
-def _drain(queue: deque[Read]) -> Iterator[Read]:
-    while queue:
-        yield queue.popleft()

@@ -69,7 +69,7 @@ class Guard:
         self._exits.callback(self._clean_up)
         self._step.report_once = self._report_once
         for source in session.program.sources:
-            source.worker_init.stacks_file = stacks
+            source.worker_init.stacks_file, source.report_once = stacks, self._report_once
         with suppress(OSError):
             file = self._exits.enter_context(stacks.open("ab"))
             if not faulthandler.is_enabled():  # so that a segfault records where it happened
@@ -201,7 +201,8 @@ class Guard:
             self._skipper.report(self._incident(failure, skipped=True), save)
 
     def _report_once(self, finding: Finding) -> None:
-        if all(earlier.code != finding.code for earlier in self._session.journal.findings):
+        earlier = {(found.code, found.severity) for found in self._session.journal.findings}
+        if (finding.code, finding.severity) not in earlier:
             self._session.journal.report(replace(finding, step=self.monitor.number))
 
     def _incident(self, failure: Failure, skipped: bool = False) -> Incident:

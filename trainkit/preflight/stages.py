@@ -3,13 +3,12 @@
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from trainkit.analysis.sandbox import sandbox, step_objects
-from trainkit.analysis.snapshot import Snapshot
 from trainkit.data import StreamSource
 from trainkit.engine import Step
 from trainkit.findings import (
@@ -27,6 +26,7 @@ from trainkit.findings import (
 from trainkit.preflight.budget import Budget, OutOfTime
 from trainkit.preflight.evidence import find_cause
 from trainkit.preflight.lab import Lab
+from trainkit.preflight.read_ahead import ReadAhead
 from trainkit.preflight.results import Note, stage_of, with_status
 from trainkit.preflight.witness import Witness
 from trainkit.storage.optimizers import unsharded
@@ -46,10 +46,12 @@ def run_preflight(
     with (
         unsharded(step.program.optimizer),
         sandbox(step_objects(step)) as snapshot,
-        _reading_for_good(step, snapshot),
+        ExitStack() as stack,
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")  # verify_step reports the real step's; experiments cause others
+        streams = [source for source in step.program.sources if isinstance(source, StreamSource)]
+        read_ahead = [stack.enter_context(ReadAhead(stream, step, snapshot, has_callbacks)) for stream in streams]
         lab = Lab(step.alone(), planned, snapshot.restore, Budget(policy.budget))
         lab.has_callbacks, lab.options = has_callbacks, options
         witness = Witness(lab, snapshot)
@@ -65,22 +67,10 @@ def run_preflight(
             partial(find_cause, lab, finders),
         )
         trace = _unless_broken(witness.after)
-    findings = apply_policy([*causes, *lab.uncovered, *([trace] if trace else [])], policy)
+    traces = [trace] if trace else [finding for stream in read_ahead for finding in stream.findings()]
+    findings = apply_policy([*causes, *lab.uncovered, *traces], policy)
     stages = [with_status(stage, findings, apply_policy(_causes_for(stage, explained), policy)) for stage in stages]
     return Report(stages, sorted(findings, key=lambda f: ("error", "warning", "info").index(f.severity)))
-
-
-@contextmanager
-def _reading_for_good(step: Step, snapshot: Snapshot) -> Iterator[None]:
-    """What is read from a stream is kept for training. So its state must not be wound back, if the step holds it."""
-    streams = [source for source in step.program.sources if isinstance(source, StreamSource)]
-    for stream in streams:
-        stream.around_peek = snapshot.for_good
-    try:
-        yield
-    finally:
-        for stream in streams:
-            stream.around_peek = nullcontext
 
 
 def _unless_broken(work: Callable[[], Finding | None]) -> Finding | None:

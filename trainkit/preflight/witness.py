@@ -14,8 +14,8 @@ from trainkit.analysis.places import Place, is_users
 from trainkit.analysis.recorder import Recorder
 from trainkit.analysis.snapshot import Snapshot
 from trainkit.data import Batch, IndexedSource, batches, fingerprint, tensors_in
-from trainkit.findings import Code, Finding, listed
-from trainkit.preflight.lab import Lab
+from trainkit.findings import Code, Finding, first_line, listed
+from trainkit.preflight.lab import STEP_FAILS, Lab
 from trainkit.preflight.sampling import Sampler
 
 _BATCHES, _BATCHES_FOR_TAPES = 2, 4
@@ -34,7 +34,9 @@ PREFLIGHT_LEFT_TRACE = Code(
     means="preflight changed something that it cannot put back, so this run differs from one without `debug`.",
     measured="the first steps are run before preflight and after it. A difference counts if the steps repeat among "
     "themselves, or if what enters the forward pass differs, which no kernel causes. A write to an array with no copy "
-    "counts too, as does a draw from an iterator with other random numbers than training will have.",
+    "counts too, as does a draw from an iterator with other random numbers than training will have. Training gets the "
+    "batches that preflight read from a stream, so it also counts if the stream runs the model, or if a callback "
+    "changes a number or text in it before those batches are used up.",
     fix="run `debug=only` first, and train in a fresh process without it. Or keep that state in an attribute, a "
     "closure or a global, where preflight finds it.",
     limits="a step whose input comes from outside, such as another process, differs each time with or without "
@@ -57,6 +59,7 @@ class Witness:
         self._is_quick = False
         self._results: list[_Results] = []
         self._fetched: list[int | None] = []
+        self._errors: list[str] = []  # what the steps have raised
 
     def before(self) -> None:
         lab, snapshot = self._lab, self._snapshot
@@ -87,7 +90,14 @@ class Witness:
             return _finding(f"Preflight changed {listed(changed)}, and cannot put it back", changed)
         if len(set(self._fetched)) == 1 and self._fetch() != self._fetched[0]:
             return _finding("The dataset gives other values for its first batch than before preflight", ["dataset"])
-        if not self._results or {now := self._run()} == set(self._results):
+        if not self._results:
+            return None
+        raised, self._errors = self._errors, []
+        now = self._run()
+        if raised and not self._errors:
+            hint = "It did not happen again on the same batch, so look for state outside the model."
+            return self._lab.downgrade_if_skipped(STEP_FAILS.finding(f"A step raised {raised[0]}", help=hint))
+        if {now} == set(self._results):
             return None
         first, suspects = self._results[0], self._snapshot.out_of_reach()
         evidence = {"first loss before": first.loss, "first loss after": now.loss}
@@ -134,6 +144,7 @@ class Witness:
         try:
             return repr(self._lab.step.forward(self._batches[0].copy()).loss.item())
         except Exception as error:
+            self._errors.append(first_line(error))
             return type(error).__name__
 
     def _steps(self) -> tuple[Any, ...]:
@@ -145,6 +156,7 @@ class Witness:
         try:
             losses = [repr(lab.step.run([batch.copy() for batch in window]).get("loss")) for window in windows]
         except Exception as error:
+            self._errors.append(first_line(error))
             return (type(error).__name__,)
         return (*losses, *map(fingerprint, lab.program.parameters))
 

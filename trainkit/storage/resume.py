@@ -9,7 +9,7 @@ import torch
 from trainkit.analysis import objects
 from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.config import RECIPE_SECTIONS, Config, flatten
-from trainkit.data import IndexedSource, Position, Source, length
+from trainkit.data import IndexedSource, Position, Source, StreamSource, length
 from trainkit.engine import Step
 from trainkit.findings import Code, Finding, SettingsError, Severity, listed
 from trainkit.storage import codec, store
@@ -37,8 +37,9 @@ INEXACT_RESUME = Code(
     "batch twice, and looks for generators that no checkpoint holds and for a stream's persistent workers. All that "
     "is `info`. A resume looks for the last two as well, and for a change in the rank count, `accumulate`, precision, "
     "device, torch version, CPU threads, dataset length, batch size, seed or a stream's worker count. In mid-epoch, "
-    "the last four, or a sampler whose order has changed, make it a warning, since the epoch may repeat or miss "
-    "samples. So does saved state that did not come back, or an optimizer that gets another rank's state.",
+    "the last four, a sampler whose order has changed, or a stream that is read again and begins otherwise, make it a "
+    "warning, since the epoch may repeat or miss samples. So does saved state that did not come back, or an "
+    "optimizer that gets another rank's state.",
     fix="keep state in buffers or in a `state_dict` method, and draw from the global generators. On a GPU, set "
     "`deterministic=true`. Change the data's settings at the end of an epoch.",
     limits="a generator that is never drawn from, or a change that does not alter the arithmetic, is listed too.",
@@ -123,6 +124,8 @@ def load(choice: Choice, state: TrainingState, config: Config) -> tuple[int, lis
     except SettingsError as error:
         cause = f" with another {', '.join(overrides)}" if overrides else ""
         raise SettingsError(f"cannot resume from {choice.path}{cause}: {error}") from None
+    if isinstance(source, StreamSource):
+        source.first_batch.expect(saved.get("first_batch"), lambda: source.report_once(_other_batches()))
     step = state.progress.step
     findings = [
         DAMAGED_CHECKPOINT.finding(f"{problem}; resuming from step {step} instead.", step=step)
@@ -150,6 +153,10 @@ def obstacles(step: Step, epoch: int = 1) -> dict[str, str]:
     source = step.program.train
     roots = step_objects(step, with_data=False) | source.objects()
     roots.pop("sampler", None)  # its generators are reseeded
+    # The first epoch of a stream is read again from its start, and workers begin each epoch with fresh copies.
+    in_workers = getattr(source.loader, "num_workers", 0)
+    if isinstance(source, StreamSource) and epoch and not in_workers and not hasattr(source.loader, "state_dict"):
+        roots["dataset"] = source.dataset
     roots = {name: root for name, root in roots.items() if name == "model" or not hasattr(root, "state_dict")}
     found = {
         path: f"{path} is a generator of its own, which no checkpoint holds" for path in objects.own_generators(roots)
@@ -161,6 +168,14 @@ def obstacles(step: Step, epoch: int = 1) -> dict[str, str]:
     if not isinstance(source, IndexedSource) and getattr(source.loader, "persistent_workers", False):
         found["train_loader"] = "a stream's persistent workers carry their random state from epoch to epoch"
     return found
+
+
+def _other_batches() -> Finding:
+    return INEXACT_RESUME.finding(
+        "This resume is not exact: the stream does not begin this epoch as it did, so it may repeat or miss samples.",
+        severity="warning",
+        help="Give the stream state_dict and load_state_dict, or seed its order from set_epoch.",
+    )
 
 
 def _not_restored(saved: codec.Stored, state: TrainingState) -> Iterator[tuple[Severity, str]]:
@@ -180,6 +195,8 @@ def _changed_conditions(
 ) -> Iterator[tuple[Severity, str]]:
     now, position = run_conditions(config, source), state.progress.position
     changed = [name for name in now if before.get(name, now[name]) != now[name]]
+    if None in (before.get("dataset length"), now["dataset length"]):  # some loaders know it only while they are read
+        changed = [name for name in changed if name != "dataset length"]
     for name in changed:
         reorders = name in ("dataset length", "batch size", "seed", "worker count") and position.batch > 0
         effect = ", so this epoch may repeat or miss samples" if reorders else ""

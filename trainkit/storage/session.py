@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from trainkit.config import Config, settings
-from trainkit.data import deterministic_kernels, generators_kept
+from trainkit.data import StreamSource, deterministic_kernels, generators_kept
 from trainkit.engine import NonFiniteError, Step, materialise
 from trainkit.findings import Finding, Journal, SettingsError, console, logger
 from trainkit.storage import resume, run_folder
@@ -110,9 +110,11 @@ class Session:
         return self.state.state_dict() | self._about_run()
 
     def _about_run(self) -> dict[str, Any]:
+        train = self.program.train
         return {
             "branch": self._branch,
-            "circumstances": resume.run_conditions(self.config, self.program.train),
+            "circumstances": resume.run_conditions(self.config, train),
+            "first_batch": train.first_batch.seen if isinstance(train, StreamSource) else None,
             "recipe_settings": resume.recipe_settings(self.config),
         }
 
