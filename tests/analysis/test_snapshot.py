@@ -175,3 +175,35 @@ def test_an_iterator_starts_over_in_each_experiment_and_then_goes_on_as_if_unrea
             kept.restore()
             assert list(held["numbers"]) == [0, 1, 2] and next(held["counter"]) == 0
     assert list(held["numbers"]) == [0, 1, 2] and next(held["counter"]) == 0 and held["untouched"] is untouched
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_tensors_hooks_come_back(register):
+    layer, calls = nn.Linear(2, 2), ""
+
+    def hook(tensor, letter):
+        def note(_):
+            nonlocal calls
+            calls += letter
+
+        return getattr(tensor, register)(note)
+
+    handle = hook(layer.weight, "a")
+    with sandbox({"layer": layer}):
+        layer(torch.ones(2)).sum().backward()
+        handle.remove()
+        hook(layer.weight, "b"), hook(layer.bias, "c")
+    hook(layer.bias, "d")
+    layer(torch.ones(2)).sum().backward()
+    assert sorted(calls) == ["a", "d"]
+
+
+def test_a_tensors_attributes_and_a_modules_class_come_back():
+    layer = nn.Linear(2, 2)
+    layer.weight.average, layer.weight.count = torch.zeros(2), 0
+    with sandbox({"layer": layer}):
+        layer.weight.average += 1
+        layer.weight.count, layer.bias.hooked = 1, True
+        nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh())
+    assert (type(layer), vars(layer.bias)) == (nn.Linear, {})
+    assert (layer.weight.average.tolist(), layer.weight.count) == ([0, 0], 0)

@@ -117,6 +117,10 @@ def slot(owner: Any, member: Any) -> Variable:
     return Variable(*(partial(access, owner) for access in (member.__get__, member.__set__, member.__delete__)))
 
 
+def class_of(owner: Any) -> Variable:
+    return Variable(*(partial(access, owner, "__class__") for access in (getattr, setattr, delattr)))
+
+
 def entry(namespace: dict[str, Any], name: str) -> Variable:
     accesses = operator.getitem, operator.setitem, operator.delitem
     return Variable(*(partial(access, namespace, name) for access in accesses))
@@ -151,6 +155,23 @@ class ClassAttributes(Holder):
         for name, value in wanted.items():
             if now.get(name, MISSING) is not value:
                 setattr(self._kind, name, value)
+
+
+class Hooks(Holder):
+    """A tensor's hooks of one kind. torch makes their dict with the first one, and autograd then keeps that dict."""
+
+    def __init__(self, tensor: Tensor, kind: str) -> None:
+        self._tensor, self._kind = tensor, kind
+        super().__init__()
+
+    def read(self) -> list[Any]:
+        hooks = getattr(self._tensor, self._kind)
+        return list(itertools.chain.from_iterable(hooks.items())) if hooks else []
+
+    def write(self, state: list[Any]) -> None:
+        if (hooks := getattr(self._tensor, self._kind)) is not None:
+            hooks.clear()
+            hooks.update(_pairs(state))
 
 
 class RandomState(Holder):

@@ -11,12 +11,14 @@ from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from trainkit.analysis import objects
 from trainkit.analysis.places import is_users
 from trainkit.analysis.tapes import is_sealed_iterator
 
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _MOST_IN_BULK = 50_000  # objects inside long containers; the walk must stay quick on a dataset that is a list
 _OUTSIDE = (io.IOBase, queue.Queue, queue.SimpleQueue)
 
@@ -89,7 +91,7 @@ class _Walk:
                 self.found.append(Holding(path, value, bulk))
                 self.room -= bool(bulk)
                 depth = 0 if isinstance(value, nn.Module) else depth + 1
-                if depth <= objects.MAX_DEPTH and not isinstance(value, Tensor | np.ndarray):
+                if depth <= objects.MAX_DEPTH and not isinstance(value, np.ndarray):
                     pending.extend((name, child, depth) for name, child in self._children(path, value))
 
     def _is_new(self, value: Any) -> bool:
@@ -104,6 +106,10 @@ class _Walk:
     def _children(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, type):
             yield from self._of_class(value)
+            return
+        if isinstance(value, Tensor):
+            yield from ((f"{path}.{name}", child) for name, child in objects.attributes(value).items())
+            yield from ((f"{path}'s hook", hook) for hook in _hooks_of(value))
             return
         if is_outside(value) or is_sealed_iterator(value):
             return
@@ -142,6 +148,11 @@ class _Walk:
                 yield entry
             else:
                 self._methods.setdefault(name, []).append(entry)
+
+
+def _hooks_of(tensor: Tensor) -> list[Any]:
+    with torch._C.DisableTorchFunction():
+        return [hook for kind in TENSOR_HOOKS for hook in (getattr(tensor, kind) or {}).values()]
 
 
 def _is_users(module: ModuleType) -> bool:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from trainkit.analysis.snapshot import Snapshot
@@ -41,10 +41,7 @@ def sandbox(roots: Mapping[str, Any], traceable: bool = True, on_disk: bool = Fa
         stack.enter_context(torch.autograd._unsafe_preserve_version_counter(versioned))
         stack.callback(lambda: changed.extend(snapshot.unrestored()))
         stack.callback(snapshot.restore, thorough=True)
-        for module in snapshot.modules:  # what follows has no values, so the snapshot passes over it
-            if isinstance(module, nn.modules.lazy.LazyModuleMixin):
-                stack.callback(setattr, module, "__class__", type(module))
-        for tensor in snapshot.weights:
+        for tensor in snapshot.weights:  # those that have no values, which the snapshot passes over
             if is_lazy(tensor):
                 stack.callback(_make_lazy, tensor, type(tensor), tensor.data)
             elif tensor.is_meta:

@@ -20,7 +20,7 @@ from torch.nn.parameter import is_lazy
 from trainkit.analysis import holders, objects
 from trainkit.analysis.copies import Bits, CopyOnWrite, Region, Shelf, is_dense
 from trainkit.analysis.holders import Holder
-from trainkit.analysis.holdings import Holding, class_data, holdings, is_outside, namespaces, slots_of
+from trainkit.analysis.holdings import TENSOR_HOOKS, Holding, class_data, holdings, is_outside, namespaces, slots_of
 from trainkit.analysis.tapes import Tape, is_sealed_iterator
 from trainkit.data import GENERATORS, same_bits
 
@@ -40,8 +40,8 @@ _Undo = Callable[[], bool]  # returns whether anything had changed
 class Snapshot:
     """Remembers `roots` and all they hold. `restore` works in place, any number of times.
 
-    That covers weights, buffers, gradients, modes, optimizer and scheduler, and also plain attributes, closures,
-    globals and private generators: a recurrent state kept on the model, or a dataset's own RandomState.
+    That covers weights, buffers, gradients, modes, hooks, optimizer and scheduler, and also plain attributes,
+    closures, globals and private generators: a recurrent state kept on the model, or a dataset's own RandomState.
     `on_disk` keeps the weights and the optimizer's state in a temporary file.
     """
 
@@ -56,7 +56,6 @@ class Snapshot:
         found = holdings(roots)
         trained = {id(tensor): tensor for held in found for tensor in _trained_tensors(held.value)}
         self.weights = list(trained.values())  # parameters, buffers and the optimizer's tensors
-        self.modules = [held.value for held in found if isinstance(held.value, nn.Module)]
         self._iterators = {held.path: held.value for held in found if is_sealed_iterator(held.value)}
         self._outside = [held.path for held in found if is_outside(held.value) and not _is_output(held.value)]
         with _unobserved():
@@ -190,6 +189,9 @@ class Snapshot:
 
     def _keep_tensor(self, held: Holding) -> None:
         tensor = held.value
+        self._add(held, holders.Entries(objects.attributes(tensor)).restore)
+        for kind in TENSOR_HOOKS:
+            self._add(held, holders.Hooks(tensor, kind).restore)
         if is_lazy(tensor) or tensor.is_meta or tensor.is_inference():
             return
         if is_dense(tensor) and not self._fits_in_bulk(held):
@@ -262,6 +264,8 @@ def _holders_in(value: Any) -> Iterator[Holder]:
             yield holders.Items(value)
         elif isinstance(value, torch.optim.Optimizer):
             yield from map(holders.Entries, value.state.values())
+        elif isinstance(value, nn.Module):  # a lazy module changes its class, and so does a parametrisation
+            yield holders.class_of(value)
         if type(value).__dictoffset__:
             yield holders.Entries(objects.attributes(value))
         yield from (holders.slot(value, member) for member in slots_of(type(value)))
