@@ -48,9 +48,9 @@ def fitted(callback, model=None, **config):
     return trainer
 
 
-def round_trip(saved, live=None):
-    first = fitted(Keeper(saved), max_steps=2, run_dir="run")
-    second = fitted(keeper := Keeper(live), max_steps=2, resume="run")
+def round_trip(saved, live=None, run="run"):
+    first = fitted(Keeper(saved), max_steps=2, run_dir=run)
+    second = fitted(keeper := Keeper(live), max_steps=2, resume=run)
     assert first.findings == second.findings == []
     return keeper.state
 
@@ -279,3 +279,103 @@ def test_a_callback_that_cannot_load_is_named():
 def test_a_checkpoint_says_that_it_has_format_2():
     fitted(Keeper(), max_steps=1, run_dir="run")
     assert json.loads(Path("run/checkpoints/step-00000001/manifest.json").read_text())["format"] == 2
+
+
+def test_one_object_in_two_places_comes_back_as_one():
+    def build():
+        held = [[1], {"a": 1}, {1}, deque([1]), torch.ones(2), np.ones(2), SimpleNamespace(), nn.Linear(1, 1)]
+        return held, tuple(held)
+
+    for live in (None, build()):
+        first, second = round_trip(build(), live, run=f"run-{live is None}")
+        assert list(map(id, first)) == list(map(id, second))
+
+
+def test_two_objects_that_began_as_one_come_back_as_two():
+    class Meter:
+        def __init__(self, total):
+            self.total = total
+
+    assert [meter.total for meter in round_trip([Meter(1), Meter(2)], [Meter(0)] * 2)] == [1, 2]
+
+
+def test_views_of_one_memory_come_back_as_views():
+    def build():
+        flat, array = torch.arange(12.0), np.arange(6.0)
+        views = [flat[8:].view(2, 2).T, flat[2:9:3], flat.view(torch.int32)[1], flat.numpy()[4:], flat]
+        return [*views, array[2:], array[:4].reshape(2, 2).T, torch.from_numpy(array[1:3])]
+
+    expected, loaded = build(), round_trip(build())
+    for views in (expected, loaded):
+        views[4] *= 2
+        views[6] *= 3
+    assert [(v.dtype, v.tolist()) for v in loaded] == [(v.dtype, v.tolist()) for v in expected]
+
+
+def test_a_view_of_the_model_and_a_list_of_two_callbacks_stay_so():
+    def run(**config):
+        def hold(state, run):
+            return state or [run.model[0].weight.data[1:], run.model[1].running_mean, log]
+
+        log, model = [], network()
+        keepers = [Keeper(None, hold), Keeper(log, lambda state, run: state.append(run.step) or state)]
+        linear(model=model, callbacks=keepers, config=config).fit()
+        return keepers[0].state
+
+    run(max_steps=2, run_dir="run")
+    assert_identical(run(max_steps=4, resume="run"), run(max_steps=4))
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_a_callbacks_optimizer_is_matched_by_name(as_dict):
+    class Probe:
+        def __init__(self, order):
+            torch.manual_seed(0)
+            self.layers = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3)))
+            self.listed = [*self.layers.parameters()][::order]
+            groups = [{"params": [*self.layers[:2].parameters()][::order]}, {"params": self.layers[2].weight, "lr": 1}]
+            self.optimizer = torch.optim.Adam(groups[::order], 0.1)
+            self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, [lambda n: 0.9**n, lambda n: 1][::order])
+
+        def on_step(self, run, metrics):
+            self.optimizer.zero_grad()
+            self.layers(run.model.weight.detach()).square().sum().backward()
+            self.optimizer.step()
+            self.scheduler.step()
+
+        def state_dict(self):
+            parts = {name: getattr(self, name) for name in ("layers", "optimizer", "scheduler")}
+            return {name: part.state_dict() if as_dict else part for name, part in parts.items()}
+
+        def load_state_dict(self, saved):
+            for name, state in saved.items() if as_dict else ():
+                getattr(self, name).load_state_dict(state)
+
+    fitted(Probe(1), max_steps=2, run_dir="run")
+    resumed = Probe(-1)
+    assert fitted(resumed, max_steps=4, resume="run").findings == []
+    fitted(straight := Probe(-1), max_steps=4)
+    assert_identical(*([p.layers.state_dict(), p.optimizer.state_dict()] for p in (resumed, straight)))
+
+
+@pytest.mark.parametrize(
+    ("saved", "live", "totals", "warned"),
+    [
+        ([1, 2], [2], [4], False),
+        ([1, 2], [2, 1], [4, 2], False),
+        ([1], [3, 1], [0, 2], False),
+        ([1, 2], [3, 4], [2, 4], False),
+        ([1, 2], [3], [2], True),
+        ([1, 1], [1], [2], True),
+    ],
+)
+def test_callbacks_of_one_class_are_told_apart_by_their_attributes(saved, live, totals, warned):
+    def run(rates, **config):
+        keepers = [Keeper(0, lambda state, run, rate=rate: state + rate) for rate in rates]
+        for keeper, rate in zip(keepers, rates, strict=True):
+            keeper.rate, keeper.born = rate, random.SystemRandom().random()
+        (trainer := linear(callbacks=keepers, config={"max_steps": 2} | config)).fit()
+        return [keeper.state for keeper in keepers], [(f.code, f.severity) for f in trainer.findings]
+
+    run(saved, run_dir="run")
+    assert run(live, resume="run") == (totals, [("inexact-resume", "warning")] * warned)

@@ -13,7 +13,8 @@ from trainkit.parallel.ranks import Ranks
 from trainkit.storage.encoder import Encoded, Encoder, with_keys
 
 _SAMPLE = 4096  # values
-_MERGED = ("model", "buffers", "parts")  # the entries of a checkpoint to which a section adds; it replaces any other
+# The entries of a checkpoint to which a section adds. It replaces any other.
+_MERGED = ("model", "buffers", "parts", "held_optimizers")
 
 
 def differing(ranks: Ranks, sections: Mapping[str, Any]) -> list[str]:

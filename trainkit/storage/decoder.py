@@ -41,6 +41,7 @@ class Decoder:
         self.lost: dict[str, bool] = {}  # the paths of what did not come back, each with whether it held any state
         self._shared_ids = {id(value) for value in (shared or {}).values()}
         self._classes: dict[tuple[str, str], Any] = {}
+        self._same: dict[int, tuple[Any, Any, str]] = {}  # by number, a value with its first `live` and path
 
     def __call__(self, node: Any, live: Any = None, path: str = "") -> Any:
         if isinstance(node, list):
@@ -58,6 +59,10 @@ class Decoder:
                 return self._tensor(node, live)
             case "record" | "object":
                 return self._record(node, live, path)
+            case "same":
+                return self._once(node, live, path)
+            case "view":
+                return self._view(node, path)
             case "enum":
                 return self._enum(node, live, path)
             case "generator":
@@ -87,6 +92,29 @@ class Decoder:
         if live is None or not classes.holds_no_state(live):
             self.lost[path] = not node.get("stateless", False)
         return live
+
+    def _once(self, node: dict[str, Any], live: Any, path: str) -> Any:
+        """A value that the state holds in several places."""
+        if (number := node["number"]) in self._same:
+            value, first_live, first_path = self._same[number]
+            if first_live is not None or live is None or not _goes_into_live(node):
+                return value
+            self.lost[first_path] = True  # this place has the program's own object, which an optimizer may hold
+        self._same[number] = self(node["value"], live, path), live, path
+        return self._same[number][0]
+
+    def _view(self, node: dict[str, Any], path: str) -> Any:
+        base, shape, strides = self(node["base"], None, path), node["shape"], node["strides"]
+        if not isinstance(base, Tensor):  # a weight of the model, where there is no program
+            return base
+        flat, dtype = base.detach().contiguous().view(-1), self(node.get("dtype")) or base.dtype
+        if isinstance(dtype, torch.dtype):
+            flat = flat[: flat.nbytes // dtype.itemsize * dtype.itemsize].view(dtype)
+            return flat[node["offset"] :].as_strided(shape, strides)
+        if (dtype := np.lib.format.descr_to_dtype(dtype)).hasobject:
+            raise ValueError("an array of objects cannot be a view of bytes")
+        size = dtype.itemsize
+        return np.ndarray(shape, dtype, flat.numpy(), node["offset"] * size, [stride * size for stride in strides])
 
     def _items(self, nodes: list[Any], live: Any, path: str) -> list[Any]:
         others = list(live) if isinstance(live, list | tuple | deque) else []
@@ -193,6 +221,28 @@ class Decoder:
         if target is None:
             self.lost[path] = True
         return live if target is None else target
+
+
+class CallbackDecoder(Decoder):
+    """A callback may start with one object in two places, such as `best = last = Meter()`, and have saved two."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._filled: dict[int, Any] = {}
+
+    def __call__(self, node: Any, live: Any = None, path: str = "") -> Any:
+        if live is not None and isinstance(node, dict) and node.get("$") in ("object", "module", "generator"):
+            if id(live) in self._filled:
+                live = copy.copy(live) if node["$"] == "object" else copy.deepcopy(live)
+            self._filled[id(live)] = live
+        return super().__call__(node, live, path)
+
+
+def _goes_into_live(node: Any) -> bool:
+    if isinstance(node, dict):
+        is_held = node.get("$") in ("module", "stateful", "wrapper", "unsaved") or node.get("parameter") is True
+        return is_held or _goes_into_live(list(node.values()))
+    return isinstance(node, list) and any(map(_goes_into_live, node))
 
 
 def _may_build(kind: Any, fields: list[str], own: bool) -> bool:

@@ -10,8 +10,9 @@ from torch import nn
 
 from trainkit.engine import follows_validation
 from trainkit.findings import SettingsError
-from trainkit.storage import as_built, by_rank, modules, optimizers
+from trainkit.storage import as_built, by_rank, modules, optimizers, structure
 from trainkit.storage.codec import Decoder, Stored, decode
+from trainkit.storage.decoder import CallbackDecoder
 
 if TYPE_CHECKING:
     from trainkit.storage.state import TrainingState
@@ -22,6 +23,7 @@ class Loader:
         self.state, self.program = state, state.step.program
         self.nodes = by_rank.for_rank(saved.nodes, state.step.strategy.ranks)
         self.decoder = Decoder(saved.tensors, state.shared(), state.step.device)
+        self.of_callbacks = self.decoder
 
     def value(self, key: str, live: Any = None) -> Any:
         """None for an entry that an earlier format lacks."""
@@ -32,6 +34,8 @@ class Loader:
         program, now = self.program, self.state.as_built
         if (saved_type := self.nodes["optimizer_type"]) != type(program.optimizer).__name__:
             raise SettingsError(f"the optimizer was {saved_type}, not {type(program.optimizer).__name__}")
+        if "pruned" in self.nodes:
+            structure.prune_like(program.model, self.nodes["pruned"])
         self._check_model()
         before, saved_parts = self.value("as_built"), dict(self.nodes["parts"])
         built = len(program.optimizer.param_groups)
@@ -60,17 +64,25 @@ class Loader:
         if fast_forward or as_built.SCHEDULER in changed:
             saved_parts.pop("scheduler", None)
         overridden = {*(f"scheduler.{key}" for key in changed), *class_weights}
+        # The load may have made or replaced buffers, which a callback may hold.
+        self.decoder.shared = self.state.shared()
+        self.of_callbacks = CallbackDecoder(self.decoder.tensors, self.decoder.shared, self.decoder.device)
         for name, part in parts.items():
             if name in saved_parts:
                 kept = [path.removeprefix(f"{name}.") for path in overridden if path.startswith(f"{name}.")]
-                self._load_part(name, part, saved_parts[name], kept)
+                held = self.decoder(self.nodes.get("held_optimizers", {}).get(name, {}))
+                with self.state.held_optimizers(part).in_saved_order(held) as unmatched:
+                    self._load_part(name, part, saved_parts[name], kept)
+                self.decoder.lost |= {f"{name}{path}": True for path in unmatched}
         return changed + class_weights
 
     def _check_model(self) -> None:
-        """Before anything is loaded, so that a refusal leaves the program as it was."""
+        """Before anything is loaded, so that a refusal leaves the program its values."""
         model, changes = self.program.model, self.nodes.get("buffers", {}).get("model", {"buffers": {}})
         free = {*changes["buffers"], *self.state.buffers["model"].changed(), *modules.placeholders(model)}
         if problem := modules.mismatch(self.nodes["model"], model.state_dict(), self.decoder, free):
+            if change := self.nodes.get("model_change"):
+                problem += f". The saved run {change} while it trained. {structure.ADVICE}"
             raise SettingsError(f"the model is not the one that was saved: {problem}")
 
     def _groups_to_add(self, saved_as_built: int) -> list[list[nn.Parameter]]:
@@ -135,7 +147,7 @@ class Loader:
         """The entries in `kept` keep their current values instead of the saved ones."""
         if name in self.state.buffers:
             buffers, changes = self.state.buffers[name], self.nodes.get("buffers", {}).get(name)
-            if type(part).state_dict is nn.Module.state_dict:
+            if modules.is_plain_module(part):
                 modules.load(buffers, self.decoder.entries(node), changes, self.decoder, name, kept=kept)
                 return
             if changes is not None:
@@ -143,7 +155,7 @@ class Loader:
         live = None
         with suppress(Exception):  # a callback may have no state until it has started
             live = part.state_dict()
-        state = self.decoder(node, live, name)
+        state = (self.of_callbacks if name.startswith("callback") else self.decoder)(node, live, name)
         if kept and live is not None:
             state = {key: value for key, value in state.items() if key not in kept}
             state |= {key: value for key, value in live.items() if key in kept}

@@ -69,6 +69,11 @@ def mismatch(
     return None
 
 
+def is_plain_module(part: Any) -> bool:
+    """Whether its state_dict is torch's, which `load` can read."""
+    return type(part).state_dict is nn.Module.state_dict
+
+
 def placeholders(root: nn.Module) -> list[str]:
     """The buffers that are None or empty, and so wait for a value of any shape."""
     return [

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainkit.analysis import objects
 from trainkit.findings import SettingsError
 
 Names = Sequence[Sequence[str | None]]  # of the parameters in each group; None for one that has no name
 
-_PER_GROUP = re.compile(r"(^|_)(lrs?|lr_lambdas|momentums)$")  # a scheduler's lists with an entry for each group
+PER_GROUP = re.compile(r"(^|_)(lrs?|lr_lambdas|momentums)$")  # a scheduler's lists with an entry for each group
 
 
 class Order(NamedTuple):
@@ -60,7 +60,7 @@ class Order(NamedTuple):
             before = now = [None] * len(saved)
         # How it was built shows whether a list follows the groups. Where its entries were alike, its name must tell.
         as_it_was, reordered = before == now, self.of_groups(before) == now
-        follows = bool(_PER_GROUP.search(key)) if as_it_was == reordered else reordered
+        follows = bool(PER_GROUP.search(key)) if as_it_was == reordered else reordered
         if follows and 1 < len(saved) <= len(self.groups):
             return self.of_groups(saved)
         return [self.of_scheduler(*entries) for entries in zip(saved, before, now, strict=True)]
@@ -101,11 +101,16 @@ def is_usual(saved: Any, names: Names) -> bool:
 
 def names_outside(roots: Mapping[str, Any], tensors: Collection[Tensor]) -> dict[Tensor, str]:
     """Names for learned tensors that the model does not hold, in brackets so that they are none of the model's."""
-    wanted, names = {id(tensor) for tensor in tensors}, {}
+    wanted, names = {id(tensor) for tensor in tensors}, dict[Tensor, str]()
+    in_modules: dict[Tensor, str] = {}  # these come first, since a list of parameters gives only places
     for path, value in objects.reachable(roots) if wanted else ():
         if id(value) in wanted and ".param_groups[" not in path:  # that path would be only its place again
             names[value] = f"({path})"
-    return names
+        elif isinstance(value, nn.Module):
+            for name, parameter in value.named_parameters(path, recurse=False):
+                if id(parameter) in wanted:
+                    in_modules.setdefault(parameter, f"({name})")
+    return names | in_modules
 
 
 def is_sharded(optimizer: Any) -> bool:

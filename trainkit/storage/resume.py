@@ -38,7 +38,8 @@ INEXACT_RESUME = Code(
     "is `info`. A resume looks for the last two as well, and for a change in the rank count, `accumulate`, precision, "
     "device, torch version, CPU threads, dataset length, batch size, seed or a stream's worker count. In mid-epoch, "
     "the last four, or a sampler whose order has changed, make it a warning, since the epoch may repeat or miss "
-    "samples. So does saved state that did not come back, or an optimizer that gets another rank's state.",
+    "samples. So does saved state that did not come back, an optimizer that gets another rank's state, or a "
+    "callback that cannot be told from another of its class.",
     fix="keep state in buffers or in a `state_dict` method, and draw from the global generators. On a GPU, set "
     "`deterministic=true`. Change the data's settings at the end of an epoch.",
     limits="a generator that is never drawn from, or a change that does not alter the arithmetic, is listed too.",
@@ -166,6 +167,9 @@ def obstacles(step: Step, epoch: int = 1) -> dict[str, str]:
 def _not_restored(saved: codec.Stored, state: TrainingState) -> Iterator[tuple[Severity, str]]:
     if state.lost:
         yield "warning" if any(state.lost.values()) else "info", f"{listed(state.lost)} could not be restored"
+    if state.guessed:
+        doubt = "the number of callbacks of that class has changed, and their attributes do not tell them apart"
+        yield "warning", f"{listed(state.guessed)} may have got another's state, since {doubt}"
     by_rank, size = saved.nodes.get("by_rank"), state.step.strategy.ranks.size
     names = set(saved.get("of_one_rank", ()))  # a failure's bundle has only the state of the rank that wrote it
     if by_rank and by_rank["count"] != size:

@@ -10,10 +10,13 @@ from trainkit.analysis.sandbox import step_objects
 from trainkit.data import Position
 from trainkit.data.tensors import spoiled
 from trainkit.engine import Step, numbered
-from trainkit.storage import as_built, by_rank, optimizers
+from trainkit.storage import as_built, by_rank, callback_names, optimizers, structure
+from trainkit.storage.aliases import LinkingEncoder
 from trainkit.storage.buffers import BufferChanges
 from trainkit.storage.codec import Encoded, Stored
+from trainkit.storage.held_optimizers import HeldOptimizers
 from trainkit.storage.loading import Loader
+from trainkit.storage.modules import is_plain_module
 
 Sections = dict[str, dict[str, Any]]  # by the name of an object, what it adds to a checkpoint
 
@@ -31,15 +34,18 @@ class TrainingState:
     def __init__(self, step: Step, callbacks: Sequence[Any] = ()) -> None:
         self.step, self.callbacks, self.progress = step, callbacks, Progress()
         program = step.program
+        # A callback goes by the name of its class, so that adding one does not shift the others. Renaming a built-in
+        # one would therefore lose its state.
+        self._marks = numbered((f"callback {type(c).__name__}", callback_names.marks_of(c)) for c in callbacks)
+        self.guessed: list[str] = []  # the callbacks that the last load could not tell from others of their class
+        self._built_shapes = structure.shapes(program.model)
         self.as_built = as_built.record(program)
         self.built_trainable = {name: p.requires_grad for name, p in program.model.named_parameters()}
         roots = {"model": program.model} | self._parts()
         self.buffers = {name: BufferChanges(root) for name, root in roots.items() if isinstance(root, nn.Module)}
         self.differing: set[str] = set()  # the sections that have been seen to differ between the ranks
         self.lost: dict[str, bool] = {}  # as `Decoder.lost`, from the last load
-        holders = {name: root for name, root in program.forward_objects().items() if name != "model"}
-        holders |= self.named_callbacks() | {"model": program.model}
-        self._names_outside = optimizers.names_outside(holders, self.other_parameters())
+        self._names_outside = self._name_other_parameters()
         # A weight may be -inf from the start; only a value that turns non-finite is a failure.
         self._initially_non_finite = set(spoiled(program.model))
 
@@ -92,35 +98,45 @@ class TrainingState:
             "stopped": progress.stopped,
             "validation_due": progress.validation_due,
             "parts": {},
+            "callback_marks": self._marks,
         }
 
     def sections(self, consolidated: bool = False) -> tuple[Sections, dict[str, Exception]]:
         """Also returns the errors of the objects that could not give their state."""
         sections, errors = {}, {}
         parts, shared = self._parts(), self.shared()
+        encoder, linking = LinkingEncoder(shared), {}
         for name in ("model", "optimizer", *parts):
             try:
                 if name == "model":
                     section = self._model_section()
                 elif name == "optimizer":
                     section = self._optimizer_section(consolidated)
+                elif name in self._marks and not is_plain_module(parts[name]):
+                    section, linking[name] = {}, encoder(parts[name].state_dict(), name)
                 else:
                     section = {"parts": {name: Encoded.of(parts[name].state_dict(), name, shared)}}
+                if name in parts and (held := self.held_optimizers(parts[name]).names()):
+                    section["held_optimizers"] = {name: held}
                 if name in self.buffers:
                     section["buffers"] = {name: self.buffers[name].state_dict()}
                 sections[name] = section
             except Exception as error:
                 errors[name] = error
+        for name, encoded in encoder.linked({name: linking[name] for name in linking if name in sections}).items():
+            sections[name]["parts"] = {name: encoded}
         return sections, errors
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> list[str]:
         """Returns the names of the hyperparameters in which the current program overrides the saved ones."""
-        loader = Loader(self, Stored.of(saved))
+        stored = Stored.of(saved)
+        self._take_callback_names(stored)
+        loader = Loader(self, stored)
         changed = loader.load(self._parts())
         step, position, skips = (loader.value(key) for key in ("step", "position", "skips"))
         stopped, validation_due = (bool(loader.value(key)) for key in ("stopped", "validation_due"))
         self.progress = Progress(step, Position(*position), skips, stopped, validation_due)
-        self.lost = loader.decoder.lost
+        self.lost = loader.decoder.lost | loader.of_callbacks.lost
         return changed
 
     def newly_non_finite_weights(self) -> list[str]:
@@ -129,7 +145,8 @@ class TrainingState:
     def shared(self) -> dict[str, Any]:
         """The objects that a checkpoint holds anyway, and so need not hold again as a part of a callback's state."""
         model = self.step.program.model
-        inside = {f"model.{name}": part for name, part in (*model.named_modules(), *model.named_parameters()) if name}
+        named = (*model.named_modules(), *model.named_parameters(), *model.named_buffers())
+        inside = {f"model.{name}": part for name, part in named if name}
         return inside | {"model": model, "optimizer": self.step.program.optimizer} | self._parts()
 
     def group_names(self) -> list[list[str | None]]:
@@ -145,9 +162,25 @@ class TrainingState:
         return sorted({str(parameter.dtype) for parameter in self.step.program.optimized})
 
     def named_callbacks(self) -> dict[str, Any]:
-        # A callback goes by the name of its class, so that adding one does not shift the others. Renaming a built-in
-        # one would therefore lose its state.
-        return numbered((f"callback {type(callback).__name__}", callback) for callback in self.callbacks)
+        return dict(zip(self._marks, self.callbacks, strict=False))  # a replay has none
+
+    def held_optimizers(self, part: Any) -> HeldOptimizers:
+        return HeldOptimizers(part, self.step.program.model, self.step.program.optimizers)
+
+    def _take_callback_names(self, saved: Stored) -> None:
+        """From now on each callback goes by the name that it was saved under."""
+        marks = saved.get("callback_marks", dict.fromkeys(saved.nodes["parts"], ()))  # format 1 has none
+        names, guessed = callback_names.match(marks, self._marks)
+        self.guessed = [name for name in guessed if name in saved.nodes["parts"]]
+        self.buffers = {names.get(name, name): changes for name, changes in self.buffers.items()}
+        self._marks = {names[name]: own for name, own in self._marks.items()}
+        self._names_outside = self._name_other_parameters()
+
+    def _name_other_parameters(self) -> dict[Tensor, str]:
+        program = self.step.program
+        holders = {name: root for name, root in program.forward_objects().items() if name != "model"}
+        holders |= self.named_callbacks() | {"model": program.model}
+        return optimizers.names_outside(holders, self.other_parameters())
 
     def _parts(self) -> dict[str, Any]:
         """Everything with a state, besides the model and the first optimizer."""
@@ -164,6 +197,8 @@ class TrainingState:
         return {
             "model": dict(weights),
             "model_versions": dict(getattr(weights, "_metadata", {})),
+            "pruned": structure.pruned(model),
+            "model_change": structure.change(self._built_shapes, model, weights),
             # What a callback that freezes or unfreezes layers has done so far.
             "requires_grad": {
                 name: parameter.requires_grad

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from trainkit.findings import Code, Finding, Journal, first_line
-from trainkit.storage import blueprints, by_rank, classes
+from trainkit.storage import blueprints, by_rank, classes, structure
 from trainkit.storage.codec import Encoder
 from trainkit.storage.state import TrainingState
 
@@ -17,8 +17,9 @@ UNSAVED_STATE = Code(
     stage="training",
     means="a part of the program's state cannot be saved, or could not be loaded back. The message gives its path.",
     measured="a save is tried in memory before the first step and after it, and each real save is looked over too. "
-    "It finds a `state_dict` that raises or has no `load_state_dict`, a value that only pickle could hold, and an "
-    "optimizer or module that a new process would not have to load into. Functions, classes, loggers and datasets "
+    "It finds a `state_dict` that raises or has no `load_state_dict`, a value that only pickle could hold, an "
+    "optimizer or module that a new process would not have to load into, and a model whose parameters the run has "
+    "added to, renamed or resized, other than by torch's pruning. Functions, classes, loggers and datasets "
     "are passed over. It is `info` for a callback that raises only on ranks other than the first.",
     fix="return tensors, plain values and containers from `state_dict`, and make modules and optimizers in `__init__`.",
     limits="the value may never change, so that the one which the program builds on a resume is right.",
@@ -46,6 +47,9 @@ class Trial:
             *self._one_way(),
             *self._lacking(state),
         ]
+        if change := state.get("model_change"):
+            problem = f"no longer has the parameters that it was built with: the run {change}. A resume will refuse it."
+            found.append(self._finding("model", problem, structure.ADVICE))
         for finding in (finding for findings in self._ranks.gather(found) for finding in findings):
             if tuple(finding.where) not in self._reported and self._ranks.is_main:
                 self._reported.add(tuple(finding.where))
