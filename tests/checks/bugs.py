@@ -778,6 +778,19 @@ def counter_in_a_closure_against_one_that_is_only_logged(broken):
     return program(loss_fn=loss)
 
 
+@bug("inexact-resume", "optimizer._step", severity="info")
+def counter_on_the_optimizer(broken):
+    class WarmingUp(Adam):
+        _step = 0
+
+        def step(self):
+            self._step += 1
+            self.param_groups[0]["lr"] = 1e-2 * (min(self._step / 5, 1) if broken else 1)
+            super().step()
+
+    return program(model := mlp(), optimizer=WarmingUp(model.parameters()))
+
+
 @bug("inexact-resume", "noise", severity="info")
 def generator_of_its_own(broken):
     noise = torch.Generator() if broken else None

@@ -507,3 +507,17 @@ def constant_terms_of_a_teacher_and_a_codebook():
         return F.cross_entropy(z, batch[1]) + entropy + 1e-4 * distance
 
     return program(step_fn=step)
+
+
+@correct
+def layer_that_starts_from_its_first_batch_and_has_a_buffer_with_a_gradient():
+    def forward(m, x):
+        if not m.started:
+            m.started.fill_(True)
+            m.centre.copy_(x.mean(0))
+        return m.body(x - m.centre) + m.zero.requires_grad_()
+
+    model = Net(forward, body=mlp())
+    for name, value in {"started": False, "centre": [0.0] * 8, "zero": 0.0}.items():
+        model.register_buffer(name, torch.tensor(value))
+    return program(model)

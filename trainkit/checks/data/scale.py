@@ -50,7 +50,7 @@ UNSCALED_INPUT = Code(
     "normalises inside.",
     symptoms=_LARGE_INPUT_SYMPTOMS,
     # Raw targets come with raw inputs, and would leave the symptoms as they are.
-    cure=cures.mend_fields(cures.standardised, lambda t: t.is_floating_point() and t.square().mean() > _LARGE**2),
+    cure=cures.mend_fields(cures.standardised, lambda t: t.is_floating_point() and bool(t.square().mean() > _LARGE**2)),
 )
 
 CONSTANT_INPUT = Code(

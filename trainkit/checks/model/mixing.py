@@ -1,6 +1,8 @@
 """Samples that leak into each other: an output that depends on another row of the batch."""
 
+import copy
 from collections.abc import Sequence
+from contextlib import suppress
 
 from torch import Tensor
 
@@ -23,7 +25,7 @@ SAMPLES_MIXED = Code(
     measured="in eval mode, the even rows of a small batch are replaced, and then the odd ones. 10% of the outputs or "
     "more change both times, or change with another row than their target does. Attention, and `normalize` ahead of "
     "a matrix of pairwise scores, are also measured at their own output. That matrix itself, BatchNorm and mixup in "
-    "`step_fn` are left out.",
+    "`step_fn` are left out. It must hold after a first pass too, since a layer may start from its first batch.",
     fix="set `batch_first=True`, move axes with `transpose` before `view`, or correct a `dim` of 0.",
     limits="a model may compare the samples of a batch by design.",
     symptoms=(*POOR_FIT, "zero-gradient"),
@@ -33,17 +35,40 @@ SAMPLES_MIXED = Code(
 
 @check("model", cost=0.4)
 def check_mixing(lab: Lab) -> Results:
-    """Replaces the even rows, and then the odd ones. An output that changes both times depends on two samples."""
     if lab.batch_size < 2 or not lab.sampler.has_rows(lab.first.batch):
         return
     base = observe_small_batch(lab)
+    results = list(_swap_rows(lab, base))
+    if any(isinstance(result, Finding) for result in results):
+        # A codebook's k-means or ActNorm starts from the whole first batch, and mixes nothing afterwards.
+        started = _after_a_pass(lab, base.batch)
+        if (again := started.observe(base.batch, in_eval=True, essential=True, whole=True)).error is None:
+            results = list(_swap_rows(started, again, essential=True))
+    yield from results
+
+
+def _after_a_pass(lab: Lab, batch: Batch) -> Lab:
+    """A lab whose experiments start from a model that has seen `batch`."""
+
+    def reset() -> None:
+        lab.reset()
+        with suppress(Exception):  # training mode may refuse so few rows
+            lab.step.forward(batch.copy())
+
+    started = copy.copy(lab)
+    started.reset = reset
+    return started
+
+
+def _swap_rows(lab: Lab, base: Observation, essential: bool = False) -> Results:
+    """Replaces the even rows, and then the odd ones. An output that changes both times depends on two samples."""
     batch, count = base.batch, lab.sampler.size(base.batch)
     if base.error or any(len(t) != count for t in tensors(batch.data).values() if t.ndim):
         yield Note("samples cannot be told apart")
         return
     orders = [[(row + 1) % count if row % 2 == parity else row for row in range(count)] for parity in (0, 1)]
     variants = [batch._replace(data=take_rows(batch.data, order, count)) for order in orders]
-    passes = [base, *(lab.observe(variant, in_eval=True, whole=True) for variant in variants)]
+    passes = [base, *(lab.observe(variant, in_eval=True, essential=essential, whole=True) for variant in variants)]
     output, share = _measure_mixing(lab, passes, count) or (None, 0.0)
     suspect = output if share >= _MIN_SHARE else _hidden_mixer(base, count)
     if suspect and (finding := _locate(lab, [batch, *variants], suspect, share)):
@@ -143,4 +168,7 @@ def _pools_statistics(op: Op) -> bool:
 
 
 def _moves_rows(reshape: Op) -> bool:
-    return bool(reshape.fields) and reshape.input_shapes[0][:1] != reshape.shape[:1]
+    if not reshape.fields:
+        return False
+    before, after = ([size for size in shape if size != 1] for shape in (reshape.input_shapes[0], reshape.shape))
+    return before[:1] != after[:1]

@@ -93,8 +93,8 @@ def devices(model: nn.Module) -> dict[str, list[str]]:
 
 
 def unregistered(model: nn.Module) -> dict[str, Tensor]:
-    """Trainable tensors that the model holds but `model.parameters()` misses, by path: `layers[0].weight`."""
-    registered = set(model.parameters())
+    """Trainable tensors that the model holds but has not registered, by path: `layers[0].weight`."""
+    registered = {*model.parameters(), *model.buffers()}
     return {
         path.removeprefix("model."): value
         for path, value in objects.reachable({"model": model})

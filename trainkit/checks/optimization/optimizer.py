@@ -70,7 +70,7 @@ def check_optimizer(lab: Lab) -> Iterator[Finding]:
         yield unregistered_finding(hidden)
     if missed:
         yield from _not_optimized(lab, missed, [p for p in optimized if p not in lab.names and p not in used])
-    known = {*lab.names, *optimized, *unregistered(lab.model).values()}
+    known = {*lab.names, *optimized, *lab.model.buffers(), *unregistered(lab.model).values()}
     if outside := {p for p in used if isinstance(p, nn.Parameter) and p.requires_grad and p not in known}:
         yield from _outside_model(lab, set[Tensor](outside))
     if twice := [lab.names[p] for p, count in Counter(lab.program.optimized).items() if count > 1 and p in lab.names]:

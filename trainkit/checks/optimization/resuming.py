@@ -24,6 +24,7 @@ from trainkit.storage.state import TrainingState
 _STEPS = 2  # before the save, and again after it
 _BYTES_A_SECOND = 2e8  # a cautious guess at writing and reading back
 _SMALL = 1 << 16  # bytes or items; anything larger is taken for data, not state
+_CALLED = "_opt_called"  # torch's mark on an optimizer, which rightly differs after a load
 
 
 @check("resume", cost=2)
@@ -77,6 +78,10 @@ def _replay(lab: Lab, explained: bool) -> dict[str, str]:
         return {lost[0]: f"no checkpoint holds {listed(lost)}"} | dict.fromkeys(lost[1:], "")
     if explained:
         return {}
+    lab.reset()
+    _train(lab, 0)
+    if _train(lab, _STEPS) == uninterrupted:
+        return {"step": "the steps repeat, but not after a load, so they use state that no checkpoint holds"}
     return {"step": "the same step gives different results twice; on a GPU, set deterministic=true"}
 
 
@@ -94,10 +99,9 @@ def _values(lab: Lab) -> Iterator[tuple[str, Any]]:
                 yield path, fingerprint(value)
         elif isinstance(value, np.ndarray):
             yield path, value.tobytes() if value.nbytes <= _SMALL else None
-        else:
-            for name, item in _parts(path, value):
-                if isinstance(item, int | float | str):
-                    yield name, repr(item)
+        for name, item in _parts(path, value):
+            if isinstance(item, int | float | str):
+                yield name, repr(item)
 
 
 def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -109,8 +113,7 @@ def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, dict | list | deque) and len(value) <= _SMALL:
         items = value.items() if isinstance(value, dict) else enumerate(value)
         yield from ((f"{path}[{key!r}]", item) for key, item in items)
-    if path not in ("optimizer", "scheduler"):  # their attributes count calls, and rightly differ after a load
-        yield from ((f"{path}.{name}", item) for name, item in objects.attributes(value).items())
+    yield from ((f"{path}.{name}", item) for name, item in objects.attributes(value).items() if name != _CALLED)
 
 
 def _fetch_is_repeatable(lab: Lab) -> bool:
