@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainkit.callbacks.hooks import collect_hooks, make_run, may_change_gradients
-from trainkit.data import Position, Window, reseed
+from trainkit.callbacks.seeding import seeded_hooks
+from trainkit.data import Position, Window
 from trainkit.engine import BadStep, StopSignals, step_on_validation, validate
 from trainkit.storage.history import Row
 from trainkit.storage.session import Session
@@ -32,7 +33,7 @@ class Loop:
         self.left_in_eval_by: Callable[..., None] | None = None
         self.view = make_run(session)  # what callbacks see
         self.built_in = collect_hooks([guard.monitor, guard.display, *session.built_in_callbacks()])
-        self.hooks = collect_hooks(session.state.callbacks)
+        self.hooks = seeded_hooks(session.state.callbacks, self.step)
         self.changes_gradients = may_change_gradients(session.state.callbacks)
 
     def run(self) -> None:
@@ -112,8 +113,6 @@ class Loop:
         if self.left_in_eval_by is not None:
             self.guard.check_mode(self.left_in_eval_by)
             self.left_in_eval_by = None
-        # What optimizers and callbacks draw is the same on all ranks, or their weights would part.
-        reseed(self.step.seed, "train/update", 0, view.step, self.step.device)
         self.call("before_update")
         return self.changes_gradients
 
