@@ -10,7 +10,7 @@ from helpers import assert_identical, assert_same_run, findings, linear, lines, 
 from processes import on_ranks
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from trainkit import DebugTrainer, Interrupted, Trainer, TrainingFailure
 from trainkit.parallel.ranks import join
@@ -60,6 +60,48 @@ def test_a_validation_batch_of_one_sample_weighs_one_whatever_its_first_tensor_h
         return trainer.history["val/loss"][-1]
 
     assert loss(size) == pytest.approx(loss(17))
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+def time_first(samples):
+    return [torch.stack(field, 1) for field in zip(*samples, strict=True)]
+
+
+def without_some(samples):
+    return default_collate([sample for sample in samples if sample is not None])
+
+
+def joined(samples):
+    return [torch.cat(field)[None] for field in zip(*samples, strict=True)]
+
+
+def flattened(model, batch):
+    return F.cross_entropy(model(batch[0]).flatten(0, -2), batch[1].flatten())
+
+
+@pytest.mark.parametrize(
+    ("kind", "collate"),
+    [(list, time_first), (Stream, time_first), (list, without_some), (Stream, without_some), (list, joined)],
+)
+def test_a_validation_batch_weighs_as_much_as_the_samples_in_it(kind, collate):
+    x, y = table(27).tensors
+    samples = list(zip(x.split(3), y.split(3), strict=True))
+    if collate is without_some:  # one is left of a batch, and it has as many features as a batch has samples
+        samples = [None if 4 < number < 8 else sample for number, sample in enumerate(table(9))]
+
+    def loss(size):
+        val = DataLoader(kind(samples), size, collate_fn=collate)
+        (trainer := linear(step_fn=flattened, val_loader=val, config={"max_steps": 1})).fit()
+        return trainer.history["val/loss"][-1]
+
+    assert loss(4) == pytest.approx(loss(9))
 
 
 def test_an_empty_validation_is_reported_once():

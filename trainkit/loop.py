@@ -89,7 +89,7 @@ class Loop:
         """Returns whether there was an update."""
         self.monitor.computing(window.batches)
         try:
-            metrics = self.step.run(window.batches, window.size, self.before_update)
+            metrics = self.step.run(window.batches, window.size, self.before_update, ends_epoch=not window.after.batch)
         except BadStep as error:  # nothing has touched the weights, so a failure needs no copy of them
             self.guard.bad_step(error)  # raises, unless the user chose to skip such steps
             return False

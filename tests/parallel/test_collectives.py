@@ -1,5 +1,8 @@
 """Steps that communicate between the ranks, and other programs whose ranks could part or wait for ever."""
 
+import itertools
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -132,6 +135,78 @@ def test_only_a_step_that_communicates_gets_a_stand_in(collectives, expected):
     assert [found["severity"] for found in findings("run")] == ["info"] * (collectives != "never")
 
 
+def gather(tensor):
+    dist.all_gather(parts := [torch.empty_like(tensor) for _ in range(2)], tensor.detach())
+    return parts
+
+
+def rows_after_a_sum(scores, is_last):
+    dist.all_reduce(scores.detach().sum())
+    return is_last and gather(scores)
+
+
+def rows_only_at_the_end(scores, is_last):
+    return is_last and gather(scores)
+
+
+def a_sum_over_rows(scores, is_last):
+    dist.all_reduce(scores.detach().clone())
+
+
+def padded_rows(scores, is_last):
+    longest = int(max(gather(torch.tensor(len(scores)))))
+    gather(F.pad(scores, (0, 0, 0, longest - len(scores))))
+
+
+def a_mean_as_wide_as_the_batch(scores, is_last):
+    gather(scores.mean().repeat(8))
+
+
+def sizes_run(send, validating):
+    """The batches whose forward pass ran to its end, and the findings."""
+    seen = []
+
+    def step(model, batch):
+        scores = model(batch[0])
+        if model.training != validating:
+            send(scores, is_last=validating or len(seen) == 1)
+            seen.append(len(scores))
+        return F.cross_entropy(scores, batch[1])
+
+    (trainer := make(step, rows(29), rows(13, 2), epochs=1)).fit()
+    return seen[-1], len(seen), [finding.code for finding in trainer.findings]
+
+
+def short_batches():
+    senders = (rows_after_a_sum, rows_only_at_the_end, a_sum_over_rows, padded_rows, a_mean_as_wide_as_the_batch)
+    return [[sizes_run(send, validating) for send in senders] for validating in (False, True)]
+
+
+def test_a_short_batch_is_filled_up_only_if_a_collective_needs_it():
+    first, second = on_ranks(2, short_batches)
+    assert first == [[(8, n, ["stand-in-batch"])] * 3 + [(8, n, [])] * 2 for n in (2, 1)]
+    assert second == [[(8, n, [])] * 3 + [(5, n, [])] * 2 for n in (2, 1)]
+
+
+def gathers_by_broadcast(model, batch):
+    scores = model(batch[0])
+    parts = [scores.detach().clone() if rank == dist.get_rank() else torch.empty_like(scores) for rank in range(2)]
+    for rank, part in enumerate(parts):
+        dist.broadcast(part, rank)
+    dist.broadcast(scale := torch.ones(()), 1)
+    return F.cross_entropy(scores / scale, batch[1]) + 0.1 * (scores @ torch.cat(parts).T).logsumexp(1).mean()
+
+
+def preflight_errors():
+    trainer = make(gathers_by_broadcast, rows(32), kind=DebugTrainer, epochs=1, deterministic=True)
+    trainer.fit()  # `deterministic` fills new memory with NaN
+    return [found.code for found in trainer.findings if found.severity == "error" or "trace" in found.code]
+
+
+def test_preflight_clears_a_buffer_that_waits_for_a_broadcast_and_keeps_a_value():
+    assert on_ranks(2, preflight_errors) == [[], []]
+
+
 def fit_reducing(run_dir, **config):
     step = plain if join().is_alone else reduces_a_metric
     make(step, rows(77), rows(21, 2), epochs=2, run_dir=run_dir, **config).fit()
@@ -222,6 +297,45 @@ def test_reentrant_checkpointing_trains_as_the_plain_step_does():
     on_ranks(2, fit_checkpointed, "checkpointed", True)
     on_ranks(2, fit_checkpointed, "plain", False)
     torch.testing.assert_close(weights("checkpointed"), weights("plain"))
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(context, layers, x):
+        context.layers, context.x = layers, x
+        return layers(x)
+
+    @staticmethod
+    def backward(context, grad):
+        with torch.enable_grad():
+            context.layers(x := context.x.detach().requires_grad_()).backward(grad)
+        return None, x.grad
+
+
+def fit_checkpointed_later(segment, gathers=False):
+    calls = itertools.count()
+
+    def step(model, batch):
+        hidden = model[0](batch[0])
+        scores = segment(model[1:], hidden) if next(calls) == 2 + dist.get_rank() else model[1:](hidden)
+        return F.cross_entropy(scores, batch[1]) + (sum(differentiable.all_gather(scores)).mean() if gathers else 0)
+
+    (trainer := make(step, rows(96), epochs=1, run_dir=None if segment != OwnCheckpoint.apply else "run")).fit()
+    return flat(trainer)
+
+
+def late_checkpoints():
+    for gathers in (False, True):
+        expected = fit_checkpointed_later(lambda layers, x: layers(x), gathers)
+        assert fit_checkpointed_later(partial(checkpoint, use_reentrant=True), gathers) == pytest.approx(expected)
+    with pytest.raises(TrainingFailure):
+        fit_checkpointed_later(OwnCheckpoint.apply)
+
+
+def test_reentrant_checkpointing_may_begin_later_on_one_rank_and_another_librarys_is_named():
+    on_ranks(2, late_checkpoints)
+    [error] = findings("run", "error")
+    assert "reentrant checkpointing" in error["message"] and "torch.utils.checkpoint" in error["help"]
 
 
 class Noise:

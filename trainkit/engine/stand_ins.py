@@ -3,19 +3,21 @@
 Ranks take their batches in rounds. In an uneven round, a rank with no batch or a short one waits while the first
 rank with a full batch begins. If that one reaches a collective, the others join in: with a copy of its batch that has
 no weight, or with their own samples repeated. If it reaches none, nothing is padded.
+
+A short batch is filled up from the start only if the step is known to gather its rows. Otherwise the ranks compare
+sizes before each collective, and begin the round again if they differ.
 """
 
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import nullcontext
 from itertools import cycle, islice, zip_longest
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor
 
-from trainkit.data import Batch, IndexedSource, Source, row_count, take_rows, tensors
+from trainkit.data import Batch, IndexedSource, Source, take_rows
+from trainkit.engine.counting import sample_count
 from trainkit.findings import Code
 from trainkit.parallel import collectives
 
@@ -30,11 +32,19 @@ STAND_IN_BATCH = Code(
     "repeated its samples. It is always `info`, and is given once.",
     measured="the ranks' batches differ in number or size, and the step then calls a collective. A stand-in is a copy "
     "of another rank's batch, with weight zero. A short batch is filled up only if the step gathers a row for each "
-    "sample, since a gather needs one shape on all ranks.",
+    "sample, or a collective's size turns out to differ between the ranks.",
     fix="none. To avoid it, make the number of samples a multiple of the batch size times the number of ranks.",
-    limits="the copies have no weight of their own, but the collective sees them: as negatives, or in statistics.",
+    limits="the copies have no weight of their own, but the collective sees them: as negatives, or in statistics. A "
+    "gathered matrix whose length is a multiple of the batch size is taken to hold samples.",
     about_learning=False,
 )
+
+
+_MOST_SIZES = 8  # dimensions in a shape that a step sends ahead of its tensor
+
+
+class Again(BaseException):
+    """All ranks leave the forward pass, and go on to their next turn. No `except Exception` in the step may stop it."""
 
 
 class Turn(NamedTuple):
@@ -49,27 +59,16 @@ def turns(step: Step, batches: Sequence[Batch], source: Source, listen: bool) ->
     if strategy.ranks.is_alone:
         yield from map(Turn, batches)
         return
-    reports = strategy.ranks.gather(([sample_count(batch, source) for batch in batches], strategy.gathers_samples))
+    axis = step.val_axis if source is step.program.val else None
+    reports = strategy.ranks.gather(([sample_count(b, source, axis) for b in batches], strategy.gathers_samples))
     strategy.gathers_samples = any(gathers for _, gathers in reports)
     rounds = list(zip_longest(*(counts for counts, _ in reports)))
-    if strategy.holds_collectives and not strategy.gathers_samples:  # then a short batch is as good as a full one
-        rounds = [tuple(count and max(filter(None, counts)) for count in counts) for counts in rounds]
     listen = listen or any(len(set(counts)) > 1 for counts in rounds)
     for batch, counts in zip_longest(batches, rounds):
         if listen:
             yield from _Round(step, batch, counts, source).turns()
         else:
             yield Turn(batch, last=batch is batches[-1])
-
-
-def sample_count(batch: Batch, source: Source | None) -> int:
-    """The loader knows best, since a batch's first tensor may hold points or time steps."""
-    if isinstance(source, IndexedSource) and source.order.batched and batch.indices:
-        # With batch_size=1, a collate_fn may unwrap an item that is a whole batch.
-        has_one_row = any(tensor.shape[:1] in ((), (1,)) for tensor in tensors(batch.data).values())
-        if source.batch_size != 1 or has_one_row:
-            return len(batch.indices)
-    return max(row_count(batch.data), 1)
 
 
 class _Round:
@@ -81,38 +80,66 @@ class _Round:
         self._settled = len(set(counts)) == 1
         # Copied now, since the step may change its batch in place.
         self._stand_in = batch.copy() if batch and None in counts and self._ranks.rank == self._leader else None
-        self._fill = False
+        self._has_short = any(count and count < self._full for count in counts)
+        self._fill = self._compares = self._again = self._has_sent_sizes = False
 
     def turns(self) -> Iterator[Turn]:
-        batch, count = self._batch, self._counts[self._ranks.rank]
+        count = self._counts[self._ranks.rank]
         if count != self._full:
             self._settle(needed=False)
-        if batch is None:
-            turn = self._stand_in and Turn(self._stand_in, 0)
-        elif count and count < self._full and self._fill:
-            turn = Turn(self._filled(batch, count), count / self._full)
-        else:
-            turn = Turn(batch)
-        with collectives.listening(self._notice) if turn else nullcontext():
-            yield from [turn] if turn else []
+        if batch := self._batch or self._stand_in:
+            spare = batch.copy() if self._has_short else batch
+            with collectives.listening(self._notice):
+                yield self._turn(batch, count)
+            if self._again:
+                yield self._turn(spare, count)
         self._settle(needed=False)
 
-    def _notice(self, handed_over: list[Tensor]) -> None:
-        # Pickled objects travel as bytes, and may be of any length.
-        shapes = [tensor.shape for tensor in handed_over if tensor.ndim > 1 or tensor.dtype != torch.uint8]
+    def _turn(self, batch: Batch, count: int | None) -> Turn:
+        if count and count < self._full and self._fill:
+            return Turn(self._filled(batch, count), count / self._full)
+        return Turn(batch, 1 if count else 0)
+
+    def _notice(self, collective: collectives.Collective) -> None:
         self._strategy.holds_collectives = True
-        self._strategy.gathers_samples |= any(size % self._full == 0 for shape in shapes for size in shape)
+        self._strategy.gathers_samples |= collective.gathers and self._sends_rows(collective)
+        self._has_sent_sizes |= any(not t.is_floating_point() and t.numel() <= _MOST_SIZES for t in collective.sent)
         self._settle(needed=True)
+        if self._compares and collective.size is not None and self._ranks.differ(lambda: collective.size):
+            self._begin_again()
+
+    def _sends_rows(self, collective: collectives.Collective) -> bool:
+        if collective.size is None:  # nothing will be compared, so any sign of rows must do
+            # Pickled objects travel as bytes, and may be of any length.
+            shapes = [tensor.shape for tensor in collective.sent if tensor.ndim > 1 or tensor.dtype != torch.uint8]
+            return any(size % self._full == 0 for shape in shapes for size in shape)
+        # A vector may be a mean, and a step that has sent its sizes may pad for itself.
+        return not self._has_sent_sizes and any(t.ndim > 1 and len(t) % self._full == 0 for t in collective.sent)
+
+    def _begin_again(self) -> NoReturn:
+        if self._step.activity != "forward":  # some gradients have been added by now
+            raise RuntimeError(
+                f"a collective in the backward pass needs batches of one size, but the ranks have {list(self._counts)} "
+                "samples; set drop_last=True"
+            )
+        self._strategy.gathers_samples = self._fill = self._again = True
+        self._compares = False
+        self._report()
+        raise Again
 
     def _settle(self, needed: bool) -> None:
         """The leader tells the other ranks, once, whether it needs them."""
         if self._settled:
             return
         self._settled = True
-        message = (self._stand_in, self._strategy.gathers_samples) if needed else (None, False)
-        self._stand_in, self._fill = self._ranks.broadcast(message, self._leader)
-        filled = self._fill and any(count and count < self._full for count in self._counts)
-        if (self._stand_in or filled) and self._ranks.is_main:
+        message = (needed, self._stand_in, self._strategy.gathers_samples) if needed else (False, None, False)
+        needed, self._stand_in, self._fill = self._ranks.broadcast(message, self._leader)
+        self._compares = needed and self._has_short and not self._fill
+        if self._stand_in or (self._fill and self._has_short):
+            self._report()
+
+    def _report(self) -> None:
+        if self._ranks.is_main:
             self._step.report_once(
                 STAND_IN_BATCH.finding(
                     "The step communicates between the ranks, so all must run it together. A rank with no batch runs "

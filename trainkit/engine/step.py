@@ -12,7 +12,8 @@ from torch import Tensor
 
 from trainkit.config import Config
 from trainkit.data import Batch, reseed
-from trainkit.engine import stand_ins
+from trainkit.engine import loss_scale, stand_ins
+from trainkit.engine.counting import Axis
 from trainkit.engine.errors import rejection
 from trainkit.engine.objective import Outcome
 from trainkit.engine.program import Phase, Program
@@ -34,7 +35,9 @@ class Step:
         self.activity = "forward"  # what it is doing, or was when it raised: load, forward, backward or update
         self.batch: Batch | None = None  # the batch that it is, or was, working on
         self.report_once: Callable[[Finding], None] = lambda finding: None  # set while it trains
-        self._optimizers, self._groups = program.optimizers, 0
+        self.val_axis: Axis | None = None  # where the samples lie in a validation stream's batches
+        self._optimizers = program.optimizers
+        self._held: list[int] | None = None
         self._schedulers = [scheduler for scheduler in program.schedulers if not follows_validation(scheduler)]
 
     def run(
@@ -43,6 +46,7 @@ class Step:
         size: int | None = None,
         before_update: Callable[[], bool | None] = lambda: None,
         update: bool = True,
+        ends_epoch: bool = False,
     ) -> dict[str, float]:
         """Trains on this rank's `batches`, out of `size` batches on all ranks, and returns the metrics.
 
@@ -52,7 +56,7 @@ class Step:
         metrics: dict[str, float] = {}
         size = size or len(batches)
         for phase in self.program.phases:
-            own, norm = self._backward(phase, batches, size)
+            own, norm = self._backward(phase, batches, size, ends_epoch)
             shares = self.strategy.gather(own)
             totals = Totals.merged(shares)
             loss, count = totals["loss"]
@@ -89,8 +93,9 @@ class Step:
         return self.strategy.forward((phase or program.phases[0]).objective, model, batch.data, last)
 
     def zero_grad(self) -> None:
-        if (groups := sum(len(optimizer.param_groups) for optimizer in self._optimizers)) != self._groups:
-            self._parameters, self._groups = self.program.parameters, groups  # a callback has added a group
+        held = [id(p) for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
+        if held != self._held:  # a callback may add or replace some
+            self._parameters, self._held = self.program.parameters, held
         for parameter in self._parameters:
             parameter.grad = None
 
@@ -99,33 +104,33 @@ class Step:
         program = replace(self.program, compiled=None, **changes)
         return Step(program, self.config, Strategy(Ranks(self.device)), self.scaler)
 
-    def _backward(self, phase: Phase, batches: Sequence[Batch], size: int) -> tuple[Totals, float]:
+    def _backward(self, phase: Phase, batches: Sequence[Batch], size: int, ends_epoch: bool) -> tuple[Totals, float]:
         """Leaves the gradients unscaled. Returns this rank's losses and metrics, and the gradients' norm."""
         self.zero_grad()
         totals, measured = Totals(), []
         if any(batch.error is not None for batch in batches):
             totals["loss"], batches = (math.nan, 1), ()  # a NaN loss makes every rank drop the step
-        for batch, share, last in self._turns(batches, size):
-            loss, metrics, count, *_ = self.forward(batch, phase=phase, last=last)
+        for batch, share, last in self._turns(batches, size, ends_epoch):
+            try:
+                loss, metrics, count, *_ = self.forward(batch, phase=phase, last=last)
+            except stand_ins.Again:
+                continue
             self.activity, count = "backward", count if share else 0
             weight = count * self.strategy.ranks.size / size  # the strategy then averages over the ranks
             self._scaled(loss if weight == 1 else loss * weight).backward()
             measured += [(name, value, count) for name, value in (("loss", loss), *metrics.items())]
         self.strategy.end_backward()
         if self.scaler:
-            self._scaled(torch.zeros((), device=self.device))  # sets it up, on a rank that has had no batch yet
-            self.scaler._per_optimizer_states.clear()  # forget a step that was unscaled and then dropped
-            for optimizer in phase.optimizers:
-                self.scaler.unscale_(optimizer)
+            loss_scale.unscale(self.scaler, phase.optimizers, self.device)
         # The step's one wait for the accelerator.
         *numbers, norm = to_floats([*(value for _, value, _ in measured), self.strategy.grad_norm(_gradients(phase))])
         for (name, _, count), number in zip(measured, numbers, strict=True):
             totals.add(name, number * count, count)
         return totals, self._norm(phase) if norm == math.inf else norm
 
-    def _turns(self, batches: Sequence[Batch], size: int) -> Iterable[tuple[Batch, float, bool]]:
+    def _turns(self, batches: Sequence[Batch], size: int, ends_epoch: bool) -> Iterable[tuple[Batch, float, bool]]:
         """Each batch to run, how much of it is real, and whether it is the last."""
-        if self.strategy.begin_step(size, self.config.accumulate):
+        if self.strategy.begin_step(size, self.config.accumulate, ends_epoch):
             return stand_ins.turns(self, batches, self.program.train, listen=not self.strategy.holds_collectives)
         return [(batch, 1, batch is batches[-1]) for batch in batches]
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trainkit.data import Batch, Position, Source
 from trainkit.engine import stand_ins
+from trainkit.engine.counting import sample_axis, sample_count
 from trainkit.engine.errors import NonFiniteError
 from trainkit.engine.objective import Objective, Outcome
 from trainkit.engine.step import Step
@@ -39,6 +40,8 @@ def validate(step: Step, measure: Callable[[Batch], Totals], stopping: Callable[
         for batches in rounds:
             if any(strategy.gather(stopping())):
                 return None
+            if not had_data:
+                step.val_axis = strategy.ranks.broadcast(sample_axis(batches[0], source) if batches else None)
             own = Totals.merged([own, *_measure_round(step, batches, measure, listen=not had_data)])
             had_data = True
     if not had_data and strategy.ranks.is_main:
@@ -57,7 +60,7 @@ def evaluate(step: Step, batch: Batch) -> Totals:
         numbers = to_floats([*named.values(), *answers])
         if not math.isfinite(numbers[0]):
             raise NonFiniteError(f"the validation loss is {numbers[0]}")
-        rows = stand_ins.sample_count(batch, step.program.val)
+        rows = sample_count(batch, step.program.val, step.val_axis)
         for name, number in zip(named, numbers, strict=False):
             totals.add(phase.prefix + name, number * rows, rows)
         if answers:
@@ -116,8 +119,9 @@ def _measure_round(
     loaded = [batch for batch in batches if batch.error is None]
     with closing(stand_ins.turns(step, loaded, step.program.val, listen)) as turns:
         for batch, share, _ in turns:
-            if share:
-                yield measure(batch).scaled(share)
-            else:
-                for phase in step.program.phases:
-                    step.forward(batch, "val/model", phase)
+            with suppress(stand_ins.Again):
+                if share:
+                    yield measure(batch).scaled(share)
+                else:
+                    for phase in step.program.phases:
+                        step.forward(batch, "val/model", phase)

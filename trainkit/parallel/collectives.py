@@ -6,7 +6,7 @@ Both work on torch's dispatcher, which every collective passes, in any process g
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,8 +27,14 @@ _ALL = (*_GATHERS, *_EXCHANGES, *_REDUCTIONS, *_SCATTERED_REDUCTIONS, *_MESSAGES
 _kernels: list[Callable[..., Any]] = []
 
 
-def listening(notice: Callable[[list[Tensor]], None]) -> AbstractContextManager[None]:
-    """Calls `notice` before each collective, with the tensors that it hands over whole. `notice` may communicate."""
+class Collective(NamedTuple):
+    sent: list[Tensor]  # what a gather or a message hands over whole, or else what a reduction or broadcast does
+    gathers: bool  # whether it is a gather or a message
+    size: int | None  # a number of values that must be equal on all ranks; None if some take no part, or it is free
+
+
+def listening(notice: Callable[[Collective], None]) -> AbstractContextManager[None]:
+    """Calls `notice` before each collective. It may communicate."""
     busy = False
 
     def kernel(name: str, keys: Any, *arguments: Any) -> Any:
@@ -36,12 +42,22 @@ def listening(notice: Callable[[list[Tensor]], None]) -> AbstractContextManager[
         if not busy:
             busy = True
             try:
-                notice(tree_leaves(arguments[1] if name in _GATHERS else arguments[0] if name in _MESSAGES else []))
+                notice(_describe(name, arguments))
             finally:
                 busy = False
         return getattr(torch.ops.c10d, name).default.redispatch(keys.remove(_KEY), *arguments)
 
     return _intercepted(kernel)
+
+
+def _describe(name: str, arguments: tuple[Any, ...]) -> Collective:
+    sent = tree_leaves(arguments[1 if name in (*_GATHERS, *_SCATTERED_REDUCTIONS) else 0])
+    group = dist.ProcessGroup.unbox(next(value for value in arguments if isinstance(value, torch.ScriptObject)))
+    is_free = name in _MESSAGES or name.startswith("alltoall") or any(tensor.is_sparse for tensor in sent)
+    # An all-gather's parts may differ in size, if every rank expects that.
+    size = sum(tensor.numel() for tensor in (tree_leaves(arguments[0]) if "allgather" in name else sent))
+    is_comparable = not is_free and group.size() == dist.get_world_size()
+    return Collective(sent, name in (*_GATHERS, *_MESSAGES), size if is_comparable else None)
 
 
 def mirrored() -> AbstractContextManager[None]:

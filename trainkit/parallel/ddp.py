@@ -18,8 +18,10 @@ from torch.nn.parallel import DistributedDataParallel
 from trainkit.findings import SettingsError
 from trainkit.parallel import collectives
 from trainkit.parallel.batch_norm import synchronised_on_cpu
+from trainkit.parallel.blank_memory import ZeroedMemory
 from trainkit.parallel.buffers import SharedBuffers
 from trainkit.parallel.ranks import ProcessGroup, Ranks
+from trainkit.parallel.reentry import ReentryProbe, noticing_checkpoints
 from trainkit.parallel.strategy import Strategy, T
 
 if TYPE_CHECKING:
@@ -37,18 +39,20 @@ class DDP(Strategy):
         self._wrapped = ExitStack()
         self._reentrant = False  # whether a backward pass starts others, as reentrant activation checkpointing does
         self._averaged = False  # in this step
+        self._checkpointed = False  # in this forward pass
 
     def wrap(self, program: Program) -> None:
         self.unwrap()
-        self._program, self._groups = program, len(program.param_groups)
-        self._frozen = [parameter for parameter in program.parameters if not parameter.requires_grad]
+        self._program = program
+        self._trained = {parameter: parameter.shape for parameter in program.parameters if parameter.requires_grad}
         # Looking for unused parameters also stops DDP from reordering its buckets after the first
         # step, which on three or more ranks would change the sums' rounding after a resume.
-        root = _Root(program, self.ranks.device)
+        root = _Root(program, self.ranks.device, self._after_forward)
         self._wrapper = _Wrapper(root, find_unused_parameters=True)
         self._wrapped.callback(self._wrapper._remove_autograd_hooks)
         self._wrapped.enter_context(synchronised_on_cpu(self._model))
-        self._first_step: _ReentryProbe | None = _ReentryProbe(root)
+        self._wrapped.enter_context(noticing_checkpoints(self._note_checkpoint))
+        self._first_step: ReentryProbe | None = ReentryProbe(root.parameters(), root.anchor)
         self._wrapped.callback(self._first_step.close)
         self.share_buffers(self._model)
 
@@ -57,20 +61,31 @@ class DDP(Strategy):
 
     @contextmanager
     def solo(self) -> Iterator[None]:
-        with collectives.mirrored(), synchronised_on_cpu(self._model, alone=True):
+        with collectives.mirrored(), ZeroedMemory(), synchronised_on_cpu(self._model, alone=True):
             yield
 
-    def begin_step(self, batches: int, accumulate: int) -> bool:
+    def begin_step(self, batches: int, accumulate: int, ends_epoch: bool) -> bool:
         self._buffers.broadcast()
         self._averaged = False
-        return self.holds_collectives or self._first_step is not None or batches < accumulate * self.ranks.size
+        may_be_uneven = ends_epoch or batches < accumulate * self.ranks.size
+        return self.holds_collectives or self._first_step is not None or may_be_uneven
 
     def forward(self, objective: Objective, model: Any, data: Any, last: bool) -> Any:
         if not torch.is_grad_enabled():  # in validation, ranks have unequal shares
             return objective(model, data)
         self._averaged = last and not self._reentrant and self._first_step is None
-        self._wrapper.require_backward_grad_sync = self._averaged
+        self._wrapper.require_backward_grad_sync, self._checkpointed = self._averaged, False
         return self._wrapper(objective, model, data)
+
+    def _note_checkpoint(self) -> None:
+        self._checkpointed = True
+
+    def _after_forward(self) -> None:
+        """The last moment to keep DDP out of the backward pass."""
+        if self._averaged:
+            # The step's own collectives must come in the same order among DDP's on all ranks.
+            late = any(self.ranks.gather(self._checkpointed)) if self.holds_collectives else self._checkpointed
+            self._wrapper.require_backward_grad_sync = self._averaged = not late
 
     def end_backward(self) -> None:
         if self._first_step is not None:
@@ -83,9 +98,9 @@ class DDP(Strategy):
         return self.ranks.gather(totals)
 
     def agree(self, *flags: int) -> Sequence[int]:
-        # DDP averages only the parameters that were trainable when it was set up.
-        unfrozen = len(self._program.param_groups) != self._groups or any(p.requires_grad for p in self._frozen)
-        values = torch.tensor([unfrozen, self._buffers.have_changed(), *flags], dtype=torch.int64)
+        # DDP averages only the parameters that were trainable when it was set up, in the shapes that they had.
+        unknown = any(p.requires_grad and self._trained.get(p) != p.shape for p in self._program.parameters)
+        values = torch.tensor([unknown, self._buffers.have_changed(), *flags], dtype=torch.int64)
         dist.all_reduce(values, dist.ReduceOp.MAX, group=self.ranks.group)
         if values[0]:
             self.wrap(self._program)
@@ -113,24 +128,6 @@ class DDP(Strategy):
         self.holds_collectives, self.gathers_samples = state["holds_collectives"], state["gathers_samples"]
 
 
-class _ReentryProbe:
-    """Notes whether a gradient comes from a backward pass other than the step's own. DDP cannot follow those."""
-
-    def __init__(self, root: _Root) -> None:
-        self._anchor = root.anchor
-        self._passes: dict[bool, set[int]] = {True: set(), False: set()}
-        trained = (parameter for parameter in root.parameters() if parameter.requires_grad)
-        self._hooks = [parameter.register_post_accumulate_grad_hook(self._note) for parameter in trained]
-
-    def close(self) -> bool:
-        for hook in self._hooks:
-            hook.remove()
-        return bool(self._passes[False] - self._passes[True])
-
-    def _note(self, parameter: Tensor) -> None:
-        self._passes[parameter is self._anchor].add(torch._C._current_graph_task_id())
-
-
 class _Wrapper(DistributedDataParallel):
     def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
         """torch refuses SyncBatchNorm on the CPU here."""
@@ -139,8 +136,9 @@ class _Wrapper(DistributedDataParallel):
 class _Root(nn.Module):
     """Holds every parameter of the program, and runs an objective as its forward pass."""
 
-    def __init__(self, program: Program, device: torch.device) -> None:
+    def __init__(self, program: Program, device: torch.device, after_forward: Callable[[], None]) -> None:
         super().__init__()
+        self._after_forward = after_forward
         model, parameters = program.model, program.parameters
         if not all(isinstance(parameter, nn.Parameter) for parameter in parameters):
             raise SettingsError("on several ranks, every tensor in the optimizer must be an nn.Parameter")
@@ -167,6 +165,7 @@ class _Root(nn.Module):
         if objective is None:
             return self.anchor * 0
         outcome = objective(model, data)
+        self._after_forward()
         # Only the loss may lead DDP to parameters: one that a metric alone uses gets no gradient.
         metrics = {name: v.detach() if isinstance(v, Tensor) else v for name, v in outcome.metrics.items()}
         loss = outcome.loss + self.anchor * 0 if outcome.loss.requires_grad else outcome.loss

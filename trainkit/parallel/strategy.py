@@ -34,7 +34,7 @@ class Strategy:
         """Inside, collectives in the user's code do not wait for the other ranks."""
         return nullcontext()
 
-    def begin_step(self, batches: int, accumulate: int) -> bool:
+    def begin_step(self, batches: int, accumulate: int, ends_epoch: bool) -> bool:
         """Returns whether the ranks must compare their shares of the step's batches before they run them."""
         return False
 
