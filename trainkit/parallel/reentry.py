@@ -18,7 +18,7 @@ def noticing_checkpoints(notice: Callable[[], None]) -> Iterator[None]:
         notice()
         return forward(*arguments)
 
-    CheckpointFunction.forward = staticmethod(noticed)  # type: ignore[method-assign,assignment]
+    CheckpointFunction.forward = staticmethod(noticed)  # type: ignore[method-assign]
     try:
         yield
     finally:
