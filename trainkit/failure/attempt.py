@@ -56,8 +56,9 @@ class Failure(NamedTuple):
         return other is not None and self._kind() == other._kind()
 
     def _kind(self) -> tuple[Any, ...]:
-        last_line = [(frame.f_code, line) for frame, line in self.frames[-1:]]
-        return type(self.error), self.activity, None if self.is_non_finite else last_line
+        # A second run may be under a torch function mode, whose frame then comes last.
+        lines = [(frame.f_code, line) for frame, line in self.frames if frame.f_code.co_name != "__torch_function__"]
+        return type(self.error), self.activity, None if self.is_non_finite else lines[-1:]
 
 
 @dataclass
