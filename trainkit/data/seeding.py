@@ -19,7 +19,7 @@ def derive(seed: int, purpose: str, epoch: int = 0, number: int = 0) -> tuple[in
     return _FOUR_SEEDS.unpack(hashlib.blake2s(key, digest_size=16).digest())
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def _block(seed: int, purpose: str, epoch: int, block: int) -> list[tuple[int, int, int, int]]:
     """Seeds for many batches at once. That is ten times faster than one hash per step, with cold CPU caches."""
     return [derive(seed, purpose, epoch, block * _BLOCK + offset) for offset in range(_BLOCK)]
