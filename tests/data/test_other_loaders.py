@@ -1,12 +1,14 @@
 """Loaders of shapes other than torch's own."""
 
 import random
+import uuid
 
 import numpy as np
 import pytest
 import torch
 import torchdata.nodes
 from data.rows import fitted, noting, row
+from helpers import linear
 from processes import on_ranks
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
@@ -34,6 +36,18 @@ def test_a_stream_may_fill_one_buffer_again_and_again(options):
     trainer = noting(batches(), **options)
     trainer.fit()
     assert trainer.trained == list(range(12))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_any_other_stream_hands_over_its_own_tensors():
+    def step_fn(model, batch):
+        batch[0].add_(1)
+        return model(batch[1] @ torch.ones(300_000, 4)).mean()
+
+    visits = torch.zeros(12)
+    edges = torch.sparse_coo_tensor([[0], [1]], [1.0], (300_000, 300_000), check_invariants=True).to_sparse_csr()
+    linear(train_loader=((part, edges) for part in visits.split(1)), step_fn=step_fn).fit()
+    assert visits.tolist() == [1] * 12
 
 
 def test_a_loader_may_have_a_length_only_while_it_is_read():
@@ -112,6 +126,7 @@ def codes_of_each_dataset():
         "own tensors": TensorDataset(torch.arange(8.0) + 8 * rank, torch.ones(8)),
         "own part of own tensors": Subset(TensorDataset(torch.arange(16.0) + 16 * rank), range(8)),
         "own list": [(row(8 * rank + number),) for number in range(8)],
+        "same rows with ids": [(row(number), uuid.uuid4().hex) for number in range(8)],
         "same tensors": TensorDataset(torch.arange(8.0)),
         "same files in a folder of its own": Files(f"scratch{rank}"),
     }

@@ -42,7 +42,7 @@ def draws(hooks, *last, **config):
     config = {"seed": 0, "max_steps": 6, "validate_every": 2} | config
     trainer = linear(model=model, val_loader=val, callbacks=[*first, callback, *last], config=config)
     trainer.optimizer.register_step_post_hook(lambda *_: callback.draw("update", callback.step + 1))
-    torch.seed()
+    torch.manual_seed(join().rank)
     trainer.fit()
     return callback.drawn
 

@@ -40,7 +40,6 @@ class Babysitter:
     """
 
     changes_gradients = False
-    _may_draw = False  # so nothing is seeded for it, and the run's random numbers are those of a run without it
 
     def __init__(self, frequency: int = 10) -> None:
         if isinstance(frequency, bool) or not isinstance(frequency, int) or frequency < 1:

@@ -12,19 +12,15 @@ from trainkit.engine import Step, numbered
 
 def seeded_hooks(callbacks: Sequence[Any], step: Step) -> dict[str, list[Callable[..., None]]]:
     """The callbacks' hooks, with a hook that seeds before each. What one draws on one rank then shifts no other's."""
-    alone = step.strategy.ranks.is_alone
-    # In one process, the last batch's seed already determines what the other hooks draw.
-    seeded = ("on_start", "before_update", "on_end") if alone else HOOKS
     hooks = collect_hooks(callbacks)
-    for hook in seeded:
+    if step.strategy.ranks.is_alone:  # the last batch's seed already determines what is drawn
+        return hooks
+    for hook in HOOKS:
         hooks[hook] = []
         # By name and not by position, since some may be on the main rank only.
         for name, callback in numbered((type(c).__name__, c) for c in callbacks if hasattr(c, hook)).items():
-            if getattr(callback, "_may_draw", True):
-                hooks[hook].append(partial(_seed, step, f"{hook}/{name}", hook != "on_start"))
-            hooks[hook].append(getattr(callback, hook))
-    if not alone or any(hasattr(c, "before_update") and getattr(c, "_may_draw", True) for c in callbacks):
-        hooks["before_update"].append(partial(_seed, step, "train/update", True))  # for optimizers and schedulers
+            hooks[hook] += [partial(_seed, step, f"{hook}/{name}", hook != "on_start"), getattr(callback, hook)]
+    hooks["before_update"].append(partial(_seed, step, "train/update", True))  # for optimizers and schedulers
     return hooks
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from trainkit.data.contents import checksum
+from trainkit.data.contents import checksum, glance
 from trainkit.data.order import CHUNK
 from trainkit.data.source import Source, length
 from trainkit.findings import Code, SettingsError
@@ -63,7 +63,7 @@ def digest(value: Any) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-def _varying_entries(dataset: Any, within: tuple[Any, ...] = ()) -> Iterator[list[int]]:
+def _varying_entries(dataset: Any, within: tuple[Any, ...] = ()) -> Iterator[tuple[int, ...]]:
     """For each column whose entries are not all alike, the checksums of some of them."""
     size = length(dataset)
     held = dataset.tensors if isinstance(dataset, TensorDataset) else getattr(dataset, "__dict__", {}).values()
@@ -71,17 +71,14 @@ def _varying_entries(dataset: Any, within: tuple[Any, ...] = ()) -> Iterator[lis
         if isinstance(value, Tensor | np.ndarray | list | tuple) and size and length(value) == size:
             if isinstance(dataset, Subset):  # its indices, which agreed_order has compared
                 continue
-            entries = [_entry(value[row]) for row in range(0, size, -(-size // _COMPARED))]
-            if len(set(entries)) > 1:
-                yield entries
+            rows = [_fields(value[row]) for row in range(0, size, -(-size // _COMPARED))]
+            yield from (column for column in zip(*rows, strict=False) if len(set(column)) > 1)
         elif isinstance(value, Dataset) and not any(value is outer for outer in (dataset, *within)):
             yield from _varying_entries(value, (*within, dataset))
 
 
-def _entry(value: Any) -> int:
-    """Each node may keep its copy of the files in a folder of its own."""
-    if isinstance(value, dict):
-        value = tuple(value.values())
-    if isinstance(value, tuple):
-        return checksum(tuple(map(_entry, value)))
-    return checksum(os.path.basename(value) if isinstance(value, str | os.PathLike) else value)
+def _fields(entry: Any) -> list[int]:
+    fields = entry.values() if isinstance(entry, dict) else entry if isinstance(entry, tuple) else [entry]
+    # Each node may keep its copy of the files in a folder of its own.
+    named = (os.path.basename(field) if isinstance(field, str | os.PathLike) else field for field in fields)
+    return list(map(glance, itertools.islice(named, _COMPARED)))

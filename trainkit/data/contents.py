@@ -7,11 +7,13 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from trainkit.data.tensors import fingerprint
+from trainkit.data.tensors import fingerprint, has_values
 
 _MAX_DEPTH = 16
+_GLANCE = 32  # entries along each axis
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 
 
@@ -38,6 +40,16 @@ def checksum(value: Any, within: tuple[int, ...] = ()) -> int:
     return _combined(checksum(part, within) for part in _parts(value))
 
 
+def glance(value: Any) -> int:
+    """A quick checksum of the start of a tensor, an array, a text or a list of numbers. Anything else gives 0."""
+    is_array = isinstance(value, np.ndarray) and not value.dtype.hasobject
+    if is_array or (isinstance(value, Tensor) and has_values(value)):
+        return checksum(value[(slice(_GLANCE),) * value.ndim])
+    if isinstance(value, list):
+        return checksum([item for item in value[:_GLANCE] if isinstance(item, int | float)])
+    return checksum(value) if isinstance(value, str | int | float | np.number) else 0
+
+
 def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, list | tuple):
         return value
@@ -55,6 +67,8 @@ def _parts(value: Any) -> Iterable[Any]:
 def _of_tensor(tensor: Tensor) -> int:
     if tensor.is_nested:
         return _combined(map(_of_tensor, tensor.unbind()))
+    if tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc):
+        tensor = tensor.to_sparse_coo()
     if tensor.is_sparse:
         return _combined(map(fingerprint, (tensor._indices(), tensor._values())))
     return fingerprint(tensor.dequantize() if tensor.is_quantized else tensor.to_dense())

@@ -2,15 +2,13 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
-from trainkit.data.batches import map_leaves
 from trainkit.data.endings import StreamDied, Watched, worker_of
 from trainkit.data.generators import generator_state, is_seedable, set_generator_state
 from trainkit.data.order import nested
@@ -110,7 +108,6 @@ class Reader:
         expected = None if getattr(self._loader, "num_workers", 0) else length(self._loader)
         batches = Watched(self._loader, (expected or 0) - first)
         errors: dict[str | None, Exception] = {}  # the latest of each worker
-        copying = not self._in_workers and _may_reuse_memory(self._loader)
         for number in itertools.count(first):
             reseed(seed, f"{split}/fetch", epoch, number)
             try:
@@ -130,8 +127,6 @@ class Reader:
             except Exception as error:
                 batch = Batch(epoch, number, None, None, error)
                 errors[worker_of(error)] = error
-            if copying:  # it waits while later batches are read
-                batch = batch._replace(data=map_leaves(_own_memory, batch.data))
             if number == 0 and self._is_main:  # the other ranks' shards are not saved
                 self._first_batch.note(batch)
             if number == first and state is not None and self._bookmark is not None:
@@ -163,17 +158,6 @@ class Reader:
         else:
             for generator, saved in zip(self._generators, state.get(_OPENING, ()), strict=False):
                 set_generator_state(generator, saved)
-
-
-def _may_reuse_memory(loader: Any) -> bool:
-    """Whether it may fill the tensors of one batch with the next."""
-    return not isinstance(loader, Sequence) and getattr(loader, "collate_fn", None) is not default_collate
-
-
-def _own_memory(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor) and not leaf.requires_grad:
-        return leaf.clone()
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def starting_at(number: int, reads: Iterator[Read]) -> Iterator[Read]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from trainkit.data.batches import tensors
-from trainkit.data.contents import checksum
+from trainkit.data.contents import checksum, glance
 from trainkit.data.source import Batch
 
 
@@ -18,6 +18,6 @@ class FirstBatch:
 
     def note(self, batch: Batch) -> None:
         if batch.error is None:
-            self.seen = [batch.epoch, checksum(tensors(batch.data))]
+            self.seen = [batch.epoch, checksum({name: glance(t) for name, t in tensors(batch.data).items()})]
             if self._expected and self._expected[0] == batch.epoch and self._expected[1] != self.seen[1]:
                 self._if_not()

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from trainkit.data.one_shot import FirstPass, may_be_one_shot
 from trainkit.data.reading import Read, Reader, starting_at
 from trainkit.data.repeats import FirstBatch
+from trainkit.data.reuse import ReuseGuard
 from trainkit.data.shards import Comparison, Summary, begin_differently
 from trainkit.data.source import Batch, Position, Source, Window
 from trainkit.findings import SettingsError, first_line, logger
@@ -37,6 +38,7 @@ class StreamSource(Source):
         self.first_batch = FirstBatch()
         self._reader = Reader(self, self.first_batch)
         self._first_pass = FirstPass(loader) if split == "val" and may_be_one_shot(loader, self.dataset) else None
+        self._reuse = ReuseGuard(loader)
         self._peeked: deque[Read] = deque()
         self._after_peeked: Iterator[Read] | None = None
         self._stands_before: int | None = None  # the next epoch, if the stream has just been read to its end
@@ -54,10 +56,10 @@ class StreamSource(Source):
         """Copies of the next batches. The originals are kept for training, since a stream may not restart."""
         if self._after_peeked is None:
             self._after_peeked = self._read(0)
-        for read in self._after_peeked:
-            self._peeked.append(read)
-            if not read.is_death:
-                yield read.batch.copy()
+        reads, peeked = self._after_peeked, self._peeked
+        while self._reuse.read(reads, peeked):
+            if not peeked[-1].is_death:
+                yield peeked[-1].batch.copy()
 
     def reread(self, epoch: int, number: int) -> Batch:
         for read in self._read(epoch, number):
@@ -76,7 +78,8 @@ class StreamSource(Source):
     def _windows(self, start: Position, accumulate: int) -> Iterator[Window]:
         rank, ranks, number = self.ranks.rank, self.ranks.size, start.batch
         saved = start.mark[rank % len(start.mark)] if start.mark else (0, None)
-        queue = _Queue(self._reader, self._open(start, saved), saved if start.batch and _has_ended(saved) else None)
+        final_mark = saved if start.batch and _has_ended(saved) else None
+        queue = _Queue(self._reader, self._reuse, self._open(start, saved), final_mark)
         was_sharded = start.batch > 0 and len(start.mark or ()) > 1
         sharded = ranks > 1 and (was_sharded or begin_differently(self.ranks, queue.first()))
         comparison = Comparison()
@@ -160,8 +163,8 @@ class StreamSource(Source):
 class _Queue:
     """What has been read and not yet handed out. It stays one batch ahead, to know which window is the last."""
 
-    def __init__(self, reader: Reader, reads: Iterator[Read], final_mark: Any) -> None:
-        self._reader, self._reads, self._final_mark = reader, reads, final_mark
+    def __init__(self, reader: Reader, reuse: ReuseGuard, reads: Iterator[Read], final_mark: Any) -> None:
+        self._reader, self._reuse, self._reads, self._final_mark = reader, reuse, reads, final_mark
         self._waiting: list[Read] = []
 
     def first(self) -> Batch | None:
@@ -169,7 +172,8 @@ class _Queue:
         return self._waiting[0].batch if self._waiting else None
 
     def look(self, count: int) -> tuple[list[Batch], _Report]:
-        self._waiting += itertools.islice(self._reads, max(0, count + 1 - len(self._waiting)))
+        while len(self._waiting) <= count and self._reuse.read(self._reads, self._waiting):
+            pass
         group = [read for read in self._waiting[:count] if not read.is_death]
         more, mark = len(self._waiting) > len(group), self._final_mark
         if group:

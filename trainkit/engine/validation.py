@@ -38,7 +38,7 @@ def validate(step: Step, measure: Callable[[Batch], Totals], stopping: Callable[
     own, had_data = Totals(), False
     with evaluating(model), closing(_rounds(source, step.config.val_batches)) as rounds:
         for batches in rounds:
-            if any(strategy.gather(stopping())):
+            if strategy.ranks.anywhere(stopping()):
                 return None
             if not had_data:
                 step.val_axis = strategy.ranks.broadcast(sample_axis(batches[0], source) if batches else None)

@@ -84,7 +84,7 @@ class DDP(Strategy):
         """The last moment to keep DDP out of the backward pass."""
         if self._averaged:
             # The step's own collectives must come in the same order among DDP's on all ranks.
-            late = any(self.ranks.gather(self._checkpointed)) if self.holds_collectives else self._checkpointed
+            late = self.ranks.anywhere(self._checkpointed) if self.holds_collectives else self._checkpointed
             self._wrapper.require_backward_grad_sync = self._averaged = not late
 
     def end_backward(self) -> None:

@@ -42,6 +42,10 @@ class Ranks:
         """The sender's value, on every rank."""
         return value
 
+    def anywhere(self, flag: bool) -> bool:
+        """Whether it is true on any rank. It is quicker than `gather`."""
+        return flag
+
     def differ(self, digest: Callable[[], Hashable]) -> bool:
         """Whether `digest` gives different results on different ranks."""
         return False
@@ -70,6 +74,11 @@ class ProcessGroup(Ranks):
         message = [value]
         dist.broadcast_object_list(message, src=sender, group=self.group)
         return message[0]
+
+    def anywhere(self, flag: bool) -> bool:
+        value = torch.tensor([int(flag)])
+        dist.all_reduce(value, group=self.group)
+        return bool(value)
 
     def differ(self, digest: Callable[[], Hashable]) -> bool:
         return len(set(self.gather(digest()))) > 1
