@@ -40,8 +40,17 @@ def test_clipping_measures_the_gradients_that_a_callback_leaves(kind, factor):
     torch.testing.assert_close(trainer.model.state_dict(), by_hand.model.state_dict())
 
 
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+@pytest.mark.parametrize("kind", [list, Stream])
 @pytest.mark.parametrize("size", [1, 8])
-def test_a_validation_batch_of_one_sample_weighs_one_whatever_its_first_tensor_holds(size):
+def test_a_validation_batch_of_one_sample_weighs_one_whatever_its_first_tensor_holds(size, kind):
     torch.manual_seed(0)
     clouds = [(torch.randn(20 + 3 * number, 4), number % 3) for number in range(17)]
 
@@ -55,19 +64,22 @@ def test_a_validation_batch_of_one_sample_weighs_one_whatever_its_first_tensor_h
         )
 
     def loss(size):
-        train, val = (DataLoader(clouds, count, collate_fn=collate) for count in (8, size))
+        train, val = (DataLoader(kind(clouds), count, collate_fn=collate) for count in (8, size))
         (trainer := linear(step_fn=step, train_loader=train, val_loader=val, config={"max_steps": 2})).fit()
         return trainer.history["val/loss"][-1]
 
     assert loss(size) == pytest.approx(loss(17))
 
 
-class Stream(IterableDataset):
-    def __init__(self, samples):
-        self.samples = samples
+@pytest.mark.parametrize("collate", [default_collate, list])
+def test_a_validation_batch_of_texts_weighs_as_much_as_the_texts_in_it(collate):
+    def step(model, batch):
+        texts = batch["text"] if isinstance(batch, dict) else [sample["text"] for sample in batch]
+        return model.bias.sum() * 0 + sum(map(len, texts)) / len(texts)
 
-    def __iter__(self):
-        return iter(self.samples)
+    texts = DataLoader(Stream([{"text": "a" * size} for size in range(1, 6)]), 4, collate_fn=collate)
+    (trainer := linear(step_fn=step, train_loader=texts, val_loader=texts, config={"max_steps": 1})).fit()
+    assert trainer.history["val/loss"][-1] == pytest.approx(3)
 
 
 def time_first(samples):
@@ -195,6 +207,24 @@ def stop_resume_and_compare():
 @pytest.mark.slow
 def test_a_signal_on_one_rank_cuts_the_validation_short_on_all():
     assert on_ranks(2, stop_resume_and_compare) == [((Interrupted, 13), True)] * 2
+
+
+@pytest.mark.parametrize("trouble", [terminate, lambda: 1 / 0])
+def test_a_validation_that_is_cut_short_leaves_the_buffers_as_it_found_them(trouble):
+    def seen(at=0, **config):
+        def step(model, batch):
+            model.seen += 1
+            if model.seen == at:
+                trouble()
+            return F.cross_entropy(model(batch[0]), batch[1])
+
+        (model := nn.Linear(4, 3)).register_buffer("seen", torch.tensor(0))
+        linear(model=model, step_fn=step, val_loader=DataLoader(table(8), 1), config={"epochs": 2} | config).fit()
+        return model.seen
+
+    with pytest.raises((Interrupted, TrainingFailure)) as raised:
+        seen(at=10, run_dir="run")
+    assert seen(resume="run" if raised.type is Interrupted else "run/failures/step-6") == seen() == 28
 
 
 def test_a_validation_that_failed_is_run_on_resume_so_that_a_plateau_schedule_keeps_its_course():

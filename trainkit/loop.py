@@ -146,10 +146,12 @@ class Loop:
     def validate(self, scheduled: bool = False) -> None:
         if self.program.val is None:
             return
+        self.monitor.buffers.save()  # a validation that is run again must find them as they are now
         self.monitor.validating()
         totals = validate(self.step, self.guard.evaluate, lambda: bool(self.signals.received))
         self.monitor.idle()
         if totals is None:  # a launcher may kill us within seconds, so the validation is left for the resume
+            self.monitor.buffers.restore()
             signal, stopping = self.strategy.agree(self.signals.received, self.view.stopping)
             self.progress.stopped |= bool(stopping)
             self.guard.interrupt(signal, self.save())

@@ -1,22 +1,25 @@
 """How many samples a batch holds. Its first tensor may hold points or time steps, so the loader is asked first."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from trainkit.data import Batch, IndexedSource, Source, row_count, tensors
+from trainkit.data import Batch, IndexedSource, Source, leaves, row_count, tensors
 
 Axis = tuple[str, int]  # a field of the batch, and the dimension in which it has an entry for each sample
 
 
 def sample_count(batch: Batch, source: Source | None, axis: Axis | None = None) -> int:
     shapes = {name: tensor.shape for name, tensor in tensors(batch.data).items()}
-    if isinstance(source, IndexedSource) and source.order.batched and batch.indices:
-        # With batch_size=1, a collate_fn may unwrap an item that is a whole batch.
-        may_be_one = source.batch_size != 1 or any(shape[:1] in ((), (1,)) for shape in shapes.values())
-        if may_be_one and not _has_lost_samples([shape for shape in shapes.values() if shape], len(batch.indices)):
+    if source is not None and source.batch_size == 1:
+        # A collate_fn may unwrap an item that is a whole batch.
+        if any(shape[:1] in ((), (1,)) for shape in shapes.values()):
+            return 1
+    elif isinstance(source, IndexedSource) and source.order.batched and batch.indices:
+        if not _has_lost_samples([shape for shape in shapes.values() if shape], len(batch.indices)):
             return len(batch.indices)
     elif axis and len(shape := shapes.get(axis[0], ())) > axis[1]:
         return max(shape[axis[1]], 1)
-    return max(row_count(batch.data), 1)
+    return max(row_count(batch.data) if shapes else _rows_without_tensors(batch.data), 1)
 
 
 def sample_axis(first: Batch, source: Source) -> Axis | None:
@@ -27,6 +30,12 @@ def sample_axis(first: Batch, source: Source) -> Axis | None:
     by_row = next(((name, 0) for name, shape in shapes.items() if shape[:1] == full), None)
     by_column = shapes and all(shape[1:2] == full for shape in shapes.values())
     return by_row or ((next(iter(shapes)), 1) if by_column else None)
+
+
+def _rows_without_tensors(data: Any) -> int:
+    """The length of its first column of texts or array, or else of the batch as a list of samples."""
+    columns = (leaf for _, leaf in leaves(data) if isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0))
+    return len(next(columns, data if isinstance(data, list) else ()))
 
 
 def _has_lost_samples(shapes: Sequence[Sequence[int]], fetched: int) -> bool:

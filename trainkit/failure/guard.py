@@ -173,7 +173,7 @@ class Guard:
                 monitor.is_saving or (error.errno in _DISK_FULL and failure.activity == "between")  # a log's write
             ):
                 return journal.record(self._cannot_save(error))
-            if failure.activity in ("forward", "backward") and not monitor.is_validating:
+            if failure.activity in ("forward", "backward") or monitor.is_validating:
                 with suppress(RuntimeError):  # a CUDA error may have left the device unusable
                     monitor.buffers.restore()
             if failure.is_dead_worker and monitor.dead_workers:  # torch's own error names the signal
