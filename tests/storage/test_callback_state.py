@@ -9,6 +9,7 @@ import functools
 import json
 import logging
 import random
+import shelve
 import threading
 from collections import Counter, OrderedDict, UserDict, defaultdict, deque, namedtuple
 from fractions import Fraction
@@ -19,8 +20,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_identical, linear
+from omegaconf import OmegaConf
 from torch import nn
 from torch.optim import swa_utils
+from torch.utils.data import DataLoader, TensorDataset
 
 from trainkit.storage import codec
 
@@ -48,8 +51,9 @@ def fitted(callback, model=None, **config):
     return trainer
 
 
-def round_trip(saved, live=None, run="run"):
-    first = fitted(Keeper(saved), max_steps=2, run_dir=run)
+def round_trip(saved, live=None, run="run", made_in_run=False):
+    maker = Keeper(None, lambda *_: saved) if made_in_run else Keeper(saved)
+    first = fitted(maker, max_steps=2, run_dir=run)
     second = fitted(keeper := Keeper(live), max_steps=2, resume=run)
     assert first.findings == second.findings == []
     return keeper.state
@@ -124,7 +128,7 @@ def test_an_object_of_the_users_own_comes_back():
             self.total = total
 
     live = Meter(0)
-    loaded = round_trip([Meter(1), Meter(2)], [live])
+    loaded = round_trip([Meter(1), Meter(2)], [live], made_in_run=True)
     assert loaded[0] is live and [(type(meter), meter.total) for meter in loaded] == [(Meter, 1), (Meter, 2)]
 
 
@@ -132,6 +136,135 @@ def test_no_other_class_is_made_from_a_checkpoint():
     node = {"$": "object", "module": "threading", "name": "Thread", "fields": {}}
     decoder = codec.Decoder(None, shared={})
     assert (decoder(node, None, "path"), list(decoder.lost)) == (None, ["path"])
+
+
+class Box:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+def test_a_mapping_of_the_users_own_comes_back_and_leaves_the_programs_alone():
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    class Recent(OrderedDict):
+        def __init__(self, size, **items):
+            super().__init__(items)
+            self.size = size
+
+    live = [Attributes(a=0), Recent(1, a=0), UserDict(a=0)]
+    loaded = round_trip([Attributes(a=1), Recent(2, a=1), UserDict(a=1)], live)
+    assert (loaded, live) == ([{"a": 1}] * 3, [{"a": 0}] * 3)
+    assert list(map(type, loaded)) == list(map(type, live))
+    assert (loaded[0].a, vars(loaded[0]) is loaded[0], loaded[1].size) == (1, True, 2)
+
+
+def test_a_resume_writes_to_no_shelf_and_no_config():
+    saved, live = (OmegaConf.create({"rate": rate}, flags={"readonly": True}) for rate in (1, 2))
+    with shelve.open("shelf") as shelf:
+        shelf["a"] = 1
+        fitted(Keeper([shelf, saved]), max_steps=2, run_dir="run")
+        shelf["b"] = 2
+        fitted(keeper := Keeper([shelf, live]), max_steps=2, resume="run")
+        assert (dict(shelf), keeper.state[0]) == ({"a": 1, "b": 2}, {"a": 1}) and keeper.state[1] is live
+
+
+@pytest.mark.parametrize("kind", [Box, argparse.Namespace])
+def test_a_setting_that_the_run_left_alone_has_todays_value(kind):
+    def count(args, run):
+        args.seen += 1
+        return args
+
+    fitted(Keeper(kind(decay=0.9, sizes=[1], seen=0), count), max_steps=2, run_dir="run")
+    for steps in (3, 4):
+        resumed = fitted(keeper := Keeper(kind(decay=0.5, sizes=[2], seen=0), count), max_steps=steps, resume="run")
+        told = [found.code for found in resumed.findings if "['state'].decay" in found.message]
+        assert told == ["settings-changed"] * (steps == 3)
+        assert vars(keeper.state) == {"decay": 0.5, "sizes": [2], "seen": steps}
+
+
+def test_a_schedulers_settings_have_todays_values():
+    class Constant(torch.optim.lr_scheduler.LRScheduler):
+        def __init__(self, optimizer, args):
+            self.args = args
+            super().__init__(optimizer)
+
+        def get_lr(self):
+            return [0.1 if self.last_epoch < 3 else self.args.later]
+
+    def rates(later, **config):
+        optimizer = torch.optim.SGD((model := nn.Linear(4, 3)).parameters(), 0.1)
+        scheduler = Constant(optimizer, argparse.Namespace(later=later))
+        (trainer := linear(model=model, optimizer=optimizer, scheduler=scheduler, config=config)).fit()
+        return trainer.history["lr"]
+
+    rates(0.01, max_steps=2, run_dir="run")
+    assert rates(0.02, max_steps=4, resume="run")[-1] == 0.02
+
+
+def test_objects_that_have_changed_places_keep_their_own_settings():
+    def stages():
+        return Keeper([Box(rate=1), Box(rate=2), Box(rate=3)], lambda state, run: [Box(rate=-run.step), *state[:-1]])
+
+    fitted(first := stages(), max_steps=1, run_dir="run")
+    fitted(second := stages(), max_steps=1, resume="run")
+    assert [box.rate for box in second.state] == [box.rate for box in first.state] == [-1, 1, 2]
+
+
+@pytest.mark.parametrize(("value", "lost"), [(1.0, False), (2.0, True)])
+def test_data_beside_a_loader_is_not_saved_but_state_is(value, lost):
+    def note(data, run):
+        data.losses[run.step] = 1
+        return data
+
+    def keeper(value):
+        x = torch.full((1 << 22,), value)
+        return Keeper(Box(x=x, losses=np.zeros(1 << 18), loader=DataLoader(TensorDataset(x))), note)
+
+    fitted(keeper(1.0), max_steps=2, run_dir="run")
+    assert sum(file.stat().st_size for file in Path("run").glob("checkpoints/*/*")) < 3 << 20
+    resumed = fitted(second := keeper(value), max_steps=3, resume="run")
+    assert (second.state.x[0], second.state.losses.sum()) == (value, 3)
+    assert any(found.severity == "warning" and "['state'].x" in found.message for found in resumed.findings) == lost
+
+
+def test_a_checkpoint_cannot_choose_code_to_call():
+    calls = []
+
+    @dataclasses.dataclass
+    class Hook:
+        def __call__(self, *arguments):
+            calls.append("hook")
+
+    class Table(dict):
+        def __setitem__(self, key, value):
+            calls.append("item")
+
+    class Guarded:
+        level = property(lambda self: calls.append("get"), lambda self, value: calls.append("set"))
+
+    class Open(enum.Enum):
+        A = 1
+
+        @classmethod
+        def _missing_(cls, value):
+            calls.append("missing")
+
+    encode, decode = codec.Encoder(), codec.Decoder(None, shared={})
+    assert decode(encode(Table(a=1))) == {"a": 1}
+    decode(encode(Guarded()) | {"fields": {"level": 1}}, Guarded())
+    decode(encode(Open.A) | {"member": "B", "value": 2})
+    module = encode(nn.ReLU())
+    for edited in (
+        module | {"changes": encode({"buffers": {}, "attributes": {"_forward_hooks": {0: Hook()}}})},
+        module | {"changes": encode({"buffers": {"act": {"value": Hook(), "persistent": None}}, "attributes": {}})},
+        module | {"blueprint": module["blueprint"] | {"attributes": encode({"forward": Hook()})}},
+    ):
+        with pytest.raises(ValueError, match="Hook"):
+            decode(edited)
+    assert calls == []
 
 
 def network():
@@ -296,7 +429,7 @@ def test_two_objects_that_began_as_one_come_back_as_two():
         def __init__(self, total):
             self.total = total
 
-    assert [meter.total for meter in round_trip([Meter(1), Meter(2)], [Meter(0)] * 2)] == [1, 2]
+    assert [meter.total for meter in round_trip([Meter(1), Meter(2)], [Meter(0)] * 2, made_in_run=True)] == [1, 2]
 
 
 def test_views_of_one_memory_come_back_as_views():

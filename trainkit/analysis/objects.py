@@ -1,6 +1,7 @@
 """Finds the state that a user's program keeps in ordinary Python objects."""
 
 import functools
+import itertools
 import random
 import sys
 import sysconfig
@@ -18,6 +19,7 @@ from trainkit.data import GENERATORS, is_seedable
 
 MAX_DEPTH = 8  # below the nearest nn.Module
 MAX_ITEMS = 256  # a longer container is data, not state
+_NEAREST = 2000
 IMMUTABLE = (str, bytes, int, float, complex, type(None), type, ModuleType, np.generic, range)
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 # Handles to the outside world (files, locks, loggers, writers, our own trainer) cannot be rewound.
@@ -45,6 +47,11 @@ def reachable(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         depth = 0 if isinstance(value, nn.Module) else depth + 1
         if depth <= MAX_DEPTH:
             queue.extend((name, child, depth) for name, child in children(path, value))
+
+
+def nearest(root: Any) -> Iterator[tuple[str, Any]]:
+    """The first of those that are reachable, for a search whose time must not grow with the data that `root` holds."""
+    return itertools.islice(reachable({"": root}), _NEAREST)
 
 
 def own_generators(roots: Mapping[str, Any]) -> dict[str, Any]:

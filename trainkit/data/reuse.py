@@ -22,7 +22,8 @@ class ReuseGuard:
 
     def __init__(self, loader: Any) -> None:
         is_safe = isinstance(loader, Sequence) or getattr(loader, "collate_fn", None) is default_collate
-        self._to_watch = 0 if is_safe or getattr(loader, "num_workers", 0) else _WATCHED
+        workers = getattr(loader, "num_workers", 0)
+        self._to_watch = 0 if is_safe or workers else _WATCHED
         self._reuses = False
 
     def read(self, reads: Iterator[Read], waiting: MutableSequence[Read]) -> bool:

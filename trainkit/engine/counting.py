@@ -34,7 +34,7 @@ def sample_axis(first: Batch, source: Source) -> Axis | None:
 
 def _rows_without_tensors(data: Any) -> int:
     """The length of its first column of texts or array, or else of the batch as a list of samples."""
-    columns = (leaf for _, leaf in leaves(data) if isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0))
+    columns = (leaf for _, leaf in leaves(data) if isinstance(leaf, list | tuple) or getattr(leaf, "ndim", None))
     return len(next(columns, data if isinstance(data, list) else ()))
 
 

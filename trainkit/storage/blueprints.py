@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from trainkit.storage import classes
-from trainkit.storage.buffers import PLAIN
+from trainkit.storage.buffers import PLAIN, inert
 
 if TYPE_CHECKING:
     from trainkit.storage.decoder import Decoder
@@ -56,7 +56,8 @@ def build(node: dict[str, Any], decoder: Decoder) -> nn.Module | None:
         return None
     module = object.__new__(kind)
     nn.Module.__init__(module)
-    vars(module).update({name: value for name, value in decoder(node["attributes"]).items() if name not in _BASE})
+    attributes = inert(decoder(node["attributes"]))
+    vars(module).update({name: value for name, value in attributes.items() if name not in _BASE})
     for name, entry in decoder(node["parameters"]).items():
         empty = entry and torch.empty(entry[0], dtype=entry[1], device=decoder.device)
         module._parameters[name] = None if entry is None else nn.Parameter(empty, requires_grad=False)

@@ -61,7 +61,7 @@ class BufferChanges:
         for name, value in saved["attributes"].items():
             module, key = owner(self.root, name)
             if module is not None:
-                vars(module)[key] = value
+                vars(module)[key] = inert(value)
 
     def _put(self, name: str, entry: dict[str, Any] | None) -> None:
         module, key = owner(self.root, name)
@@ -70,7 +70,7 @@ class BufferChanges:
         if entry is None:
             module._buffers.pop(key, None)
             return
-        live, value = module._buffers.get(key), entry["value"]
+        live, value = module._buffers.get(key), inert(entry["value"])
         if live is not None and value is not None and is_writable(live) and outline(live) == outline(value):
             live.detach().copy_(value)  # in place, since others may hold it
         else:
@@ -88,6 +88,16 @@ def owner(root: nn.Module, name: str) -> tuple[nn.Module | None, str]:
     for part in path:
         module = module._modules[part] if module is not None and part in module._modules else None
     return module, key
+
+
+def inert(value: Any) -> Any:
+    """Refuses anything but tensors and plain values. A module would call an object that took a hook's place."""
+    if type(value) in (list, tuple, dict):
+        for item in value.items() if type(value) is dict else value:
+            inert(item)
+    elif not isinstance(value, Tensor) and type(value) not in PLAIN:
+        raise ValueError(f"a module's saved attribute cannot be of type {type(value).__qualname__}")
+    return value
 
 
 def outline(tensor: Tensor) -> Any:

@@ -1,18 +1,21 @@
 """Names a value's class, and finds it again among those that the program has loaded. Nothing is ever imported."""
 
+import argparse
 import functools
 import logging
 import re
 import sys
 import sysconfig
+from collections import UserDict
 from collections.abc import Mapping
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
+NAMESPACES: dict[str, Any] = {"SimpleNamespace": SimpleNamespace, "Namespace": argparse.Namespace}
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _STATELESS = (ModuleType, logging.Logger, re.Pattern, Dataset, DataLoader)
 _HEAP_TYPE = 1 << 9  # the flag of a class that was not compiled into its library
@@ -58,8 +61,16 @@ def is_users_own(kind: type) -> bool:
     """Whether its attributes are all that there is to an instance. A library's class may hide a file or a thread."""
     if issubclass(kind, Dataset) or hasattr(kind, "__del__") or kind.__module__.startswith("trainkit."):
         return False
-    bases = [base for base in kind.__mro__[:-1] if base.__module__ not in ("abc", "typing")]
+    bases = [base for base in kind.__mro__[:-1] if base.__module__ not in ("abc", "collections.abc", "typing")]
     return bool(bases) and not any(_is_from_library(base) or vars(base).get("__slots__") for base in bases)
+
+
+def is_own_mapping(kind: type) -> bool:
+    """Whether its items and attributes are all that there is to an instance. A `Shelf` is a file."""
+    if kind.__module__ in ("builtins", "collections"):
+        return kind is UserDict
+    in_memory = issubclass(kind, dict | UserDict) and not hasattr(kind, "__del__")
+    return in_memory or (issubclass(kind, Mapping) and is_users_own(kind))
 
 
 def _is_from_library(kind: type) -> bool:

@@ -4,8 +4,8 @@ import copy
 import dataclasses
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping, MutableMapping
-from enum import Enum
+from collections.abc import Callable, Mapping
+from enum import Enum, Flag
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainkit.analysis.objects import attributes
 from trainkit.data import set_generator_state
 from trainkit.storage import classes, modules, tensor_kinds
 from trainkit.storage.buffers import outline
-from trainkit.storage.encoder import FACTORIES, NAMESPACES, SEQUENCES, TIMES, VALUES
+from trainkit.storage.encoder import FACTORIES, SEQUENCES, TIMES, VALUES
+from trainkit.storage.originals import Originals, marks_of
 
 _CONSTANTS = (torch.dtype, torch.layout, torch.qscheme, torch.memory_format)
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
@@ -39,6 +41,8 @@ class Decoder:
     def __init__(self, tensors: Any, shared: Mapping[str, Any] | None = None, device: Any = "cpu") -> None:
         self.tensors, self.shared, self.device = tensors, shared, torch.device(device)
         self.lost: dict[str, bool] = {}  # the paths of what did not come back, each with whether it held any state
+        self.overridden: list[str] = []  # the paths of the settings that today's program has changed
+        self.originals = Originals()  # of the object whose state is being decoded
         self._shared_ids = {id(value) for value in (shared or {}).values()}
         self._classes: dict[tuple[str, str], Any] = {}
         self._same: dict[int, tuple[Any, Any, str]] = {}  # by number, a value with its first `live` and path
@@ -57,8 +61,10 @@ class Decoder:
                 return SEQUENCES[kind](self._items(node["items"], live, path))
             case _ if kind == "tensor" or kind in tensor_kinds.KINDS:
                 return self._tensor(node, live)
-            case "record" | "object":
+            case "record":
                 return self._record(node, live, path)
+            case "object":
+                return self._object(node, live, path)
             case "same":
                 return self._once(node, live, path)
             case "view":
@@ -143,20 +149,28 @@ class Decoder:
             if "versions" in node:
                 ordered._metadata = self(node["versions"])
             return ordered
-        return self._own_mapping(node, live, items) if "name" in node and self.shared is not None else items
+        return self._own_mapping(node, live, items, path) if "name" in node and self.shared is not None else items
 
-    def _own_mapping(self, node: dict[str, Any], live: Any, items: dict[Any, Any]) -> Any:
+    def _own_mapping(self, node: dict[str, Any], live: Any, items: dict[Any, Any], path: str) -> Any:
+        """A new one, since the program's may be read-only, or be cleared to take the saved items."""
         kind = self.find_class(node, live)
-        if type(live) is kind and isinstance(live, MutableMapping):
-            mapping = live
-            mapping.clear()
-        elif kind is not None and issubclass(kind, dict) and not hasattr(kind, "__del__"):
-            mapping = dict.__new__(kind)
+        if kind is None or not classes.is_own_mapping(kind):
+            original, kept = self.originals.find(node)
+            return original if kept else items
+        base: Any = next(base for base in (OrderedDict, defaultdict, dict, object) if issubclass(kind, base))
+        mapping = base.__new__(kind)
+        if base is defaultdict:
+            mapping.default_factory = FACTORIES.get(node.get("factory", ""), getattr(live, "default_factory", None))
+        for key, item in items.items() if base is not object else ():
+            base.__setitem__(mapping, key, item)
+        if node.get("fields") == "items":
+            object.__setattr__(mapping, "__dict__", mapping)
         else:
-            return items
-        for key, item in items.items():
-            mapping[key] = item
+            attributes(mapping).update(self._fields(node.get("fields", {}), attributes(live), path))
         return mapping
+
+    def _fields(self, nodes: dict[str, Any], live: Mapping[str, Any], path: str) -> dict[str, Any]:
+        return {name: self(item, live.get(name), f"{path}.{name}") for name, item in nodes.items()}
 
     def _tensor(self, node: dict[str, Any], live: Any) -> Tensor:
         if node["$"] != "tensor":
@@ -174,36 +188,60 @@ class Decoder:
         return (nn.Parameter(tensor, False) if node["parameter"] else tensor).requires_grad_(node["requires_grad"])
 
     def _record(self, node: dict[str, Any], live: Any, path: str) -> Any:
-        """A dataclass, a named tuple, a namespace or an instance of a user's class. No constructor is run."""
+        """A dataclass or a named tuple. No constructor is run."""
         kind, nodes = self.find_class(node, live), self.entries(node["fields"])
-        if not _may_build(kind, list(nodes), own=self.shared is not None):
+        if not _is_record(kind, list(nodes)):
             return self._missing(node, live, path)
-        if type(live) is not kind:
-            live = None
-        fields = {name: self(item, getattr(live, name, None), f"{path}.{name}") for name, item in nodes.items()}
+        fields = self._fields(nodes, {name: getattr(live, name, None) for name in nodes if type(live) is kind}, path)
         if issubclass(kind, tuple):
             return tuple.__new__(kind, fields.values())
-        if kind in NAMESPACES.values():
-            return kind(**fields)
-        # The program may hold its own object in other places too.
-        record = live if live is not None and node["$"] == "object" else object.__new__(kind)
+        record = object.__new__(kind)
         for name, value in fields.items():
             object.__setattr__(record, name, value)
         return record
+
+    def _object(self, node: dict[str, Any], live: Any, path: str) -> Any:
+        """A namespace or an instance of a user's class. The program's own is filled, since others may hold it."""
+        original, kept = self.originals.find(node)
+        kind = self.find_class(node, live if original is None else original)
+        is_own = kind is not None and self.shared is not None and classes.is_users_own(kind)
+        if not is_own and kind not in classes.NAMESPACES.values():
+            return self._missing(node, live, path)
+        live = live if original is None else original
+        if type(live) is kind and (is_own or original is not None):
+            target = self._to_fill(live, copy.copy)
+        else:
+            target = object.__new__(kind) if is_own else kind()
+        fields = self._fields(node["fields"], attributes(live) if type(live) is kind else {}, path)
+        for name, value in fields.items():
+            if name not in kept:
+                vars(target)[name] = value
+            elif repr(value) != repr(vars(target)[name]):  # NaN is not equal to itself
+                self.overridden.append(f"{path}.{name}")
+        marks = marks_of(target) if node.get("data") else {}
+        for name, checksum in node.get("data", ()):
+            if name not in marks or marks[name].checksum != checksum:
+                self.lost[f"{path}.{name}"] = True
+        return target
 
     def _enum(self, node: dict[str, Any], live: Any, path: str) -> Any:
         kind = self.find_class(node, live)
         if kind is None or not issubclass(kind, Enum):
             return self._missing(node, live, path)
-        members = kind.__members__
-        return members[node["member"]] if node["member"] in members else kind(self(node["value"]))
+        if node["member"] in kind.__members__:
+            return kind.__members__[node["member"]]
+        value = self(node["value"])
+        if issubclass(kind, Flag) and type(value) is int:  # a combination; the class's own `_missing_` must not run
+            return Flag._missing_.__func__(kind, value)  # type: ignore[attr-defined]
+        renamed = [member for member in kind if member.value == value]
+        return renamed[0] if renamed else self._missing(node, live, path)
 
     def _generator(self, node: dict[str, Any], live: Any) -> Any:
         state = self(node["state"])
         generator = _new_generator(node["library"], state, self.device)
         if generator is None:
             return live
-        generator = live if isinstance(live, type(generator)) else generator
+        generator = self._to_fill(live, copy.deepcopy) if isinstance(live, type(generator)) else generator
         set_generator_state(generator, state)
         return generator
 
@@ -212,7 +250,7 @@ class Decoder:
         if node["$"] == "module":
             if target is not None and id(target) in self._shared_ids:  # it was a copy of the model by then
                 target = copy.deepcopy(target)
-            target = modules.load_whole(target, node, self, path)
+            target = modules.load_whole(self._to_fill(target, copy.deepcopy), node, self, path)
         elif target is not None and node["$"] == "stateful":
             target.load_state_dict(self(node["state"], target.state_dict(), path))
         elif target is not None:
@@ -222,6 +260,9 @@ class Decoder:
             self.lost[path] = True
         return live if target is None else target
 
+    def _to_fill(self, live: Any, copier: Callable[[Any], Any]) -> Any:
+        return live
+
 
 class CallbackDecoder(Decoder):
     """A callback may start with one object in two places, such as `best = last = Meter()`, and have saved two."""
@@ -230,12 +271,10 @@ class CallbackDecoder(Decoder):
         super().__init__(*arguments)
         self._filled: dict[int, Any] = {}
 
-    def __call__(self, node: Any, live: Any = None, path: str = "") -> Any:
-        if live is not None and isinstance(node, dict) and node.get("$") in ("object", "module", "generator"):
-            if id(live) in self._filled:
-                live = copy.copy(live) if node["$"] == "object" else copy.deepcopy(live)
-            self._filled[id(live)] = live
-        return super().__call__(node, live, path)
+    def _to_fill(self, live: Any, copier: Callable[[Any], Any]) -> Any:
+        live = copier(live) if id(live) in self._filled else live
+        self._filled[id(live)] = live
+        return live
 
 
 def _goes_into_live(node: Any) -> bool:
@@ -245,14 +284,12 @@ def _goes_into_live(node: Any) -> bool:
     return isinstance(node, list) and any(map(_goes_into_live, node))
 
 
-def _may_build(kind: Any, fields: list[str], own: bool) -> bool:
+def _is_record(kind: Any, fields: list[str]) -> bool:
     if kind is None or hasattr(kind, "__del__"):
         return False
     if issubclass(kind, tuple):
         return getattr(kind, "_fields", None) == tuple(fields)
-    if dataclasses.is_dataclass(kind):
-        return {field.name for field in dataclasses.fields(kind)} == set(fields)
-    return own and (kind in NAMESPACES.values() or classes.is_users_own(kind))
+    return dataclasses.is_dataclass(kind) and {field.name for field in dataclasses.fields(kind)} == set(fields)
 
 
 def _new_generator(library: str, state: Any, device: torch.device) -> Any:

@@ -1,6 +1,5 @@
 """Splits a tree of Python values into JSON and plain tensors. `decoder.py` joins them again."""
 
-import argparse
 import array
 import dataclasses
 import datetime
@@ -12,7 +11,6 @@ from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
 from pathlib import PurePath
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,12 +19,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from trainkit.analysis.objects import attributes
 from trainkit.data import generator_state, named_parts
 from trainkit.data.generators import is_seedable
 from trainkit.storage import classes, modules, tensor_kinds
+from trainkit.storage.originals import Originals
 
 SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
-NAMESPACES: dict[str, Any] = {"SimpleNamespace": SimpleNamespace, "Namespace": argparse.Namespace}
 FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float, str, bool, deque, Counter)}
 # The classes whose instances are made again by calling them, each with what gives the arguments.
 VALUES: dict[type, Callable[[Any], Any]] = {
@@ -53,8 +52,9 @@ class Encoded:
     stateful: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, value: Any, path: str, shared: Mapping[str, Any]) -> "Encoded":
+    def of(cls, value: Any, path: str, shared: Mapping[str, Any], originals: Originals) -> "Encoded":
         encoder = Encoder(shared)
+        encoder.originals = originals
         node = encoder(value, path)
         return cls(node, {str(key): t for key, t in enumerate(encoder.tensors)}, encoder.unsaved, encoder.stateful)
 
@@ -69,6 +69,7 @@ class Encoder:
         self.tensors: list[Tensor] = []
         self.unsaved: dict[str, Any] = {}  # by path, what only pickle could have stored
         self.stateful: dict[str, Any] = {}  # by path, what can be loaded only into an object like it
+        self.originals = Originals()  # of the object whose state is being encoded
         self._shared = {id(value): name for name, value in (shared or {}).items()}
         self._numbers: dict[Any, int] = {}
         self._open: set[int] = set()  # the containers around the current value
@@ -134,8 +135,11 @@ class Encoder:
         for name, sequence in SEQUENCES.items():
             if kind is sequence:
                 return {"$": name, "items": self._items(value, path)}
-        if kind in NAMESPACES.values() or classes.is_users_own(kind):
-            return {"$": "object", **classes.name_of(kind), "fields": self._fields(vars(value), path)}
+        if kind in classes.NAMESPACES.values() or classes.is_users_own(kind):
+            notes = self.originals.describe(value)
+            data = dict(notes.get("data", ()))
+            fields = {name: field for name, field in vars(value).items() if name not in data}
+            return {"$": "object", **classes.name_of(kind), "fields": self._fields(fields, path), **notes}
         return self._unsaved(value, path)
 
     def _items(self, values: Any, path: str) -> list[Any]:
@@ -155,6 +159,10 @@ class Encoder:
         node: dict[str, Any] = {"$": "counter" if kind is Counter else "dict", "items": items}
         if kind not in (dict, Counter):
             node |= classes.name_of(kind)
+        if not classes.is_own_mapping(kind):
+            node |= self.originals.describe(value)
+        elif fields := attributes(value):
+            node["fields"] = "items" if fields is value else self._fields(fields, path)
         if isinstance(value, defaultdict) and (factory := value.default_factory) is not None:
             node["factory"] = factory.__name__ if factory in FACTORIES.values() else "own"
         if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):  # of a module's state_dict

@@ -40,7 +40,7 @@ class HeldOptimizers:
             self._arrange(optimizer, order)
 
     def _find(self) -> dict[str, Optimizer]:
-        held = objects.reachable({"": self._part})
+        held = objects.nearest(self._part)
         found = {path: value for path, value in held if isinstance(value, Optimizer) and value not in self._trainers}
         # One that a trainer wraps, as ZeRO wraps this rank's share, is the trainer's to load.
         inner = objects.reachable({str(number): each for number, each in enumerate(self._trainers)} if found else {})
@@ -64,7 +64,7 @@ class HeldOptimizers:
         for group, places in zip(optimizer.param_groups, order.places, strict=True):
             for key in group.keys() & {"params", "param_names"}:
                 group[key] = [group[key][place] for place in places]
-        for _, value in objects.reachable({"": self._part}):
+        for _, value in objects.nearest(self._part):
             attributes = objects.attributes(value)
             if attributes.get("optimizer") is optimizer and hasattr(value, "last_epoch"):  # a scheduler
                 for key, entries in attributes.items():

@@ -13,6 +13,7 @@ from trainkit.findings import SettingsError
 from trainkit.storage import as_built, by_rank, modules, optimizers, structure
 from trainkit.storage.codec import Decoder, Stored, decode
 from trainkit.storage.decoder import CallbackDecoder
+from trainkit.storage.originals import Originals
 
 if TYPE_CHECKING:
     from trainkit.storage.state import TrainingState
@@ -74,7 +75,7 @@ class Loader:
                 with self.state.held_optimizers(part).in_saved_order(held) as unmatched:
                     self._load_part(name, part, saved_parts[name], kept)
                 self.decoder.lost |= {f"{name}{path}": True for path in unmatched}
-        return changed + class_weights
+        return changed + class_weights + self.decoder.overridden + self.of_callbacks.overridden
 
     def _check_model(self) -> None:
         """Before anything is loaded, so that a refusal leaves the program its values."""
@@ -155,7 +156,9 @@ class Loader:
         live = None
         with suppress(Exception):  # a callback may have no state until it has started
             live = part.state_dict()
-        state = (self.of_callbacks if name.startswith("callback") else self.decoder)(node, live, name)
+        decoder = self.of_callbacks if name.startswith("callback") else self.decoder
+        decoder.originals = self.state.originals.get(name, Originals())
+        state = decoder(node, live, name)
         if kept and live is not None:
             state = {key: value for key, value in state.items() if key not in kept}
             state |= {key: value for key, value in live.items() if key in kept}

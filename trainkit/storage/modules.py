@@ -71,7 +71,7 @@ def mismatch(
 
 def is_plain_module(part: Any) -> bool:
     """Whether its state_dict is torch's, which `load` can read."""
-    return type(part).state_dict is nn.Module.state_dict
+    return getattr(type(part), "state_dict", None) is nn.Module.state_dict
 
 
 def placeholders(root: nn.Module) -> list[str]:

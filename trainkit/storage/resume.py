@@ -51,8 +51,8 @@ SETTINGS_CHANGED = Code(
     severity="info",
     stage="resume",
     means="the resumed run uses other settings than the checkpoint's, from the next step on. It is always `info`.",
-    measured="the values under `data`, `model` and `optim`, and the optimizer's hyperparameters as the program builds "
-    "them, against the saved ones.",
+    measured="the values under `data`, `model` and `optim`, the optimizer's hyperparameters as the program builds "
+    "them, and settings in an object that a callback or the scheduler saves whole, against the saved ones.",
     fix="none, if you meant to change them.",
     limits="the weights come from the checkpoint, so a `model` setting that only initialises them has no effect.",
 )

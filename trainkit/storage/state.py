@@ -17,6 +17,7 @@ from trainkit.storage.codec import Encoded, Stored
 from trainkit.storage.held_optimizers import HeldOptimizers
 from trainkit.storage.loading import Loader
 from trainkit.storage.modules import is_plain_module
+from trainkit.storage.originals import Originals
 
 Sections = dict[str, dict[str, Any]]  # by the name of an object, what it adds to a checkpoint
 
@@ -43,6 +44,7 @@ class TrainingState:
         self.built_trainable = {name: p.requires_grad for name, p in program.model.named_parameters()}
         roots = {"model": program.model} | self._parts()
         self.buffers = {name: BufferChanges(root) for name, root in roots.items() if isinstance(root, nn.Module)}
+        self.originals = {name: Originals(part) for name, part in self._parts().items() if not is_plain_module(part)}
         self.differing: set[str] = set()  # the sections that have been seen to differ between the ranks
         self.lost: dict[str, bool] = {}  # as `Decoder.lost`, from the last load
         self._names_outside = self._name_other_parameters()
@@ -107,6 +109,7 @@ class TrainingState:
         parts, shared = self._parts(), self.shared()
         encoder, linking = LinkingEncoder(shared), {}
         for name in ("model", "optimizer", *parts):
+            encoder.originals = self.originals.get(name, Originals())
             try:
                 if name == "model":
                     section = self._model_section()
@@ -115,7 +118,7 @@ class TrainingState:
                 elif name in self._marks and not is_plain_module(parts[name]):
                     section, linking[name] = {}, encoder(parts[name].state_dict(), name)
                 else:
-                    section = {"parts": {name: Encoded.of(parts[name].state_dict(), name, shared)}}
+                    section = {"parts": {name: Encoded.of(parts[name].state_dict(), name, shared, encoder.originals)}}
                 if name in parts and (held := self.held_optimizers(parts[name]).names()):
                     section["held_optimizers"] = {name: held}
                 if name in self.buffers:
@@ -173,6 +176,7 @@ class TrainingState:
         names, guessed = callback_names.match(marks, self._marks)
         self.guessed = [name for name in guessed if name in saved.nodes["parts"]]
         self.buffers = {names.get(name, name): changes for name, changes in self.buffers.items()}
+        self.originals = {names.get(name, name): originals for name, originals in self.originals.items()}
         self._marks = {names[name]: own for name, own in self._marks.items()}
         self._names_outside = self._name_other_parameters()
 
