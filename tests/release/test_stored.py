@@ -1,7 +1,7 @@
 """What released versions stored still opens. Never regenerate these folders: add new ones for each format.
 
-Commit 09a282e wrote them all. Each expected.json has what it had in memory when it saved, and the losses and
-alerts of a run that was never stopped.
+Commit 09a282e wrote all but `format-2`. Each expected.json has what it had in memory when it saved, and the losses
+and alerts of a run that was never stopped.
 """
 
 import json
