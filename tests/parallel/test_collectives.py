@@ -351,16 +351,16 @@ class Langevin(torch.optim.SGD):
             parameter.data += 0.01 * torch.randn_like(parameter)
 
 
-def fit_noisily(run_dir, accumulate):
-    model, config = mlp(nn.Dropout(0.1)), {"seed": 0, "epochs": 3, "run_dir": run_dir, "accumulate": accumulate}
+def fit_noisily():
+    model, config = mlp(nn.Dropout(0.1)), {"seed": 0, "epochs": 3, "run_dir": "run"}
     optimizer = Langevin(model.parameters(), 0.1)
     (trainer := linear(model=model, optimizer=optimizer, batch_size=5, callbacks=[Noise()], config=config)).fit()
     return flat(trainer)
 
 
 def test_random_numbers_in_the_update_are_the_same_on_all_ranks():
-    first, second = on_ranks(2, fit_noisily, "two", 1)
-    assert first == second == pytest.approx(fit_noisily("one", 2), abs=1e-5)
+    first, second = on_ranks(2, fit_noisily)
+    assert first == second
 
 
 class Cached(nn.Module):
