@@ -1,7 +1,6 @@
 """Finds the state that a user's program keeps in ordinary Python objects."""
 
 import functools
-import itertools
 import random
 import sys
 import sysconfig
@@ -34,24 +33,25 @@ _OPAQUE_MODULES = (sys.stdlib_module_names - _PLAIN_MODULES) | {
 }
 
 
-def reachable(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each object that the roots hold, with its path: attributes, items, closures and globals."""
+def reachable(roots: Mapping[str, Any], most: int = sys.maxsize) -> Iterator[tuple[str, Any]]:
+    """Each object that the roots hold, nearest first, with its path: attributes, items, closures and globals."""
     seen: dict[int, Any] = {}  # holding the objects keeps their ids unique
     queue = deque((name, root, 0) for name, root in roots.items())
-    while queue:
+    while queue and len(seen) < most:
         path, value, depth = queue.popleft()
         if isinstance(value, IMMUTABLE) or id(value) in seen or is_opaque(value):
             continue
         seen[id(value)] = value
         yield path, value
         depth = 0 if isinstance(value, nn.Module) else depth + 1
-        if depth <= MAX_DEPTH:
-            queue.extend((name, child, depth) for name, child in children(path, value))
+        if depth <= MAX_DEPTH and len(queue) < most:
+            held = children(path, value)
+            queue.extend((name, child, depth) for name, child in held if not isinstance(child, IMMUTABLE))
 
 
 def nearest(root: Any) -> Iterator[tuple[str, Any]]:
     """The first of those that are reachable, for a search whose time must not grow with the data that `root` holds."""
-    return itertools.islice(reachable({"": root}), _NEAREST)
+    return reachable({"": root}, _NEAREST)
 
 
 def own_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
