@@ -4,11 +4,13 @@ python scripts/random_programs.py [--programs 1000] [--ranks 1] [--seed 0]
 """
 
 import argparse
+import io
 import os
 import random
 import sys
 import traceback
 import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -30,7 +32,8 @@ def main() -> int:
     for _ in range(options.programs):
         spec = Spec(**{part: choose(choices) for part, choices in CHOICES.items()}, ranks=options.ranks)
         try:
-            check(spec)
+            with redirect_stdout(io.StringIO()):  # preflight's tables
+                check(spec)
         except Exception:
             broken += 1
             print(spec, traceback.format_exc(limit=-3), sep="\n", flush=True)
