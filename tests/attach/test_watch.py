@@ -260,6 +260,7 @@ def test_a_bug_in_it_does_not_end_the_loop(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_in_lightning():
     import lightning
 

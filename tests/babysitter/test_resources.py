@@ -70,6 +70,7 @@ def hoarding_findings(most):
     return hoard(most).findings
 
 
+@pytest.mark.slow
 def test_memory_that_grows_and_a_cache_that_fills():
     (finding,) = Process(hoarding_findings, 1000).wait().result
     assert (finding.code, finding.severity, finding.where) == ("memory-growing", "warning", ["step_fn.kept"])
@@ -118,6 +119,7 @@ def three_runs():
     return sound.findings, drifting.findings, train(40, watched=broken, config={"run_dir": "broken"}).findings
 
 
+@pytest.mark.slow
 def test_on_three_ranks():
     (sound, drifting, broken), second, third = on_ranks(3, three_runs)
     assert sound == broken == [] and second[:2] == ([], []) and third == ([], [], [])

@@ -97,6 +97,7 @@ class Wrapper(Dataset):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("wrap", [lambda data: data, lambda data: Subset(data, range(6)), Wrapper])
+@pytest.mark.slow
 def test_validation_has_the_first_epoch_of_a_shared_dataset_and_training_its_own(wrap, workers):
     data = Curriculum()
     train, val = (DataLoader(wrap(data), 2, num_workers=workers, persistent_workers=workers > 0) for _ in range(2))

@@ -95,6 +95,7 @@ def weights_after_unfreezing(new_group):
 
 
 @pytest.mark.parametrize("new_group", [False, True])
+@pytest.mark.slow
 def test_ranks_share_the_gradients_of_layers_that_a_callback_unfroze(new_group):
     first, second = on_ranks(2, weights_after_unfreezing, new_group)
     assert_identical(first, second)
