@@ -100,13 +100,12 @@ class DDP(Strategy):
     def agree(self, *flags: int) -> Sequence[int]:
         # DDP averages only the parameters that were trainable when it was set up, in the shapes that they had.
         unknown = any(p.requires_grad and self._trained.get(p) != p.shape for p in self._program.parameters)
-        values = torch.tensor([unknown, self._buffers.have_changed(), *flags], dtype=torch.int64)
-        dist.all_reduce(values, dist.ReduceOp.MAX, group=self.ranks.group)
-        if values[0]:
+        rewrap, compare, *agreed = self.ranks.greatest(unknown, self._buffers.have_changed(), *flags)
+        if rewrap:
             self.wrap(self._program)
-        elif values[1]:
+        elif compare:
             self._buffers.compare()
-        return values[2:].tolist()
+        return agreed
 
     def share_buffers(self, model: nn.Module) -> None:
         self._buffers.compare()

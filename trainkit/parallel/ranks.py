@@ -42,9 +42,12 @@ class Ranks:
         """The sender's value, on every rank."""
         return value
 
+    def greatest(self, *flags: int) -> list[int]:
+        """The greatest value of each flag on any rank. It is quicker than `gather`."""
+        return list(flags)
+
     def anywhere(self, flag: bool) -> bool:
-        """Whether it is true on any rank. It is quicker than `gather`."""
-        return flag
+        return any(self.greatest(flag))
 
     def differ(self, digest: Callable[[], Hashable]) -> bool:
         """Whether `digest` gives different results on different ranks."""
@@ -75,10 +78,10 @@ class ProcessGroup(Ranks):
         dist.broadcast_object_list(message, src=sender, group=self.group)
         return message[0]
 
-    def anywhere(self, flag: bool) -> bool:
-        value = torch.tensor([int(flag)])
-        dist.all_reduce(value, group=self.group)
-        return bool(value)
+    def greatest(self, *flags: int) -> list[int]:
+        values = torch.tensor(flags, dtype=torch.int64)
+        dist.all_reduce(values, dist.ReduceOp.MAX, group=self.group)
+        return values.tolist()
 
     def differ(self, digest: Callable[[], Hashable]) -> bool:
         return len(set(self.gather(digest()))) > 1

@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from trainkit.storage import classes
-from trainkit.storage.buffers import PLAIN, inert
+from trainkit.storage.buffers import foreign_types, inert
 
 if TYPE_CHECKING:
     from trainkit.storage.decoder import Decoder
@@ -90,9 +90,7 @@ def _settings(module: nn.Module) -> list[Any]:
 
 
 def _is_plain(value: Any) -> bool:
-    if type(value) is dict:
-        return _is_plain(list(value.items()))
-    return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in PLAIN
+    return next(foreign_types(value), None) is None
 
 
 def _ties_children(module: nn.Module) -> bool:

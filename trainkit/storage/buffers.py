@@ -1,5 +1,6 @@
 """What a module's state_dict does not tell: buffers that have appeared, gone or grown, and those that it leaves out."""
 
+import math
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -90,13 +91,19 @@ def owner(root: nn.Module, name: str) -> tuple[nn.Module | None, str]:
     return module, key
 
 
+def foreign_types(value: Any, allowed: tuple[type, ...] = (), depth: float = math.inf) -> Iterator[type]:
+    """Of what is neither plain nor `allowed`, inside lists, tuples and dicts. One nested past `depth` counts too."""
+    if type(value) in (list, tuple, dict) and depth > 0:
+        for item in value.items() if type(value) is dict else value:
+            yield from foreign_types(item, allowed, depth - 1)
+    elif type(value) not in PLAIN and not isinstance(value, allowed):
+        yield type(value)
+
+
 def inert(value: Any) -> Any:
     """Refuses anything but tensors and plain values. A module would call an object that took a hook's place."""
-    if type(value) in (list, tuple, dict):
-        for item in value.items() if type(value) is dict else value:
-            inert(item)
-    elif not isinstance(value, Tensor) and type(value) not in PLAIN:
-        raise ValueError(f"a module's saved attribute cannot be of type {type(value).__qualname__}")
+    if (kind := next(foreign_types(value, (Tensor,)), None)) is not None:
+        raise ValueError(f"a module's saved attribute cannot be of type {kind.__qualname__}")
     return value
 
 

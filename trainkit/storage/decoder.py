@@ -203,11 +203,11 @@ class Decoder:
     def _object(self, node: dict[str, Any], live: Any, path: str) -> Any:
         """A namespace or an instance of a user's class. The program's own is filled, since others may hold it."""
         original, kept = self.originals.find(node)
-        kind = self.find_class(node, live if original is None else original)
+        live = live if original is None else original
+        kind = self.find_class(node, live)
         is_own = kind is not None and self.shared is not None and classes.is_users_own(kind)
         if not is_own and kind not in classes.NAMESPACES.values():
             return self._missing(node, live, path)
-        live = live if original is None else original
         if type(live) is kind and (is_own or original is not None):
             target = self._to_fill(live, copy.copy)
         else:

@@ -17,7 +17,7 @@ from trainkit.analysis import objects
 from trainkit.data.contents import checksum
 from trainkit.data.tensors import is_dense
 from trainkit.storage import classes
-from trainkit.storage.buffers import PLAIN
+from trainkit.storage.buffers import foreign_types
 
 _LARGE = 1 << 20  # bytes
 
@@ -74,11 +74,8 @@ def _is_plain_class(kind: type) -> bool:
     return kind in (*classes.NAMESPACES.values(), DictConfig) or classes.is_users_own(kind)
 
 
-def _is_setting(value: Any, depth: int = 0) -> bool:
-    if type(value) in (list, tuple, dict):
-        items = value.items() if type(value) is dict else value
-        return depth < objects.MAX_DEPTH and all(_is_setting(item, depth + 1) for item in items)
-    return type(value) in PLAIN or isinstance(value, Enum | PurePath)
+def _is_setting(value: Any) -> bool:
+    return next(foreign_types(value, (Enum, PurePath), objects.MAX_DEPTH), None) is None
 
 
 def _is_large(array: Any) -> bool:

@@ -42,9 +42,10 @@ class TrainingState:
         self._built_shapes = structure.shapes(program.model)
         self.as_built = as_built.record(program)
         self.built_trainable = {name: p.requires_grad for name, p in program.model.named_parameters()}
-        roots = {"model": program.model} | self._parts()
+        parts = self._parts()
+        roots = {"model": program.model} | parts
         self.buffers = {name: BufferChanges(root) for name, root in roots.items() if isinstance(root, nn.Module)}
-        self.originals = {name: Originals(part) for name, part in self._parts().items() if not is_plain_module(part)}
+        self.originals = {name: Originals(part) for name, part in parts.items() if not is_plain_module(part)}
         self.differing: set[str] = set()  # the sections that have been seen to differ between the ranks
         self.lost: dict[str, bool] = {}  # as `Decoder.lost`, from the last load
         self._names_outside = self._name_other_parameters()
