@@ -122,7 +122,7 @@ def test_every_setting_is_listed_with_its_default():
     defaults = dict(flatten(Config().to_dict()))
     assert list(listed) == list(defaults)
     as_read = settings.resolve(settings.from_arguments(f"{key}={value}" for key, value in listed.items()))
-    assert as_read == Config()
+    assert as_read == Config(weighting="count")
 
 
 def test_every_code_has_one_entry():

@@ -22,20 +22,24 @@ X = torch.randn(22, 4, generator=torch.Generator().manual_seed(0))
 Y = X[:, :3].argmax(1)
 
 
+@pytest.mark.parametrize("weighting", ["count", "batch"])
 @pytest.mark.parametrize(("accumulate", "clip_norm"), [(1, None), (4, None), (2, 0.1)])
-def test_it_trains_as_a_plain_loop_does(accumulate, clip_norm):
+def test_it_trains_as_a_plain_loop_does(accumulate, clip_norm, weighting):
     model = nn.Linear(4, 3)
     plain = copy.deepcopy(model)
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.1, momentum=0.9) for m in (model, plain)]
     schedulers = [torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5) for optimizer in optimizers]
-    config = {"epochs": 2, "accumulate": accumulate, "clip_norm": clip_norm}
+    config = {"epochs": 2, "accumulate": accumulate, "clip_norm": clip_norm, "weighting": weighting}
     trainer = linear(X, Y, model, optimizer=optimizers[0], scheduler=schedulers[0], config=config)
     trainer.fit()
 
     batches, losses = list(zip(X.split(4), Y.split(4), strict=True)), []
     for start in [*range(0, len(batches), accumulate)] * 2:
         optimizers[1].zero_grad()
-        loss = torch.stack([F.cross_entropy(plain(x), y) for x, y in batches[start : start + accumulate]]).mean()
+        window = batches[start : start + accumulate]
+        if weighting == "count":
+            window = [map(torch.cat, zip(*window, strict=True))]
+        loss = torch.stack([F.cross_entropy(plain(x), y) for x, y in window]).mean()
         loss.backward()
         nn.utils.clip_grad_norm_(plain.parameters(), clip_norm or 1e9)
         optimizers[1].step()

@@ -1,7 +1,8 @@
 """The one training loop. Read it from `run` downwards; the step itself is in `engine/step.py`.
 
 A window is this rank's batches for one update. The session loads and saves the run, the guard deals with a step that
-fails, and its monitor notes what the loop is doing, so that a crash or a kill can be explained.
+fails, and its monitor notes what the loop is doing, so that a crash or a kill can be explained. What comes only
+now and then, such as a validation or the run's end, is in `occasions.py`.
 """
 
 from __future__ import annotations
@@ -9,14 +10,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from trainkit.callbacks.built_in import BuiltIn
 from trainkit.callbacks.hooks import collect_hooks, make_run, may_change_gradients
 from trainkit.callbacks.seeding import seeded_hooks
 from trainkit.data import Position, Window
-from trainkit.engine import BadStep, StopSignals, step_on_validation, validate
-from trainkit.storage.history import Row
+from trainkit.engine import BadStep, StopSignals
+from trainkit.occasions import Occasions
 from trainkit.storage.session import Session
 
 if TYPE_CHECKING:
@@ -24,17 +25,17 @@ if TYPE_CHECKING:
 
 
 class Loop:
-    def __init__(self, session: Session, guard: Guard, signals: StopSignals) -> None:
+    def __init__(self, session: Session, guard: Guard, signals: StopSignals, callbacks: BuiltIn) -> None:
         self.session, self.config, self.progress = session, session.config, session.state.progress
         self.step, self.program, self.strategy = session.step, session.program, session.strategy
         self.guard, self.monitor, self.signals = guard, guard.monitor, signals
         self.max_steps, self.epochs = self.config.limits()
-        self.validated_at: int | None = None
         self.left_in_eval_by: Callable[..., None] | None = None
         self.view = make_run(session)  # what callbacks see
-        self.built_in = collect_hooks([guard.monitor, guard.display, *session.built_in_callbacks()])
-        self.hooks = seeded_hooks(session.state.callbacks, self.step)
-        self.changes_gradients = may_change_gradients(session.state.callbacks)
+        self.built_in = collect_hooks(callbacks.around(guard.monitor, guard.display, *session.built_in_callbacks()))
+        self.hooks = seeded_hooks(callbacks.users, self.step)
+        self.changes_gradients = may_change_gradients(callbacks.users)
+        self.occasions = Occasions(self, callbacks.average)
 
     def run(self) -> None:
         self.strategy.wrap(self.program)
@@ -42,20 +43,10 @@ class Loop:
         self.strategy.agree()
         going = not self.at_limit() and not self.session.stays_stopped()
         if self.progress.validation_due:  # it was cut short, or failed, before the resume
-            self.validate(scheduled=True)
-            going = self.between_steps(updated=False) and going
+            going = self.between_steps(updated=False, ends_epoch=not self.progress.position.batch) and going
         while going:
             going = self.train_epoch() and not self.at_limit()
-        self.guard.require_updates()
-        self.step.zero_grad()
-        self.save()
-        # After the checkpoint, so that a run that stops here and resumes matches one that does not stop.
-        if self.validated_at != self.progress.step:
-            self.validate()
-        self.monitor.idle(saving=True)
-        self.session.export()
-        self.call("on_end")
-        self.guard.stop_if_fatal()
+        self.occasions.finish()
 
     def train_epoch(self) -> bool:
         """The rest of the current epoch. Returns whether to go on."""
@@ -67,14 +58,14 @@ class Loop:
                 updated = window.size > 0 and self.train_step(window)
                 if not updated:
                     self.advance(window, updated=False)
-                if progress.validation_due:
-                    self.validate(scheduled=True)
-                if not self.between_steps(updated):
+                if not self.between_steps(updated, ends_epoch=progress.position.epoch > start.epoch):
                     return False
-        if progress.position.epoch == start.epoch:
-            progress.position = Position(start.epoch + 1)
         if not had_data:
+            progress.position = Position(start.epoch + 1)
             self.guard.out_of_data(start.epoch)
+        elif progress.position.epoch == start.epoch:  # its last window did not know that it was
+            self.advance(Window([], 0, Position(start.epoch + 1)), updated=False)
+            return self.between_steps(updated=False, ends_epoch=True)
         return had_data
 
     def fetch(self, windows: Iterator[Window]) -> Window | None:
@@ -89,7 +80,8 @@ class Loop:
         """Returns whether there was an update."""
         self.monitor.computing(window.batches)
         try:
-            metrics = self.step.run(window.batches, window.size, self.before_update, ends_epoch=not window.after.batch)
+            ends_epoch, number, done = not window.after.batch, self.progress.step + 1, self.progress.unfinished
+            metrics = self.step.run(window.batches, window.size, self.before_update, True, ends_epoch, number, done)
         except BadStep as error:  # nothing has touched the weights, so a failure needs no copy of them
             self.guard.bad_step(error)  # raises, unless the user chose to skip such steps
             return False
@@ -104,7 +96,11 @@ class Loop:
         progress.step += updated
         ends_epoch = window.after.epoch > progress.position.epoch
         due = (updated and progress.step % every == 0) if every else ends_epoch
-        progress.position, progress.validation_due = window.after, due and self.program.val is not None
+        progress.position, progress.unfinished = window.after, {}
+        progress.validation_due = due and bool(self.program.vals)
+        if ends_epoch:
+            self.step.activity = "between"
+            self.step.schedules.end_epoch(window.after.epoch)
 
     def before_update(self) -> bool:
         """Returns whether a callback may have changed the gradients."""
@@ -113,23 +109,31 @@ class Loop:
         if self.left_in_eval_by is not None:
             self.guard.check_mode(self.left_in_eval_by)
             self.left_in_eval_by = None
-        self.call("before_update")
+        if self.step.phase.prefix:
+            self.occasions.before_phase_update()
+        else:
+            self.call("before_update")
         return self.changes_gradients
 
-    def between_steps(self, updated: bool) -> bool:
-        """Saves and stops when it is time to, on all ranks together. Returns whether to go on."""
-        policy, progress = self.config.checkpoint, self.progress
+    def between_steps(self, updated: bool, ends_epoch: bool) -> bool:
+        """Validates, saves and stops when it is time to, on all ranks together. Returns whether to go on."""
+        policy, progress, session, view = self.config.checkpoint, self.progress, self.session, self.view
+        if progress.validation_due:
+            self.occasions.validate(scheduled=True)
+        if ends_epoch:
+            self.occasions.end_epoch()
         if policy.every:
             due = updated and progress.step % policy.every == 0
         else:
-            due = time.monotonic() - self.session.saved_at > policy.minutes * 60
-        flags = due, self.signals.received, self.view.stopping, bool(self.session.journal.fatal)
+            due = time.monotonic() - session.saved_at > policy.minutes * 60
+        due = due or view.saving or session.writer.error is not None  # the next save raises that error
+        flags = due, self.signals.received, view.stopping, bool(session.journal.fatal)
         saving, signal, stopping, fatal = self.strategy.agree(*flags)
-        progress.stopped = bool(stopping)
+        progress.stopped, view.saving = bool(stopping), False
         if stopping or self.at_limit():
             return False
         if saving or signal or fatal:
-            path = self.save()
+            path = self.occasions.save(wait=bool(signal or fatal))
             if fatal:
                 self.guard.stop_if_fatal()
             if signal:
@@ -139,30 +143,9 @@ class Loop:
     def at_limit(self) -> bool:
         return self.progress.step >= self.max_steps or self.progress.position.epoch >= self.epochs
 
-    def save(self) -> Path:
-        self.monitor.idle(saving=True)
-        return self.session.save()
-
-    def validate(self, scheduled: bool = False) -> None:
-        if self.program.val is None:
-            return
-        self.monitor.buffers.save()  # a validation that is run again must find them as they are now
-        self.monitor.validating()
-        totals = validate(self.step, self.guard.evaluate, lambda: bool(self.signals.received))
-        self.monitor.idle()
-        if totals is None:  # a launcher may kill us within seconds, so the validation is left for the resume
-            self.monitor.buffers.restore()
-            signal, stopping = self.strategy.agree(self.signals.received, self.view.stopping)
-            self.progress.stopped |= bool(stopping)
-            self.guard.interrupt(signal, self.save())
-        self.validated_at, self.progress.validation_due = self.progress.step, False
-        if metrics := totals.means("val/"):
-            step_on_validation(self.program.schedulers if scheduled else (), metrics)
-            self.call("on_validation", metrics)
-
-    def call(self, hook: str, *arguments: Row) -> None:
+    def call(self, hook: str, *arguments: Any, users: bool = True) -> None:
         # If one raises, the activity tells a user's callback from our own work between steps.
-        for activity, methods in (("between", self.built_in[hook]), ("callback", self.hooks[hook])):
+        for activity, methods in (("between", self.built_in[hook]), ("callback", self.hooks[hook] if users else ())):
             for method in methods:
                 self.step.activity, was_training = activity, self.program.model.training
                 method(self.view, *arguments)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
 
-from trainkit.callbacks.hooks import as_tuple, collect_hooks
+from trainkit.callbacks.built_in import BuiltIn
+from trainkit.callbacks.hooks import as_tuple, unknown_hooks
 from trainkit.config import Config, settings
 from trainkit.config.values import expand_home
 from trainkit.engine import Step, StopSignals, make_program
-from trainkit.findings import Finding, SettingsError, logger
+from trainkit.findings import Finding, SettingsError, TrainingFailure, logger
+from trainkit.inference import Inference
 from trainkit.loop import Loop
 from trainkit.parallel.ddp import strategy_for
 from trainkit.parallel.ranks import join
@@ -25,37 +27,48 @@ from trainkit.storage.session import Session
 if TYPE_CHECKING:
     from trainkit.failure.replay import Replay
 
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
+Which = Literal["best", "ema", "final"]
+Loaders = Iterable[Any] | Mapping[str, Iterable[Any]]
+
 
 class Trainer:
     """Trains any `nn.Module`, in place, on the CPU, one GPU or many ranks.
 
     The loss is `loss_fn(model(x), y)`, or `step_fn(model, batch)`, or else `model(**batch)`.
+    A list of optimizers steps on that one loss, and dicts of optimizers and of step_fns are phases, as a GAN has.
     `config` is a nested mapping or a `Config`; docs/settings.md lists its keys.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizers | Mapping[str, Optimizers],
         train_loader: Iterable[Any],
         loss_fn: Callable[..., Any] | None = None,
         *,
-        step_fn: Callable[..., Any] | None = None,
-        val_loader: Iterable[Any] | None = None,
+        step_fn: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+        val_loader: Loaders | None = None,
         scheduler: Any = None,
         callbacks: Sequence[Any] = (),
         config: Config | Mapping[str, Any] | None = None,
+        metrics: Mapping[str, Any] | None = None,
     ) -> None:
         ranks = join()
         self.config = config = ranks.on_main(lambda: settings.from_python(config))
         config.seed = ranks.on_main(torch.initial_seed) if config.seed is None else config.seed
         if config.on_failure == "pdb" and not ranks.is_alone:
             raise SettingsError("on_failure=pdb needs one process; give it to the replay of the failure instead")
-        program = make_program(model, optimizer, train_loader, loss_fn, step_fn, val_loader, scheduler, config, ranks)
+        parts = model, optimizer, train_loader, loss_fn, step_fn, val_loader, scheduler, metrics
+        program = make_program(*parts, config, ranks)
         self.model, self.optimizer, self.scheduler = program.model, optimizer, scheduler
         self.callbacks = as_tuple(callbacks)
-        self._session = Session(config, Step(program, config, strategy_for(ranks, program.model)), self.callbacks)
-        collect_hooks(self.callbacks)
+        self._built_in = built_in = BuiltIn(self.callbacks, config, program)
+        step = Step(program, config, strategy_for(ranks, program.model))
+        self._session = session = Session(config, step, (*self.callbacks, *built_in.saved))
+        if built_in.best is not None:
+            built_in.best.left_out = session.state.frozen.unchanged
+        session.remarks += unknown_hooks(self.callbacks)
 
     @property
     def run_dir(self) -> Path | None:
@@ -76,7 +89,6 @@ class Trainer:
     def fit(self) -> None:
         """Trains to `max_steps` or `epochs`. Raises TrainingFailure, or Interrupted after a signal."""
         # Imported here, so that importing the trainer stays light.
-        from trainkit.failure.guard import Guard
         from trainkit.report import refreshed
 
         if self.config.debug == "only":
@@ -93,14 +105,44 @@ class Trainer:
                 StopSignals() as signals,
                 refreshed(session.report_dir),
                 status.recorded(session.run_dir, session.state.progress.step, session.ranks.is_main),
-                Guard(session) as guard,
-                session.training(),
             ):
-                Loop(session, guard, signals).run()
+                self._train(signals)
             logger.info("Finished at step %d. The run is in %s", session.state.progress.step, self.config.run_dir)
+
+    def evaluate(self, loader: Loaders | None = None, *, weights: Which | None = None) -> dict[str, float]:
+        """The loss and the metrics on `loader`, or else on `val_loader`. With `resume`, those of the stored run.
+
+        `weights` uses the run's "best", "ema" or "final" weights in place of the model's. Every rank must call it.
+        """
+        return Inference(self._session, self._built_in.average, loader, weights).evaluate()
+
+    def predict(
+        self,
+        loader: Iterable[Any] | None = None,
+        predict_fn: Callable[..., Any] | None = None,
+        *,
+        weights: Which | None = None,
+    ) -> Iterator[Any]:
+        """Yields the model's output for each batch, or that of `predict_fn(model, batch)`, in order and on the CPU.
+
+        The batches need no targets. Every rank must iterate it, and each gets all the outputs.
+        """
+        return Inference(self._session, self._built_in.average, loader, weights).predict(predict_fn)
 
     def replay(self, path: str | Path, *, refetch: bool | None = None) -> Replay:
         """Re-runs the failed step of a run, or of one failure's folder, and leaves the trainer as it was."""
         from trainkit.failure.replay import replay
 
         return replay(self._session, Path(expand_home(str(path))), self.config.refetch if refetch is None else refetch)
+
+    def _train(self, signals: StopSignals) -> None:
+        from trainkit.failure.guard import Guard
+
+        session, loop = self._session, None
+        try:
+            with Guard(session) as guard, session.training():
+                (loop := Loop(session, guard, signals, self._built_in)).run()
+        except TrainingFailure as failure:
+            if loop is not None:
+                loop.occasions.fail(failure.findings)
+            raise

@@ -19,7 +19,7 @@ CPU = torch.device("cpu")
 
 
 def make_step(model, phases, schedulers=(), **settings):
-    step = Step(Program(model, phases, None, None, schedulers), Config(seed=0, **settings), strategy_for(join(), model))
+    step = Step(Program(model, phases, None, {}, schedulers), Config(seed=0, **settings), strategy_for(join(), model))
     step.strategy.wrap(step.program)
     return step
 

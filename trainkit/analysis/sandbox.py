@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from trainkit.analysis.snapshot import Snapshot
 from trainkit.data import generators_kept
-from trainkit.engine import Step
+from trainkit.engine import Step, numbered
 from trainkit.findings import listed, logger
 
 
@@ -56,7 +56,7 @@ def sandbox(roots: Mapping[str, Any], traceable: bool = True, on_disk: bool = Fa
 def step_objects(step: Step, with_data: bool = True) -> dict[str, Any]:
     """By name, all that running this step may change."""
     program = step.program
-    data = {name: value for source in program.sources if with_data for name, value in source.objects().items()}
+    data = numbered(entry for source in program.sources if with_data for entry in source.objects().items())
     return (
         {"model": program.model} | program.update_objects() | {"scaler": step.scaler} | program.forward_objects() | data
     )

@@ -21,17 +21,19 @@ class Run:
     """A callback is any object with some of these methods, each called on every rank:
 
         on_start(run)                  before the first step, also after a resume
-        before_update(run)             the gradients are finite, unscaled and not yet clipped
+        before_update(run)             the gradients are finite, unscaled and not yet clipped; once for each phase
         on_step(run, metrics)          after the update
-        on_validation(run, metrics)    after each validation
-        on_end(run)                    after the final weights are written
+        on_validation(run, metrics)    after each validation; a number that it adds to `metrics` is logged too
+        on_epoch_end(run)              after an epoch's last step, and its validation
+        on_end(run)                    after the final weights are written, which are written again if it changes them
+        on_failure(run, findings)      after a failure is saved and explained
 
     One with `state_dict` and `load_state_dict` is checkpointed. Clipping measures the gradients again after
     `before_update`, unless the callback has `changes_gradients = False`.
     """
 
     model: torch.nn.Module
-    optimizer: torch.optim.Optimizer
+    optimizer: torch.optim.Optimizer  # the first; in `before_update`, the first of that phase
     config: Config
     run_dir: Path | None
     report: Callable[[Finding], None]  # records and shows a finding; an error ends the run
@@ -47,6 +49,15 @@ class Run:
     resumable: bool = False  # whether it saves checkpoints, which a loop inside `watch` does not
     objects: Callable[[], Mapping[str, Any]] = dict  # by name, the user's objects that take part in a forward pass
     _step: Step | None = None
+    phase: str | None = None  # in `before_update`, its name, if the program has phases
+    saving: bool = False
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """All of them; in `before_update`, those of that phase."""
+        if self._step is None:
+            return [self.optimizer]
+        return self._step.program.optimizers if self.phase is None else list(self._step.phase.optimizers)
 
     @property
     def is_main(self) -> bool:
@@ -63,6 +74,10 @@ class Run:
     def stop(self) -> None:
         """Ends the run after this step, on all ranks, as if it had reached its limit."""
         self.stopping = True
+
+    def save(self) -> None:
+        """Writes a checkpoint once this step's hooks are done. One rank may ask for all."""
+        self.saving = True
 
     def rerun(self, within: AbstractContextManager[Any] | None = None) -> bool:
         """Repeats the forward pass of this step's first batch, inside `within`, and leaves no trace of it.

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from trainkit.callbacks import Run
-from trainkit.callbacks.hooks import HOOKS, collect_hooks
+from trainkit.callbacks.hooks import HOOKS, collect_hooks, has_hook
 from trainkit.data import reseed
 from trainkit.engine import Step, numbered
 
@@ -18,7 +18,7 @@ def seeded_hooks(callbacks: Sequence[Any], step: Step) -> dict[str, list[Callabl
     for hook in HOOKS:
         hooks[hook] = []
         # By name and not by position, since some may be on the main rank only.
-        for name, callback in numbered((type(c).__name__, c) for c in callbacks if hasattr(c, hook)).items():
+        for name, callback in numbered((type(c).__name__, c) for c in callbacks if has_hook(c, hook)).items():
             hooks[hook] += [partial(_seed, step, f"{hook}/{name}", hook != "on_start"), getattr(callback, hook)]
     hooks["before_update"].append(partial(_seed, step, "train/update", True))  # for optimizers and schedulers
     return hooks

@@ -1,13 +1,14 @@
 """Every setting, with its default and its meaning. `settings.py` fills them from users' input."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
 
-def _setting(default: Any, meaning: str, *, least: float | None = None, above: float | None = None) -> Any:
-    metadata = {"meaning": meaning, "least": least, "above": above}
+def _setting(default: Any, meaning: str, **limits: float) -> Any:
+    """`limits` are `least`, `above` and `below`."""
+    metadata = {"meaning": meaning, **limits}
     if isinstance(default, list):
         return field(default_factory=list, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -16,8 +17,8 @@ def _setting(default: Any, meaning: str, *, least: float | None = None, above: f
 class Section(dict[str, Any]):
     """A recipe's own settings, readable as `cfg.optim.lr` or `cfg.optim["lr"]`."""
 
-    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
-        super().__init__({k: Section(v) if isinstance(v, Mapping) else v for k, v in (values or {}).items()})
+    def __init__(self, values: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None) -> None:
+        super().__init__({k: Section(v) if isinstance(v, Mapping) else v for k, v in dict(values or {}).items()})
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -33,6 +34,15 @@ class CheckpointConfig:
     every: int | None = _setting(None, "steps between checkpoints; null saves by the clock", least=1)
     minutes: float = _setting(5.0, "minutes between checkpoints when `every` is null", above=0)
     keep: int | None = _setting(3, "how many of the newest to keep; null keeps all", least=1)
+    trainable_only: bool = _setting(False, "leave out frozen weights, and verify them on resume")
+    background: bool | None = _setting(None, "write from a copy while training goes on; null does from 32 MB")
+
+
+@dataclass
+class BestConfig:
+    metric: str | None = _setting(None, "keep best.safetensors by this metric, such as val/loss")
+    mode: Literal["min", "max"] | None = _setting(None, "min or max; null goes by the metric")
+    patience: int | None = _setting(None, "stop after this many validations with no gain", least=1)
 
 
 @dataclass
@@ -78,6 +88,13 @@ class Config:
     model: Section = field(default_factory=Section)
     optim: Section = field(default_factory=Section)
     explain: str | None = _setting(None, "print the manual's entry for this code of a finding, and exit")
+    weighting: Literal["count", "batch"] | None = _setting(None, "count or batch; null is count for a new run")
+    best: BestConfig = field(default_factory=BestConfig)
+    ema: float | None = _setting(None, "the decay of an average of the weights", above=0, below=1)
+    schedule_every: Literal["step", "epoch"] = _setting("step", "when torch's schedulers step: step or epoch")
+    schedule_metric: str | None = _setting(None, "the metric that a plateau schedule follows")
+    export: Literal["pretrained"] | None = _setting(None, "pretrained also writes save_pretrained's folder")
+    trackers: list[str] = _setting([], "Accelerate's trackers, such as [wandb,mlflow]")
 
     def to_dict(self) -> dict[str, Any]:
         return _plain(self)
@@ -88,6 +105,7 @@ class Config:
 
 
 RECIPE_SECTIONS = ("data", "model", "optim")
+SECTIONS = {"checkpoint": CheckpointConfig, "checks": ChecksConfig, "best": BestConfig}  # the trainer's own
 
 
 def _plain(value: Any) -> Any:

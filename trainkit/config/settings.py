@@ -11,7 +11,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainkit.config import RECIPE_SECTIONS, CheckpointConfig, ChecksConfig, Config, Section, flatten
+from trainkit.config import RECIPE_SECTIONS, SECTIONS, Config, Section, flatten
 from trainkit.config.values import RawText, convert, convert_like, expand_home, infer, parse_yaml, unquoted
 from trainkit.findings import SettingsError, nearest
 
@@ -22,7 +22,7 @@ _MAX_FILE_BYTES = 1_000_000
 _MAX_VALUES = 200_000
 _LIMITS = ("max_steps", "epochs")
 _PATHS = ("recipe", "run_dir", "resume", "replay")
-_HEADINGS = (*RECIPE_SECTIONS, "checkpoint", "checks")  # a YAML file may leave these empty
+_HEADINGS = (*RECIPE_SECTIONS, *SECTIONS)  # a YAML file may leave these empty
 _NOT_INHERITED = ("run_dir", "resume", "resume_step", "replay", "refetch", "explain", "checks.on_resume")
 # Our settings that `accelerate launch` also has, and the environment variables in which it passes them.
 _LAUNCHER = {"precision": "ACCELERATE_MIXED_PRECISION", "accumulate": "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"}
@@ -81,6 +81,7 @@ def from_saved(folder: Path) -> Layer:
         layer["debug"] = True
     if str(layer.get("on_failure")) == "pdb":
         layer["on_failure"] = "stop"
+    layer.setdefault("weighting", "batch")  # as every run was weighted before there was a choice
     return layer
 
 
@@ -135,10 +136,11 @@ def resolve(given: Layer, *, saved: Layer | None = None, recipe: Layer | None = 
         values["checks.on_resume"] = True
     if values["resume_step"] is not None and values["resume"] is None:
         raise SettingsError("resume_step needs resume=RUN")
+    values["weighting"] = values["weighting"] or lookup(saved or {}, "weighting") or "count"
     nested = _nest(values)
     nested |= {name: Section(nested.get(name)) for name in RECIPE_SECTIONS}
-    checkpoint, checks = CheckpointConfig(**nested.pop("checkpoint")), ChecksConfig(**nested.pop("checks"))
-    return Config(**nested, checkpoint=checkpoint, checks=checks)
+    nested |= {name: section(**nested[name]) for name, section in SECTIONS.items()}
+    return Config(**nested)
 
 
 def from_python(config: Config | Mapping[str, Any] | None) -> Config:
@@ -229,7 +231,7 @@ def _convert(key: str, value: Any, default: Any = None) -> Any:
         if key == "verbose" and str(value).lower() in ("true", "false", "yes", "no", "on", "off"):
             value = int(convert(value, bool))
         result = convert(value, kind)
-        least, above = f.metadata["least"], f.metadata["above"]
+        least, above, below = map(f.metadata.get, ("least", "above", "below"))
         if result is None:
             return None
         if key in _PATHS:
@@ -239,6 +241,8 @@ def _convert(key: str, value: Any, default: Any = None) -> Any:
                 raise ValueError(f"expected {least} or more")
             if above is not None and number <= above:
                 raise ValueError(f"expected more than {above}")
+            if below is not None and number >= below:
+                raise ValueError(f"expected less than {below}")
     except ValueError as error:
         raise SettingsError(f"{key}={str(value)[:80]!r}: {error}") from None
     return result

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from decimal import Decimal, InvalidOperation
 from types import NoneType, UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 import yaml
 
@@ -42,7 +42,7 @@ def expand_home(path: str) -> str:
 def convert(value: Any, kind: Any) -> Any:
     """`value` as the annotation `kind`. Raises ValueError that says what was expected."""
     origin, options = get_origin(kind), get_args(kind)
-    if origin is UnionType:
+    if origin in (Union, UnionType):
         is_null = value is None or (isinstance(value, RawText) and value.strip().lower() in _NULLS)
         return None if is_null else convert(value, next(o for o in options if o is not NoneType))
     if origin is Literal:

@@ -51,6 +51,7 @@ class Source(ABC):
         self.epoch = Epoch(self.dataset, seed, getattr(loader, "persistent_workers", False))
         self.training: Source | None = None  # of a validation source: the one whose data it must not move
         self.report_once: Callable[[Finding], None] = lambda finding: None  # set while it trains
+        self.sample_axis: tuple[str, int] | None = None  # in a validation stream's batches: a field and its dimension
         batcher = getattr(loader, "batch_sampler", None)
         self.batch_size: int | None = getattr(loader if batcher is None else batcher, "batch_size", None)
 

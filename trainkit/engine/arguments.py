@@ -1,5 +1,6 @@
 """Checks the trainer's arguments, and makes a Program of them that is ready to run."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,9 +11,11 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainkit.config import Config
 from trainkit.data import IndexedSource, Source, StreamSource
-from trainkit.engine.objective import Objective
-from trainkit.engine.program import Phase, Program
-from trainkit.engine.schedules import follows_validation
+from trainkit.engine import following
+from trainkit.engine.phases import check_name, make_phases
+from trainkit.engine.program import Program
+from trainkit.engine.schedules import is_timms, plateau_in, required_arguments
+from trainkit.engine.scores import is_metric
 from trainkit.engine.step import Step
 from trainkit.engine.validation import evaluating
 from trainkit.findings import SettingsError
@@ -27,34 +30,48 @@ def make_program(
     step_fn: Any,
     val_loader: Any,
     scheduler: Any,
+    metrics: Any,
     config: Config,
     ranks: Ranks,
 ) -> Program:
     """Also moves the model to the device, and puts it in training mode."""
     assert config.seed is not None
     model, compiled = unwrap(model)
-    _check_update(model, optimizer, scheduler, val_loader)
-    check_objective(loss_fn, step_fn)
-    before = {parameter.device for parameter in model.parameters()}
-    for module in (model, loss_fn, step_fn):
-        if isinstance(module, nn.Module):
-            module.to(ranks.device)
-    if optimizer.state and before != {parameter.device for parameter in model.parameters()}:
-        optimizer.load_state_dict(optimizer.state_dict())  # which moves its state to the parameters
+    if any("fsdp" in type(module).__module__ for module in model.modules()):
+        raise SettingsError("FSDP is not supported yet; pass the plain model and launch with DDP")
+    if config.export == "pretrained" and not hasattr(model, "save_pretrained"):
+        raise SettingsError(f"export=pretrained needs a model with save_pretrained, which {type(model).__name__} lacks")
+    phases = make_phases(optimizer, loss_fn, step_fn, config, ranks)
+    train = open_source(train_loader, ranks, config.seed, "train", config.skip_samples)
+    program = Program(
+        model,
+        phases,
+        train,
+        open_validation(val_loader, train),
+        _schedulers(scheduler),
+        torch.compile(model) if config.compile and compiled is None else compiled,
+        _metrics(metrics),
+    )
+    following.check_settings(config, program)
+    _move(program, ranks.device)
     if not model.training:  # otherwise, a part that is in eval mode is so on purpose
         model.train()
-    train = open_source(train_loader, ranks, config.seed, "train", config.skip_samples)
-    val = None if val_loader is None else open_source(val_loader, ranks, config.seed, "val")
-    if val is not None:
-        val.training = train
-    return Program(
-        model,
-        [Phase(Objective(loss_fn, step_fn, config.precision, ranks.device), [optimizer])],
-        train,
-        val,
-        [] if scheduler is None else [scheduler],
-        torch.compile(model) if config.compile and compiled is None else compiled,
-    )
+    return program
+
+
+def open_validation(loaders: Any, train: Source) -> dict[str, Source]:
+    """One loader, or several by name, as `Program.vals`."""
+    named = {"": loaders} if loaders is not None else {}
+    if isinstance(loaders, Mapping):
+        named = {f"{check_name(name, 'val_loader')}/": loader for name, loader in loaders.items()}
+        if not named or any(map(_is_data, named.values())):
+            raise SettingsError("val_loader must be a loader, or a dict of them by name, such as {'test': loader}")
+    elif isinstance(loaders, list | tuple) and loaders and all(isinstance(each, DataLoader) for each in loaders):
+        raise SettingsError("val_loader is a list of loaders; give them names, as in {'near': first, 'far': second}")
+    sources = {prefix: open_source(loader, train.ranks, train.seed, "val") for prefix, loader in named.items()}
+    for source in sources.values():
+        source.training = train
+    return sources
 
 
 def materialise(step: Step) -> None:
@@ -63,7 +80,8 @@ def materialise(step: Step) -> None:
     if any(map(is_lazy, (*program.parameters, *program.model.buffers()))):
         # If this fails, so will the first step, where the failure is explained.
         with suppress(Exception), torch.compiler.set_stance("force_eager"), evaluating(program.model):
-            step.alone().forward(program.train.peek(1)[0], "lazy")
+            for phase in program.phases:
+                step.alone().forward(program.train.peek(1)[0], "lazy", phase)
 
 
 def unwrap(model: Any) -> tuple[nn.Module, Any]:
@@ -78,28 +96,6 @@ def unwrap(model: Any) -> tuple[nn.Module, Any]:
     return model, compiled
 
 
-def check_objective(loss_fn: Any, step_fn: Any) -> None:
-    if loss_fn is not None and step_fn is not None:
-        raise SettingsError("pass loss_fn or step_fn, not both")
-    if isinstance(loss_fn, type):
-        raise SettingsError(f"loss_fn is the class {loss_fn.__name__}; pass {loss_fn.__name__}() instead")
-    if not all(function is None or callable(function) for function in (loss_fn, step_fn)):
-        raise SettingsError(f"{'loss_fn' if step_fn is None else 'step_fn'} must be a function or a module")
-
-
-def _check_update(model: nn.Module, optimizer: Any, scheduler: Any, val_loader: Any) -> None:
-    if not all(hasattr(optimizer, name) for name in ("param_groups", "step")) or isinstance(optimizer, type):
-        raise SettingsError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
-    if isinstance(optimizer, torch.optim.LBFGS):
-        raise SettingsError("LBFGS is not supported, because it runs the step itself through a closure")
-    if any("fsdp" in type(module).__module__ for module in model.modules()):
-        raise SettingsError("FSDP is not supported yet; pass the plain model and launch with DDP")
-    if scheduler is not None and (isinstance(scheduler, type) or not hasattr(scheduler, "step")):
-        raise SettingsError(f"scheduler must be an object such as StepLR(optimizer, 100), not {scheduler!r}")
-    if follows_validation(scheduler) and val_loader is None:
-        raise SettingsError("ReduceLROnPlateau follows the validation loss, so it needs a val_loader")
-
-
 def open_source(loader: Any, ranks: Ranks, seed: int, split: str, skip: list[int] | None = None) -> Source:
     if type(loader).__module__.startswith("accelerate."):
         raise SettingsError(f"pass the {split} DataLoader itself, not one that Accelerate has prepared")
@@ -111,3 +107,48 @@ def open_source(loader: Any, ranks: Ranks, seed: int, split: str, skip: list[int
     if skip:
         raise SettingsError("skip_samples needs a map-style dataset in a plain DataLoader: a stream has no indices")
     return StreamSource(loader, ranks, seed, split)
+
+
+def _is_data(value: Any) -> bool:
+    return hasattr(value, "shape") or isinstance(value, str) or not hasattr(value, "__iter__")
+
+
+def _move(program: Program, device: torch.device) -> None:
+    before = {parameter.device for parameter in program.model.parameters()}
+    for module in program.forward_objects().values():
+        if isinstance(module, nn.Module):
+            module.to(device)
+    for optimizer in program.optimizers:
+        if optimizer.state and before != {parameter.device for parameter in program.model.parameters()}:
+            optimizer.load_state_dict(optimizer.state_dict())  # which moves its state to the parameters
+
+
+def _schedulers(given: Any) -> Sequence[Any]:
+    given = list(given.values()) if isinstance(given, Mapping) and not hasattr(given, "step") else given
+    is_list = isinstance(given, list | tuple) and not hasattr(given, "step")
+    schedulers = [each for each in (given if is_list else [given]) if each is not None]
+    for each in schedulers:
+        if isinstance(each, type) or not hasattr(each, "step"):
+            raise SettingsError(f"scheduler must be an object such as StepLR(optimizer, 100), not {each!r:.80}")
+        if not (plateau_in(each) or is_timms(each)) and (needed := required_arguments(each.step)):
+            raise SettingsError(
+                f"the scheduler {type(each).__name__} needs {needed[0]!r} to step; step it from a callback instead"
+            )
+    if len(set(map(id, schedulers))) < len(schedulers):
+        raise SettingsError("scheduler lists one scheduler twice, which would step it twice")
+    return schedulers
+
+
+def _metrics(given: Any) -> dict[str, Any]:
+    if given is not None and not hasattr(given, "items"):
+        raise SettingsError(f"metrics must be a dict by name, such as {{'f1': f1}}, not {type(given).__name__}")
+    metrics = dict(given.items()) if given is not None else {}
+    for name, metric in metrics.items():
+        if not isinstance(name, str) or name in ("", "loss"):
+            raise SettingsError(f"metrics cannot have the name {name!r}")
+        is_function = not hasattr(metric, "compute") and not isinstance(metric, nn.Module)
+        if not is_metric(metric) or (is_function and len(required_arguments(metric)) > 2):
+            raise SettingsError(
+                f"metrics[{name!r}] must be f(prediction, target) or a TorchMetrics object, not {metric!r:.80}"
+            )
+    return metrics

@@ -8,7 +8,8 @@ from trainkit.data import Batch, IndexedSource, Source, leaves, row_count, tenso
 Axis = tuple[str, int]  # a field of the batch, and the dimension in which it has an entry for each sample
 
 
-def sample_count(batch: Batch, source: Source | None, axis: Axis | None = None) -> int:
+def sample_count(batch: Batch, source: Source | None) -> int:
+    axis = source and source.sample_axis
     shapes = {name: tensor.shape for name, tensor in tensors(batch.data).items()}
     if source is not None and source.batch_size == 1:
         # A collate_fn may unwrap an item that is a whole batch.

@@ -10,7 +10,7 @@ from torch import Tensor
 from trainkit.data import batches, named_parts
 from trainkit.findings import SettingsError
 
-_TARGET_NAMES = ("y", "label", "labels", "target", "targets")
+TARGET_NAMES = ("y", "label", "labels", "target", "targets")
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NO_CONTEXT = nullcontext()
@@ -19,9 +19,9 @@ _NO_CONTEXT = nullcontext()
 class Outcome(NamedTuple):
     loss: Tensor
     metrics: dict[str, Any]
-    loss_count: float = 1  # the loss's weight among the step's batches, such as the number of its targets
-    output: Any = None  # the model's output and its target, unless step_fn hides them
+    output: Any = None  # the model's output and its target, or what step_fn gives as those
     target: Any = None
+    loss_count: Any = None  # of the loss's targets, where they were counted; see targets.py
 
 
 class Objective:
@@ -42,12 +42,12 @@ class Objective:
             data = batches.to_device(data, self._device)
         if self.loss_fn is not None:
             args, kwargs, target = split_target(data)
-            with self._autocast():
+            with self.autocast():
                 output = model(*args, **kwargs)
             if self._half:
-                output = batches.map_leaves(_full_precision, output)
+                output = batches.map_leaves(full_precision, output)
             return _outcome(self.loss_fn(output, target), "loss_fn", output, target)
-        with self._autocast():
+        with self.autocast():
             if self.step_fn is not None:
                 return _outcome(self.step_fn(model, data), "step_fn")
             parts = batches.named_parts(data)
@@ -57,7 +57,7 @@ class Objective:
         logits = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
         return _outcome(result, "the model, with no loss_fn or step_fn,", logits, (parts or {}).get("labels"))
 
-    def _autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._device.type, self._half) if self._half else _NO_CONTEXT
 
 
@@ -68,11 +68,11 @@ def split_target(batch: Any) -> tuple[Sequence[Any], dict[str, Any], Any]:
     parts = named_parts(batch)
     if parts is None:
         return (batch,), {}, batch  # a bare tensor is its own target, as for an autoencoder
-    names = [name for name in parts if name in _TARGET_NAMES]
+    names = [name for name in parts if name in TARGET_NAMES]
     if len(names) != 1 and len(parts) > 2:
         raise SettingsError(
             f"cannot tell which of the batch's fields {list(parts)} is loss_fn's target: "
-            f"call exactly one of them {' or '.join(_TARGET_NAMES)}, or pass step_fn"
+            f"call exactly one of them {' or '.join(TARGET_NAMES)}, or pass step_fn"
         )
     target = parts.pop(names[0] if len(names) == 1 else list(parts)[-1])
     if len(parts) > 1:
@@ -80,7 +80,7 @@ def split_target(batch: Any) -> tuple[Sequence[Any], dict[str, Any], Any]:
     return list(parts.values()) or [target], {}, target
 
 
-def _full_precision(leaf: Any) -> Any:
+def full_precision(leaf: Any) -> Any:
     return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in _HALF.values() else leaf
 
 
@@ -90,6 +90,8 @@ def _outcome(result: Any, source: str, output: Any = None, target: Any = None) -
         if isinstance(result, Mapping):
             loss = result.get("loss")
             metrics = {str(name): value for name, value in result.items() if name != "loss" and _is_scalar(value)}
+            if source == "step_fn":
+                output, target = result.get("prediction"), result.get("target")
         else:
             loss = result[0] if isinstance(result, tuple) and result else getattr(result, "loss", None)
     if not isinstance(loss, Tensor):
@@ -100,7 +102,7 @@ def _outcome(result: Any, source: str, output: Any = None, target: Any = None) -
         if loss.numel() != 1:
             raise ValueError(f"{source} must return one number as the loss, not a tensor of shape {list(loss.shape)}")
         loss = loss.reshape(())
-    return Outcome(loss, metrics, 1, output, target)
+    return Outcome(loss, metrics, output, target)
 
 
 def _is_scalar(value: Any) -> bool:

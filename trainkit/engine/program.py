@@ -1,7 +1,7 @@
 """The user's objects as one value. Nothing below the trainer takes them one by one."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -24,9 +24,10 @@ class Program:
     model: nn.Module
     phases: Sequence[Phase]
     train: Source
-    val: Source | None = None
+    vals: Mapping[str, Source] = field(default_factory=dict)  # by the prefix of their metrics: "", or such as "test/"
     schedulers: Sequence[Any] = ()
     compiled: Any = None  # training calls this in the model's place; experiments never do
+    metrics: Mapping[str, Any] = field(default_factory=dict)  # over a whole validation
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
@@ -34,13 +35,7 @@ class Program:
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        """The first, which is the one that callbacks see."""
         return self.phases[0].optimizers[0]
-
-    @property
-    def scheduler(self) -> Any:
-        """The first, or None."""
-        return next(iter(self.schedulers), None)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -58,7 +53,7 @@ class Program:
 
     @property
     def sources(self) -> list[Source]:
-        return [source for source in (self.train, self.val) if source is not None]
+        return [self.train, *self.vals.values()]
 
     def forward_objects(self) -> dict[str, Any]:
         """By name, the objects that a forward pass may change."""

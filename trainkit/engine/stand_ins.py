@@ -59,8 +59,7 @@ def turns(step: Step, batches: Sequence[Batch], source: Source, listen: bool) ->
     if strategy.ranks.is_alone:
         yield from map(Turn, batches)
         return
-    axis = step.val_axis if source is step.program.val else None
-    reports = strategy.ranks.gather(([sample_count(b, source, axis) for b in batches], strategy.gathers_samples))
+    reports = strategy.ranks.gather(([sample_count(b, source) for b in batches], strategy.gathers_samples))
     strategy.gathers_samples = any(gathers for _, gathers in reports)
     rounds = list(zip_longest(*(counts for counts, _ in reports)))
     listen = listen or any(len(set(counts)) > 1 for counts in rounds)

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from trainkit.config import Config
 from trainkit.data import Batch, reseed
-from trainkit.engine import loss_scale, stand_ins
-from trainkit.engine.counting import Axis
+from trainkit.engine import closures, loss_scale, stand_ins
 from trainkit.engine.errors import rejection
 from trainkit.engine.objective import Outcome
 from trainkit.engine.program import Phase, Program
-from trainkit.engine.schedules import follows_validation
-from trainkit.engine.totals import Totals, to_floats
+from trainkit.engine.schedules import Schedules
+from trainkit.engine.totals import Totals, Weights
+from trainkit.engine.weighting import ByCount
 from trainkit.findings import Finding
 from trainkit.parallel.ranks import Ranks
 from trainkit.parallel.strategy import Strategy
@@ -34,11 +34,17 @@ class Step:
         self.scaler = (scaler or torch.amp.GradScaler(self.device.type)) if config.precision == "fp16" else None
         self.activity = "forward"  # what it is doing, or was when it raised: load, forward, backward or update
         self.batch: Batch | None = None  # the batch that it is, or was, working on
+        self.phase = program.phases[0]  # likewise the phase, and the validation data
+        self.val = next(iter(program.vals.values()), None)
+        self.weightless: list[int] = []  # the numbers of the batches that had no targets, in the last weighted step
         self.report_once: Callable[[Finding], None] = lambda finding: None  # set while it trains
-        self.val_axis: Axis | None = None  # where the samples lie in a validation stream's batches
+        self.by_count, self.schedules = (
+            config.weighting != "batch",
+            Schedules(program.schedulers, config.schedule_every),
+        )
         self._optimizers = program.optimizers
+        self.with_modes: list[Any] = [o for o in self._optimizers if hasattr(o, "train") and hasattr(o, "eval")]
         self._held: list[int] | None = None
-        self._schedulers = [scheduler for scheduler in program.schedulers if not follows_validation(scheduler)]
 
     def run(
         self,
@@ -47,36 +53,38 @@ class Step:
         before_update: Callable[[], bool | None] = lambda: None,
         update: bool = True,
         ends_epoch: bool = False,
+        number: int = 1,
+        metrics: dict[str, float] | None = None,
     ) -> dict[str, float]:
-        """Trains on this rank's `batches`, out of `size` batches on all ranks, and returns the metrics.
+        """Makes update `number` with this rank's `batches`, out of `size` on all ranks, and returns the metrics.
 
         After an fp16 overflow there are none, and nothing was updated. Anything else that is unsound raises BadStep.
-        `before_update` returns whether it may have changed the gradients.
+        `before_update` returns whether it may have changed the gradients. `metrics` is filled phase by phase, and a
+        phase that is in it already is not run: so a step that failed goes on where it stopped.
         """
-        metrics: dict[str, float] = {}
-        size = size or len(batches)
+        metrics, size = {} if metrics is None else metrics, size or len(batches)
+        for optimizer in self.with_modes:  # as schedule-free ones have
+            optimizer.train()
         for phase in self.program.phases:
-            own, norm = self._backward(phase, batches, size, ends_epoch)
-            shares = self.strategy.gather(own)
-            totals = Totals.merged(shares)
-            loss, count = totals["loss"]
+            if f"{phase.prefix}loss" in metrics:
+                continue
+            self.phase, prefix = phase, phase.prefix
+            shares, means, norm = self._backward(batches, size, ends_epoch)
+            loss = means[f"{prefix}loss"]
             if math.isfinite(loss + norm):
-                if count not in (0, size) and norm:  # the mean is over the counts, which only now are known
-                    torch._foreach_mul_(_gradients(phase), size / count)
-                    norm *= size / count
                 changed = before_update()
                 rate = float(phase.optimizers[0].param_groups[0].get("lr") or 0)
-                metrics |= totals.means(phase.prefix) | {f"{phase.prefix}lr": rate, f"{phase.prefix}grad_norm": norm}
                 if update:
-                    self._update(phase, self._norm(phase) if changed and self.clip_norm else norm)
+                    self._clip(self._norm() if changed and self.clip_norm else norm)
+                    self._update(loss, batches)
+                metrics |= means | {f"{prefix}lr": rate, f"{prefix}grad_norm": norm}
             # In fp16, a finite loss with an infinite gradient only means that the loss scale is too high.
             elif not (self.scaler and math.isfinite(loss) and self.scaler.get_scale() > 1):
                 raise rejection(self, batches, shares, norm)
             if self.scaler:  # after an overflow, this lowers the scale
                 self.scaler.update()
-        if metrics and update:
-            for scheduler in self._schedulers:
-                scheduler.step()
+        for schedule in self.schedules.after_update if metrics and update else ():
+            schedule(number)
         return metrics
 
     def forward(
@@ -86,11 +94,10 @@ class Step:
         self.batch, self.activity = batch, "load"
         if batch.error is not None:
             raise batch.error
-        self.activity = "forward"
-        reseed(self.seed, purpose, batch.epoch, batch.number, self.device)
-        program = self.program
+        self.activity, phase, program = "forward", phase or self.phase, self.program
+        reseed(self.seed, purpose + phase.prefix, batch.epoch, batch.number, self.device)
         model = program.model if program.compiled is None else program.compiled
-        return self.strategy.forward((phase or program.phases[0]).objective, model, batch.data, last)
+        return self.strategy.forward(phase.objective, model, batch.data, last)
 
     def zero_grad(self) -> None:
         held = [id(p) for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
@@ -102,31 +109,38 @@ class Step:
     def alone(self, **changes: Any) -> Step:
         """The same step for experiments: uncompiled, and in this process only. `changes` are to its program."""
         program = replace(self.program, compiled=None, **changes)
-        return Step(program, self.config, Strategy(Ranks(self.device)), self.scaler)
+        step = Step(program, self.config, Strategy(Ranks(self.device)), self.scaler)
+        step.val = self.val
+        return step
 
-    def _backward(self, phase: Phase, batches: Sequence[Batch], size: int, ends_epoch: bool) -> tuple[Totals, float]:
-        """Leaves the gradients unscaled. Returns this rank's losses and metrics, and the gradients' norm."""
+    def _backward(self, batches: Sequence[Batch], size: int, ends_epoch: bool) -> tuple[list[Totals], Any, float]:
+        """Leaves the mean gradients, unscaled. Returns each rank's totals, the means of all, and the norm."""
         self.zero_grad()
-        totals, measured = Totals(), []
+        weights = (ByCount if size > 1 and self.by_count else Weights)(self, self.phase)
         if any(batch.error is not None for batch in batches):
-            totals["loss"], batches = (math.nan, 1), ()  # a NaN loss makes every rank drop the step
+            weights.reject()
+            batches = ()
         for batch, share, last in self._turns(batches, size, ends_epoch):
             try:
-                loss, metrics, count, *_ = self.forward(batch, phase=phase, last=last)
+                outcome = self.forward(batch, phase=weights.phase_for(batch), last=last and weights.is_agreed)
             except stand_ins.Again:
                 continue
-            self.activity, count = "backward", count if share else 0
-            weight = count * self.strategy.ranks.size / size  # the strategy then averages over the ranks
-            self._scaled(loss if weight == 1 else loss * weight).backward()
-            measured += [(name, value, count) for name, value in (("loss", loss), *metrics.items())]
+            # The strategy then averages over the ranks.
+            loss, weight = outcome.loss, weights.weigh(outcome, share) * self.strategy.ranks.size / size
+            self.activity, loss = "backward", loss if type(weight) is float and weight == 1 else loss * weight
+            del outcome  # the model's output may be large
+            (self.scaler.scale(loss) if self.scaler else loss).backward()
+        if not weights.is_agreed:
+            weights.agree()
         self.strategy.end_backward()
         if self.scaler:
-            loss_scale.unscale(self.scaler, phase.optimizers, self.device)
-        # The step's one wait for the accelerator.
-        *numbers, norm = to_floats([*(value for _, value, _ in measured), self.strategy.grad_norm(_gradients(phase))])
-        for (name, _, count), number in zip(measured, numbers, strict=True):
-            totals.add(name, number * count, count)
-        return totals, self._norm(phase) if norm == math.inf else norm
+            loss_scale.unscale(self.scaler, self.phase.optimizers, self.device)
+        shares, norm = weights.shares(self.strategy.grad_norm(self._gradients()))
+        totals, norm = Totals.merged(shares), self._norm() if norm == math.inf else norm
+        if (count := totals["loss"][1]) != size and norm:  # the mean is over the weights, which only now are known
+            torch._foreach_mul_(self._gradients(), size / count)
+            norm *= size / count
+        return shares, totals.means(self.phase.prefix), norm
 
     def _turns(self, batches: Sequence[Batch], size: int, ends_epoch: bool) -> Iterable[tuple[Batch, float, bool]]:
         """Each batch to run, how much of it is real, and whether it is the last."""
@@ -134,22 +148,31 @@ class Step:
             return stand_ins.turns(self, batches, self.program.train, listen=not self.strategy.holds_collectives)
         return [(batch, 1, batch is batches[-1]) for batch in batches]
 
-    def _norm(self, phase: Phase) -> float:
-        norm = float(self.strategy.grad_norm(grads := _gradients(phase)))
+    def _gradients(self) -> list[Tensor]:
+        groups = (group for optimizer in self.phase.optimizers for group in optimizer.param_groups)
+        return [grad for group in groups for parameter in group["params"] if (grad := parameter.grad) is not None]
+
+    def _norm(self) -> float:
+        norm = float(self.strategy.grad_norm(grads := self._gradients()))
         # Perhaps only the sum of squares overflowed.
         return float(self.strategy.grad_norm(grads, exact=True)) if norm == math.inf else norm
 
-    def _update(self, phase: Phase, norm: float) -> None:
-        self.activity = "update"
+    def _clip(self, norm: float) -> None:
         if self.clip_norm is not None and norm > self.clip_norm:
-            torch._foreach_mul_(_gradients(phase), self.clip_norm / (norm + 1e-6))
-        for optimizer in phase.optimizers:
-            optimizer.step()
+            torch._foreach_mul_(self._gradients(), self.clip_norm / (norm + 1e-6))
 
-    def _scaled(self, loss: Tensor) -> Tensor:
-        return self.scaler.scale(loss) if self.scaler else loss
+    def _update(self, loss: float, batches: Sequence[Batch]) -> None:
+        def again() -> float:
+            _, means, norm = self._backward(batches, len(batches), False)
+            self._clip(norm)
+            return means[f"{self.phase.prefix}loss"]
 
-
-def _gradients(phase: Phase) -> list[Tensor]:
-    groups = (group for optimizer in phase.optimizers for group in optimizer.param_groups)
-    return [grad for group in groups for parameter in group["params"] if (grad := parameter.grad) is not None]
+        self.activity = "update"
+        for optimizer in self.phase.optimizers:
+            try:
+                optimizer.step()
+                continue
+            except Exception as error:
+                if "closure" not in str(error).lower():  # some declare it optional, and only then ask for it
+                    raise
+            closures.update(self, optimizer, loss, again)

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+
+from trainkit.engine.targets import GIVEN
+
+if TYPE_CHECKING:
+    from trainkit.data import Batch
+    from trainkit.engine import Outcome, Phase, Step
 
 
 class Totals(dict[str, tuple[float, float]]):
@@ -24,11 +30,44 @@ class Totals(dict[str, tuple[float, float]]):
                 whole.add(name, total, weight)
         return whole
 
-    def scaled(self, share: float) -> Totals:
-        return Totals({name: (total * share, weight * share) for name, (total, weight) in self.items()})
-
     def means(self, prefix: str = "") -> dict[str, float]:
         return {prefix + name: total / weight for name, (total, weight) in self.items() if weight}
+
+
+class Weights:
+    """Weighs the batches of one phase of a step, and collects their losses and metrics. Here each counts once."""
+
+    is_agreed = True  # whether the ranks' weights are in one unit, so that they may average their gradients
+
+    def __init__(self, step: Step, phase: Phase) -> None:
+        self._step, self._phase = step, phase
+        self._measured: list[tuple[str, Any, Any]] = []  # a name, a value and its weight
+
+    def phase_for(self, batch: Batch) -> Phase:
+        return self._phase
+
+    def weigh(self, outcome: Outcome, share: float) -> Any:
+        """`share` is how much of the batch is real."""
+        weight = 1 if share else 0
+        if self._step.by_count:  # a lone batch needs no count
+            outcome.metrics.pop(GIVEN, None)
+        self._measured += [(name, value, weight) for name, value in (("loss", outcome.loss), *outcome.metrics.items())]
+        return weight
+
+    def agree(self) -> None:
+        """Makes `is_agreed` true. Every rank must call it."""
+
+    def reject(self) -> None:
+        """A NaN loss makes every rank drop the step."""
+        self._measured.append(("loss", float("nan"), 1))
+
+    def shares(self, norm: Any) -> tuple[list[Totals], float]:
+        """Each rank's totals, and the gradients' norm. This is the step's one wait for the accelerator."""
+        *numbers, norm = to_floats([*(value for _, value, _ in self._measured), norm])
+        own = Totals()
+        for (name, _, weight), number in zip(self._measured, numbers, strict=True):
+            own.add(name, number * weight, weight)
+        return self._step.strategy.gather(own), norm
 
 
 def to_floats(values: Sequence[Any]) -> list[float]:

@@ -1,4 +1,4 @@
-"""The mean loss and metrics over the validation data, with each sample counted once on any ranks."""
+"""The loss and the metrics over the validation data, with each sample counted once on any ranks."""
 
 import itertools
 import math
@@ -9,13 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainkit.data import Batch, Position, Source
-from trainkit.engine import stand_ins
+from trainkit.data import Batch, Position, Source, take_rows
+from trainkit.engine import stand_ins, targets
 from trainkit.engine.counting import sample_axis, sample_count
 from trainkit.engine.errors import NonFiniteError
 from trainkit.engine.objective import Objective, Outcome
+from trainkit.engine.scores import Scores
 from trainkit.engine.step import Step
-from trainkit.engine.totals import Totals, to_floats
+from trainkit.engine.tally import Measured, Tally
+from trainkit.engine.targets import Count
+from trainkit.engine.totals import to_floats
+from trainkit.engine.weighting import counted
 from trainkit.findings import Code
 
 NO_VALIDATION_DATA = Code(
@@ -30,42 +34,43 @@ NO_VALIDATION_DATA = Code(
 )
 
 
-def validate(step: Step, measure: Callable[[Batch], Totals], stopping: Callable[[], bool]) -> Totals | None:
-    """`measure` is `evaluate`, with whatever should surround it. Gives None if `stopping` cuts it short on any rank."""
-    model, source, strategy = step.program.model, step.program.val, step.strategy
-    assert source is not None
-    strategy.share_buffers(model)
-    own, had_data = Totals(), False
-    with evaluating(model), closing(_rounds(source, step.config.val_batches)) as rounds:
-        for batches in rounds:
-            if strategy.ranks.anywhere(stopping()):
+def validate(
+    step: Step, measure: Callable[[Batch], list[Measured]], stopping: Callable[[], bool] = bool
+) -> dict[str, float] | None:
+    """The metrics of each of the program's validation sets. Gives None if `stopping` cuts it short on any rank.
+
+    `measure` is `evaluate`, with whatever should surround it.
+    """
+    step.strategy.share_buffers(step.program.model)
+    metrics: dict[str, float] = {}
+    with evaluating(step.program.model):
+        for prefix, source in step.program.vals.items():
+            step.val = source
+            if (own := _validate_on(source, step, measure, stopping)) is None:
                 return None
-            if not had_data:
-                step.val_axis = strategy.ranks.broadcast(sample_axis(batches[0], source) if batches else None)
-            own = Totals.merged([own, *_measure_round(step, batches, measure, listen=not had_data)])
-            had_data = True
-    if not had_data and strategy.ranks.is_main:
-        hint = "An iterator can be read only once. Pass something that starts again, such as a DataLoader."
-        step.report_once(NO_VALIDATION_DATA.finding("val_loader gave no batches, so nothing is validated.", help=hint))
-    return Totals.merged(strategy.gather(own))
+            metrics |= {prefix + name: value for name, value in own.items()}
+    return metrics
 
 
-def evaluate(step: Step, batch: Batch) -> Totals:
-    """One batch. Call it inside `evaluating`."""
-    totals = Totals()
-    for phase in step.program.phases:
-        outcome = step.forward(batch, "val/model", phase)
+def evaluate(step: Step, batch: Batch) -> list[Measured]:
+    """One batch of `step.val`, in each phase. Call it inside `evaluating`."""
+    program, found = step.program, []
+    samples = sample_count(batch, step.val)
+    for phase in program.phases:
+        step.phase = phase
+        outcome = step.forward(batch, "val/model", counted(phase, program.model, samples) if step.by_count else phase)
         named = {"loss": outcome.loss, **outcome.metrics}
-        answers = accuracy(phase.objective, outcome) or ()
-        numbers = to_floats([*named.values(), *answers])
-        if not math.isfinite(numbers[0]):
+        kind, count = outcome.loss_count or (targets.SAMPLES, samples)
+        count, *numbers = to_floats([count, *named.values(), *(accuracy(phase.objective, outcome) or ())])
+        if count and not math.isfinite(numbers[0]):  # a batch with no targets has no mean, and adds nothing
             raise NonFiniteError(f"the validation loss is {numbers[0]}")
-        rows = sample_count(batch, step.program.val, step.val_axis)
-        for name, number in zip(named, numbers, strict=False):
-            totals.add(phase.prefix + name, number * rows, rows)
-        if answers:
-            totals.setdefault(f"{phase.prefix}accuracy", (numbers[-2], numbers[-1]))
-    return totals
+        values, answers = dict(zip(named, numbers, strict=False)), numbers[len(named) :]
+        found.append(
+            Measured(phase.prefix, values, samples, Count(kind, count), answers, outcome.output, outcome.target)
+        )
+    if program.metrics and all(measured.output is None for measured in found):
+        raise ValueError('metrics need the prediction and the target: return "prediction" and "target" from step_fn')
+    return found
 
 
 @contextmanager
@@ -103,25 +108,61 @@ def accuracy(objective: Objective, outcome: Outcome) -> tuple[Tensor, Tensor] | 
     return ((scores.argmax(1) == target) & counted).sum(), counted.sum()
 
 
-def _rounds(source: Source, most: int | None) -> Generator[list[Batch], None, None]:
+def rounds(source: Source, most: int | None) -> Generator[list[Batch], None, None]:
     """This rank's batch of each round, if any. Always those of epoch 0, so that validations are comparable."""
     windows_needed = None if most is None else -(-most // source.ranks.size)
     with closing(source.windows(Position(), 1)) as windows:
-        for window in itertools.islice(windows, windows_needed):
-            yield [batch for batch in window.batches if most is None or batch.number < most]
+        for number, window in enumerate(itertools.islice(windows, windows_needed)):
+            batches = [batch for batch in window.batches if most is None or batch.number < most]
+            if not number:
+                source.sample_axis = source.ranks.broadcast(sample_axis(batches[0], source) if batches else None)
+            yield batches
+
+
+def _validate_on(
+    source: Source, step: Step, measure: Callable[[Batch], list[Measured]], stopping: Callable[[], bool]
+) -> dict[str, float] | None:
+    ranks = step.strategy.ranks
+    own, scores, had_data = Tally(), Scores(step.program.metrics, ranks), False
+    with closing(rounds(source, step.config.val_batches)) as every_round:
+        for number, batches in enumerate(every_round):
+            if ranks.anywhere(stopping()):
+                return None
+            for phases, share in _measure_round(source, step, batches, measure, listen=not had_data):
+                for measured in phases:
+                    own.add(measured, share)
+                if step.program.metrics and phases:
+                    step.activity = "between"
+                    scores.add(number, *_real_part(next(m for m in phases if m.output is not None), share))
+                step.activity = "load"
+            had_data = True
+    if not had_data and ranks.is_main:
+        hint = "An iterator can be read only once. Pass something that starts again, such as a DataLoader."
+        step.report_once(NO_VALIDATION_DATA.finding("val_loader gave no batches, so nothing is validated.", help=hint))
+    tally, step.activity = Tally.merged(step.strategy.gather(own)), "between"
+    if not all(tally.counts.values()):
+        raise ValueError("no validation batch has a target that is not ignored, so there is no validation loss")
+    return tally.means() | scores.compute()
 
 
 def _measure_round(
-    step: Step, batches: list[Batch], measure: Callable[[Batch], Totals], listen: bool
-) -> Iterator[Totals]:
-    assert step.program.val is not None
-    yield from (measure(batch) for batch in batches if batch.error is not None)  # which raises, or skips it
+    source: Source, step: Step, batches: list[Batch], measure: Callable[[Batch], list[Measured]], listen: bool
+) -> Iterator[tuple[list[Measured], float]]:
+    """What each batch gives, and how much of that batch is real."""
+    yield from ((measure(batch), 1) for batch in batches if batch.error is not None)  # which raises, or skips it
     loaded = [batch for batch in batches if batch.error is None]
-    with closing(stand_ins.turns(step, loaded, step.program.val, listen)) as turns:
+    with closing(stand_ins.turns(step, loaded, source, listen)) as turns:
         for batch, share, _ in turns:
             with suppress(stand_ins.Again):
                 if share:
-                    yield measure(batch).scaled(share)
+                    yield measure(batch), share
                 else:
                     for phase in step.program.phases:
                         step.forward(batch, "val/model", phase)
+
+
+def _real_part(measured: Measured, share: float) -> tuple[int, object, object]:
+    """The number of samples, the prediction and the target, without the repeats that filled up a short batch."""
+    real, pair = round(measured.samples * share), (measured.output, measured.target)
+    prediction, target = pair if share == 1 else take_rows(pair, range(real), measured.samples)
+    return real, prediction, target

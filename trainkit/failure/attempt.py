@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -66,6 +66,8 @@ class Attempt:
     step: Step
     reset: Callable[[], Any]  # restores the state from before the step
     validating: bool = False
+    number: int = field(default=1, kw_only=True)  # of the update
+    done: Mapping[str, float] = field(default_factory=dict, kw_only=True)  # the metrics of the phases to pass over
 
     def __call__(self, batches: Sequence[Batch], update: bool = False) -> Failure | None:
         self.reset()
@@ -85,6 +87,7 @@ class Attempt:
             self.step.run(batches, update=False)
         else:
             masks: list[str] = []  # non-finite before the update, so on purpose
-            updated = self.step.run(batches, before_update=lambda: masks.extend(spoiled(model)))
+            note_masks, done = lambda: masks.extend(spoiled(model)), dict(self.done)
+            updated = self.step.run(batches, before_update=note_masks, number=self.number, metrics=done)
             if updated and (broken := [name for name in spoiled(model) if name not in masks]):
                 raise NonFiniteError(f"{broken[0]} turned non-finite")

@@ -62,6 +62,7 @@ def write(session: Session, incident: Incident) -> Path:
     record = {  # stored with the state, for replay
         "prefetched": getattr(loader, "num_workers", 0) * (getattr(loader, "prefetch_factor", 0) or 0),
         "position": list(session.state.progress.position),
+        "val": next((prefix for prefix, source in session.program.vals.items() if source is session.step.val), ""),
         "batches": [
             entry | {"data": batch.data, "loaded": batch.error is None}
             for entry, batch in zip(batches, incident.batches, strict=True)

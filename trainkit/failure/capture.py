@@ -15,7 +15,7 @@ from trainkit.storage.session import Session
 
 def capture(session: Session, incident: bundle.Incident) -> tuple[Finding, BaseException]:
     """Returns the cause, and an exception to open a debugger on. The state must be as it was before the step."""
-    source = session.program.val if incident.validating else session.program.train
+    source = session.step.val if incident.validating else session.program.train
     assert source is not None
     folder, notes = None, dict[str, str]()
     try:

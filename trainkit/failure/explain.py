@@ -1,6 +1,6 @@
 """Re-runs a failed step under tracing, and gives its cause as one finding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from trainkit.analysis.sandbox import sandbox, step_objects
@@ -28,7 +28,8 @@ def explain(
 
 def investigate(step: Step, incident: Incident, source: Source) -> tuple[Finding, BaseException]:
     """The cause of a failure that has already happened, and an exception to open a debugger on."""
-    step, failure = step.alone(), incident.failure
+    weightless = step.weightless
+    step, failure = step.alone(phases=[step.phase]), incident.failure
 
     def new_inquiry(reset: Any) -> Inquiry:
         attempt = LeanAttempt(step, reset, incident.validating, failure)
@@ -41,19 +42,21 @@ def investigate(step: Step, incident: Incident, source: Source) -> tuple[Finding
             step.zero_grad()  # or the snapshot would keep the failed step's gradients beside each attempt's
         with sandbox(step_objects(step), on_disk=True) as snapshot:
             inquiry = new_inquiry(snapshot.restore)
-            return _cause(inquiry), inquiry.error_at_origin() if step.config.on_failure == "pdb" else failure.error
+            cause = _cause(inquiry, weightless)
+            return cause, inquiry.error_at_origin() if step.config.on_failure == "pdb" else failure.error
     except Exception as error:
         logger.debug("The failure could not be explained", exc_info=True)
         message = f"The step failed with {failure.headline}"
         return exceptions.EXCEPTION.finding(message, evidence={"not explained": first_line(error)}), failure.error
 
 
-def _cause(inquiry: Inquiry) -> Finding:
+def _cause(inquiry: Inquiry, weightless: Collection[int] = ()) -> Finding:
     failure = inquiry.failure
     if failure.activity == "load":
         return loading.cause(inquiry)
     if failure.activity in ("forward", "backward") and not exceptions.is_out_of_memory(failure.error):
-        for batch in inquiry.batches:
+        # By itself, a batch with no targets has a NaN loss, which it does not have as a part of a step.
+        for batch in sorted(inquiry.batches, key=lambda batch: batch.number in weightless):
             if (again := inquiry.attempt([batch])) is not None and failure.is_like(again):
                 inquiry.batch = batch
                 inquiry.set_failure(again)

@@ -16,7 +16,7 @@ from trainkit.analysis.modes import eval_mode_findings
 from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.callbacks.progress import ProgressDisplay
 from trainkit.data import Batch
-from trainkit.engine import BadStep, Totals, evaluate, learning_rates
+from trainkit.engine import BadStep, Measured, evaluate, learning_rates
 from trainkit.failure import debugger, inflight, killed, peers, workers
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.bundle import Incident
@@ -88,19 +88,19 @@ class Guard:
                     with self._step.strategy.solo():
                         raise TrainingFailure([self._handle_exception(error)]) from error
 
-    def evaluate(self, batch: Batch) -> Totals:
-        """Evaluates one validation batch. If it fails and may be skipped, it adds nothing to the totals."""
+    def evaluate(self, batch: Batch, report: bool = True) -> list[Measured]:
+        """Evaluates one validation batch. If it fails and may be skipped, it gives nothing."""
         self.monitor.validating([batch])
         try:
-            totals = evaluate(self._step, batch)
+            measured = evaluate(self._step, batch)
         except Exception as error:
-            failure = Failure(error, self._step.activity, batch)
+            failure, measured = Failure(error, self._step.activity, batch), []
             if not self._skipper.may_skip(failure):
                 raise
-            self._report_skip(failure)
-            totals = Totals()
+            if report:
+                self._report_skip(failure)
         self.monitor.validating()
-        return totals
+        return measured
 
     def bad_step(self, error: BadStep) -> None:
         """Every rank calls this for the same bad step. Returns if the step can be skipped, and otherwise raises."""
@@ -206,12 +206,12 @@ class Guard:
             self._session.journal.report(replace(finding, step=self.monitor.number))
 
     def _incident(self, failure: Failure, skipped: bool = False) -> Incident:
-        monitor, rate = self.monitor, learning_rates(self._step.program.param_groups)[0]
+        monitor, rate = self.monitor, learning_rates(self._step.phase.optimizers[0].param_groups)[0]
         past = RecentSteps(list(monitor.rows), [] if monitor.is_validating else list(monitor.specs), rate)
         return Incident(monitor.number, failure, monitor.batches, monitor.is_validating, past, skipped)
 
     def _fails_alone(self) -> bool:
-        step, batches = self._step.alone(), self.monitor.batches
+        step, batches = self._step.alone(phases=[self._step.phase]), self.monitor.batches
         with sandbox(step_objects(step, with_data=False)) as snapshot:
             return bool(batches) and Attempt(step, snapshot.restore, self.monitor.is_validating)(batches) is not None
 

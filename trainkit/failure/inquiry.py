@@ -82,6 +82,7 @@ class Inquiry:
         source, batch = self.source, self.batch
         files = [file_of(source.dataset, index) for index in self.samples[:8]] if source else []
         evidence: dict[str, Any] = {"file": "\n".join(filter(None, files)), "line": self.place.source}
+        evidence["phase"] = self.step.phase.prefix.removesuffix("/")
         if self.op is not None:
             evidence["operation"] = self.op.name
             evidence["inputs"] = "\n".join(describe(t) for t in self.op.tensors[:3] if not t.is_meta)

@@ -149,7 +149,7 @@ def _blame_weights(inquiry: Inquiry, names: list[str]) -> Finding:
     if diverged := divergence(inquiry, f"{names[0]} is not finite"):
         return diverged
     if inquiry.past.rows or inquiry.failure.activity == "update":
-        group = inquiry.step.program.optimizer.param_groups[0]
+        group = inquiry.step.phase.optimizers[0].param_groups[0]
         inquiry.evidence["optimizer"] = {k: group[k] for k in ("lr", "eps", "weight_decay") if k in group}
         message = f"{names[0]} turned non-finite in an update whose loss and gradients were finite."
         hint = "Look at the optimizer's eps and rate, at half-precision weights, and at code that writes to it."

@@ -4,14 +4,14 @@ import copy
 import logging
 from collections import deque
 from collections.abc import Generator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.config import settings
 from trainkit.data import Batch, Position, Source
-from trainkit.engine import Step, materialise, open_source
+from trainkit.engine import Step, evaluation_weights, materialise, open_source, open_validation
 from trainkit.failure import bundle, debugger, explain, folders, inflight, killed, workers
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.buffers import BufferBackup
@@ -56,7 +56,7 @@ def replay(session: Session, path: Path, refetch: bool) -> Replay:
         materialise(session.step)
         stack.enter_context(workers.defer_worker_errors(session.program.sources))
         stack.enter_context(sandbox(step_objects(session.step), traceable=False, on_disk=True))
-        state = _with_seed(session, settings.lookup(saved, "seed"))
+        state = _as_it_failed(session, saved)
         for source in state.step.program.sources:
             stack.callback(source.close)
         replayer = _Replayer(state, folder)
@@ -68,14 +68,13 @@ def _ranks(folder: Path) -> int:
     return (inflight.read(folder)[0] if folders.was_killed(folder) else folders.summary(folder))["ranks"]
 
 
-def _with_seed(session: Session, seed: int) -> TrainingState:
-    """The state of the trainer's objects, with the failed run's seed and no callbacks."""
-    program, config, state = session.program, replace(session.config, seed=seed), copy.copy(session.state)
-    train = open_source(program.train.loader, session.ranks, seed, "train", config.skip_samples)
-    val = program.val and open_source(program.val.loader, session.ranks, seed, "val")
-    if val is not None:
-        val.training = train
-    state.step = Step(replace(program, train=train, val=val), config, session.strategy, session.step.scaler)
+def _as_it_failed(session: Session, saved: settings.Layer) -> TrainingState:
+    """The state of the trainer's objects, with the failed run's seed and weighting, and no callbacks."""
+    kept = {key: settings.lookup(saved, key) for key in ("seed", "weighting")}
+    program, config, state = session.program, replace(session.config, **kept), copy.copy(session.state)
+    train = open_source(program.train.loader, session.ranks, kept["seed"], "train", config.skip_samples)
+    vals = {prefix: open_validation(source.loader, train)[""] for prefix, source in program.vals.items()}
+    state.step = Step(replace(program, train=train, vals=vals), config, session.strategy, session.step.scaler)
     state.callbacks = ()
     return state
 
@@ -95,6 +94,7 @@ class _Replayer:
         record, self._old_error = saved["failure"], summary["error"]
         self._old_code = (summary.get("finding") or {}).get("code", "")
         step, validating, past = summary["step"], summary["validating"], RecentSteps(*record["past"])
+        self._step.val = self._step.program.vals.get(record.get("val", ""), self._step.val)
         if "model" not in saved:  # the weights were non-finite, or could not be read
             return self._train_up_to(step, Position(*record["position"]), summary["ranks"], validating)
         if summary["phase"] in ("callback", "between"):
@@ -122,7 +122,7 @@ class _Replayer:
         checkpoint, _ = Checkpoints(run).newest_whole(step if validating else step - 1, latest_branch=True)
         if checkpoint is not None:
             self._state.load_state_dict(store.read(checkpoint.path))
-        elif self._state.progress.step or self._step.program.optimizer.state:
+        elif self._state.progress.step or any(optimizer.state for optimizer in self._step.program.optimizers):
             raise SettingsError(f"replay: {run} has no checkpoint before step {step}, so it needs a new model")
         progress = self._state.progress = copy.copy(self._state.progress)
         logger.info("Going forward from step %d to step %d", progress.step, step)
@@ -136,7 +136,9 @@ class _Replayer:
                 elif settings.lookup(self._settings, "on_failure") != "skip" or failure.activity == "update":
                     past = RecentSteps([row for row in rows if row["step"] <= progress.step])
                     return self._result(progress.step + 1, failure, batches, False, past)
-                progress.position = after
+                if after.epoch > progress.position.epoch:
+                    self._step.schedules.end_epoch(after.epoch)
+                progress.position, progress.unfinished = after, {}
         return self._from_loader(step, ranks, validating, RecentSteps(list(rows)))
 
     def _from_loader(self, step: int, ranks: int, validating: bool, past: RecentSteps, ahead: int = 0) -> Replay:
@@ -175,7 +177,10 @@ class _Replayer:
         if not batches:
             return None
         self._buffers.save()
-        failure = Attempt(self._step, lambda: None, validating)(batches, update=True)
+        progress = self._state.progress
+        attempt = Attempt(self._step, lambda: None, validating, number=progress.step + 1, done=progress.unfinished)
+        with evaluation_weights(self._step) if validating else nullcontext():
+            failure = attempt(batches, update=True)
         if failure is not None and failure.activity != "update":
             self._buffers.restore()
         return failure
@@ -198,7 +203,7 @@ class _Replayer:
         return Replay(True, step, [finding, *self._notes])
 
     def _source(self, validating: bool) -> Source:
-        source = self._step.program.val if validating else self._step.program.train
+        source = self._step.val if validating else self._step.program.train
         if source is None:
             raise SettingsError("replay: the failure was in validation, but there is no val_loader")
         return source

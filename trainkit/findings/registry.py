@@ -34,7 +34,7 @@ FAILED_STEP = ("exception", "step-fails", "non-finite-loss", "non-finite-gradien
 POOR_FIT = ("cannot-overfit", "learning-rate-too-high", "learning-rate-too-low", "weight-decay-too-high")
 WEAK_GRADIENT = ("zero-gradient", "vanishing-gradient")
 
-_PACKAGES = ("attach", "babysitter", "checks", "data", "failure", "storage", "tools")  # those that declare codes
+_PACKAGES = ("attach", "babysitter", "callbacks", "checks", "data", "failure", "storage", "tools")  # they declare codes
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 

@@ -53,6 +53,7 @@ class DDP(Strategy):
         self._wrapped.enter_context(synchronised_on_cpu(self._model))
         self._wrapped.enter_context(noticing_checkpoints(self._note_checkpoint))
         self._first_step: ReentryProbe | None = ReentryProbe(root.parameters(), root.anchor)
+        self._probed = 0  # phases
         self._wrapped.callback(self._first_step.close)
         self.share_buffers(self._model)
 
@@ -88,7 +89,8 @@ class DDP(Strategy):
             self._wrapper.require_backward_grad_sync = self._averaged = not late
 
     def end_backward(self) -> None:
-        if self._first_step is not None:
+        self._probed += 1
+        if self._first_step is not None and self._probed >= len(self._program.phases):
             self._reentrant, self._first_step = any(self.ranks.gather(self._first_step.close())), None
         if not self._averaged:
             self._wrapper.require_backward_grad_sync = True
@@ -119,12 +121,17 @@ class DDP(Strategy):
     def with_whole_model(self, work: Callable[[], T]) -> T:
         return self.ranks.on_main(self.solo()(work))
 
-    def state_dict(self) -> dict[str, bool]:
-        """What it has seen of the step, so that a resumed run pads its batches as a straight one does."""
-        return {"holds_collectives": self.holds_collectives, "gathers_samples": self.gathers_samples}
+    def state_dict(self) -> dict[str, Any]:
+        """What it has seen of the step, so that a resumed run pads and weighs its batches as a straight one does."""
+        return {
+            "holds_collectives": self.holds_collectives,
+            "gathers_samples": self.gathers_samples,
+            "units": self.units,
+        }
 
-    def load_state_dict(self, state: Mapping[str, bool]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.holds_collectives, self.gathers_samples = state["holds_collectives"], state["gathers_samples"]
+        self.units = state.get("units", {})
 
 
 class _Wrapper(DistributedDataParallel):

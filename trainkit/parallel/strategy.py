@@ -23,6 +23,7 @@ class Strategy:
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
+        self.units: dict[str, dict[str, float]] = {}  # for each phase, the counts that ranks weigh their batches in
 
     def wrap(self, program: Program) -> None:
         """From now on, gradients are averaged over the ranks."""

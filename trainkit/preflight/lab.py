@@ -98,7 +98,7 @@ class Lab:
     @cached_property
     def rates(self) -> Rates:
         self.reset()
-        done = max(0, getattr(self.program.scheduler, "last_epoch", 0))
+        done = max(0, getattr(next(iter(self.program.schedulers), None), "last_epoch", 0))
         rates = dry_run(self.program, self.total_steps and self.total_steps - done, self.config.checks.budget / 20)
         self.reset()
         return rates
@@ -167,7 +167,7 @@ class Lab:
         validating: bool = False,
     ) -> Finding:
         """Why a real step failed. `reset` goes back to the state in which it did."""
-        source = self.program.val if validating else self.program.train
+        source = self.step.val if validating else self.program.train
         return explain(self.step, window, source, reset or self.reset, validating) or STEP_FAILS.finding(
             f"A step raised {type(error).__name__}: {error}",
             samples=[index for batch in window for index in batch.indices or ()],

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from trainkit.engine import Program, follows_validation, learning_rates
+from trainkit.engine import Program, learning_rates, plateau_in
 
 _MAX_STEPS = 200_000
 _DEFAULT_STEPS = 1000  # if the run's length is unknown; this many are also tried however long they take
@@ -29,7 +29,7 @@ def dry_run(program: Program, steps: int | None, seconds: float) -> Rates:
     """Steps the scheduler, so restore the state afterwards."""
     peaks = learning_rates(program.param_groups)
     curve, deadline = [max(peaks)], time.monotonic() + seconds
-    schedulers = [scheduler for scheduler in program.schedulers if not follows_validation(scheduler)]
+    schedulers = [scheduler for scheduler in program.schedulers if not plateau_in(scheduler)]
     while schedulers and len(curve) < _MAX_STEPS and (len(curve) < _DEFAULT_STEPS or time.monotonic() < deadline):
         rising = len(curve) < 2 or curve[-1] > curve[-2] or (not max(peaks) and len(curve) < _DEFAULT_STEPS)
         if len(curve) > (steps or _DEFAULT_STEPS) and not rising:

@@ -12,18 +12,28 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from trainkit.engine import Program
 from trainkit.storage.codec import Encoder
+from trainkit.storage.optimizers import by_suffix
 
 SCHEDULER = "scheduler"  # listed among the changes when the scheduler itself was replaced
 
 
 def record(program: Program) -> dict[str, Any]:
-    schedule = program.scheduler.state_dict() if hasattr(program.scheduler, "state_dict") else {}
-    return {
-        "groups": [{k: _plain_copy(v) for k, v in g.items() if k != "params"} for g in program.optimizer.param_groups],
-        "scheduler": {key: _plain_copy(value) for key, value in schedule.items()},
-        "scheduler_type": type(program.scheduler).__name__,
-        "class_weights": _class_weights(program),
-    }
+    found: dict[str, Any] = {"class_weights": _class_weights(program)}
+    for suffix, optimizer in by_suffix(program.optimizers):
+        groups = [{k: _plain_copy(v) for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+        found[f"groups{suffix}"] = groups
+    for suffix, scheduler in by_suffix(program.schedulers or [None]):
+        schedule = scheduler.state_dict() if hasattr(scheduler, "state_dict") else {}
+        found[f"scheduler{suffix}"] = {key: _plain_copy(value) for key, value in schedule.items()}
+        found[f"scheduler_type{suffix}"] = type(scheduler).__name__
+    return found
+
+
+def pair(built: dict[str, Any], optimizer: str, scheduler: str | None) -> dict[str, Any]:
+    """The part of a record that is about the optimizer and the scheduler with these suffixes."""
+    found = {"groups": built[f"groups{optimizer}"], "scheduler": built.get(f"scheduler{scheduler}", {})}
+    kind = f"scheduler_type{scheduler}"
+    return found | ({"scheduler_type": built[kind]} if kind in built else {})
 
 
 def changes(before: dict[str, Any], now: dict[str, Any], scheduler: Any, saved_schedule: Any) -> list[str]:
@@ -33,7 +43,7 @@ def changes(before: dict[str, Any], now: dict[str, Any], scheduler: Any, saved_s
     pairs = [*zip(before["groups"], now["groups"], strict=False), (before["scheduler"], now["scheduler"])]
     # Only keys on both sides count, since torch's versions differ in theirs.
     keys = [key for old, new in pairs for key in new if key in old and Encoder()(old[key]) != Encoder()(new[key])]
-    replaced = before.get("scheduler_type", now["scheduler_type"]) != now["scheduler_type"]
+    replaced = before.get("scheduler_type", now.get("scheduler_type")) != now.get("scheduler_type")
     if replaced or bool(before["scheduler"]) != bool(now["scheduler"]):
         keys.append(SCHEDULER)
     elif not keys and _lr_lambda_changed(scheduler, saved_schedule):

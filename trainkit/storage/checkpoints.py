@@ -49,21 +49,23 @@ class Checkpoints:
             raise SettingsError(f"there is no whole checkpoint to resume from: {'; '.join(damaged)}")
         return None, []
 
-    def save(self, state: dict[str, Any], settings: str, branch: int, keep: int | None) -> Path:
+    def path(self, step: int, branch: int) -> Path:
+        return self.folder / (f"step-{step:08d}" + (f".{branch}" if branch else ""))
+
+    def save(self, state: Any, step: int, validation_due: bool, settings: str, branch: int, keep: int | None) -> None:
         """A step is written once, unless its validation has become due or been done since."""
-        path = self.folder / (f"step-{state['step']:08d}" + (f".{branch}" if branch else ""))
+        path = self.path(step, branch)
         successor, texts = path.with_name(path.name + _NEXT), {"config.yaml": settings}
         _promote(successor, path)  # if a kill left one
         if not path.exists():
             store.write(path, state, texts)
-        elif _validation_due(path) != state["validation_due"]:
+        elif _validation_due(path) != validation_due:
             store.write(successor, state, texts)
             _promote(successor, path)
         if keep is not None:
             for old in [checkpoint for checkpoint in self.all() if checkpoint.branch == branch][:-keep]:
                 if not (old.path / _HELD).exists():
                     store.remove(old.path)
-        return path
 
     def hold(self, checkpoint: Checkpoint) -> None:
         """Keeps it from being pruned, since a warning has named it as the place to go back to."""

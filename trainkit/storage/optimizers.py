@@ -113,6 +113,19 @@ def names_outside(roots: Mapping[str, Any], tensors: Collection[Tensor]) -> dict
     return names | in_modules
 
 
+def by_suffix(several: Sequence[Any]) -> list[tuple[str, Any]]:
+    """Each optimizer or scheduler with what ends its keys in a checkpoint: nothing, "+", "++" and so on."""
+    return [("+" * number, each) for number, each in enumerate(several)]
+
+
+def parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return flat([group["params"] for group in optimizer.param_groups])
+
+
+def dtypes(optimizer: torch.optim.Optimizer) -> list[str]:
+    return sorted({str(parameter.dtype) for parameter in parameters(optimizer)})
+
+
 def is_sharded(optimizer: Any) -> bool:
     """Whether each rank has a share of its state, which must be collected before `state_dict`, as ZeRO's must."""
     return hasattr(optimizer, "consolidate_state_dict")
@@ -143,8 +156,7 @@ def load(optimizer: torch.optim.Optimizer, saved: dict[str, Any], exact_dtypes: 
     if not exact_dtypes:
         return
     numbers = flat([group["params"] for group in saved["param_groups"]])
-    parameters = flat([group["params"] for group in optimizer.param_groups])
-    for number, parameter in zip(numbers, parameters, strict=True):
+    for number, parameter in zip(numbers, parameters(optimizer), strict=True):
         entry, loaded = saved["state"].get(number), optimizer.state.get(parameter)
         if not (isinstance(entry, dict) and isinstance(loaded, dict)):
             continue

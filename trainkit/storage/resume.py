@@ -90,6 +90,8 @@ def run_conditions(config: Config, source: Source) -> dict[str, Any]:
         "rank count": source.ranks.size,
         "accumulate": config.accumulate,
         "seed": config.seed,
+        "weighting": config.weighting,
+        "schedule_every setting": config.schedule_every,
         "precision": config.precision,
         "compile setting": config.compile,
         "deterministic setting": config.deterministic,

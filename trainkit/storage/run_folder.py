@@ -1,19 +1,21 @@
 """The run's folder: choosing it, locking it, and never writing over another run."""
 
 import itertools
+import re
 import shutil
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from trainkit.config import Config, settings
 from trainkit.findings import SettingsError
-from trainkit.storage import lock, store, weights
+from trainkit.storage import lock, store
 from trainkit.storage.checkpoints import Checkpoints
 
 WEIGHTS, METRICS, FINDINGS = "model.safetensors", "metrics.jsonl", "findings.jsonl"
+BEST, AVERAGE, EXPORT = "best.safetensors", "ema.safetensors", "export"
 OUTPUT_FILES = (FINDINGS, "preflight.json", "samples.json", "status.json")
+_WEIGHT_FILES = re.compile(r"\.(safetensors|bin)(\.index\.json)?$")
 
 
 def run_of(folder: Path) -> Path | None:
@@ -43,8 +45,11 @@ def choose(config: Config, resumed: Path | None) -> Path:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
+    def __init__(self, path: Path, config: Config | None = None) -> None:
+        self.path, config = path.absolute(), config or Config()
+        asked_for = {BEST: config.best.metric, AVERAGE: config.ema, EXPORT: config.export}
+        self.outputs = [name for name, setting in asked_for.items() if setting]  # otherwise those names are the user's
+        self._from_python = config.recipe is None
         self.label = str(path)  # for messages: as the user wrote it
         self.checkpoints = Checkpoints(self.path)
         self._lock: Path | None = None
@@ -56,10 +61,19 @@ class RunFolder:
         metrics = self.path / METRICS
         trained = self.checkpoints.all() or (metrics.exists() and metrics.stat().st_size)
         if trained or (self.path / WEIGHTS).exists() or any(self.path.glob("failures/step-*")):
+            if self._from_python:
+                ways = (
+                    f"To continue it with resume={self.label}, pass config={{..., 'resume': {self.label!r}}}. To start "
+                    "afresh, as when a notebook's cell is run again, choose another run_dir, delete that folder, or "
+                    "leave run_dir out, which makes a new folder each time"
+                )
+                raise SettingsError(f"run_dir {self.label} already holds a run. {ways}")
             raise SettingsError(
                 f"run_dir {self.label} already holds a run; continue it with resume={self.label}, "
                 "or choose another run_dir"
             )
+        for name in (name for name in self.outputs if (self.path / name).exists()):
+            raise SettingsError(f"run_dir {self.label} has its own {name}, which the run would replace; choose another")
 
     def lock(self, new: bool) -> None:
         """The kernel drops this lock when the process dies, and forked workers do not keep it."""
@@ -93,9 +107,20 @@ class RunFolder:
     def write_settings(self, config: Config) -> None:
         store.write_text(self.path / "config.yaml", settings.to_yaml(config))
 
-    def write_weights(self, state: Mapping[str, Any]) -> None:
-        with store.replacing(self.path / WEIGHTS) as staging:
-            weights.write(state, staging)
+    def write_pretrained(self, model: Any) -> None:
+        """The model's own folder, which appears whole or not at all."""
+        folder = self.path / EXPORT
+        staging = folder.with_name(f".{EXPORT}{store.PARTIAL}")
+        try:
+            model.save_pretrained(str(staging))
+            for path in folder.iterdir() if folder.exists() else ():  # such as a tokenizer that a callback saved
+                if path.is_file() and not (staging / path.name).exists() and not _WEIGHT_FILES.search(path.name):
+                    shutil.copy2(path, staging)
+            if folder.exists():
+                store.remove(folder)
+            staging.rename(folder)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
     def archive_branch(self, branch: int) -> None:
         """Keeps the log and final weights of a branch that the run is about to leave."""
@@ -104,8 +129,9 @@ class RunFolder:
         if (self.path / METRICS).exists() and not (kept / METRICS).exists():
             with store.replacing(kept / METRICS) as staging:
                 shutil.copyfile(self.path / METRICS, staging)
-        if (self.path / WEIGHTS).exists():
-            (self.path / WEIGHTS).replace(kept / WEIGHTS)
+        for name in (WEIGHTS, *self.outputs):
+            if (self.path / name).exists() and not (kept / name).is_dir():
+                (self.path / name).replace(kept / name)
 
     def copy_log_from(self, run: Path, branch: int) -> None:
         """Replaces this folder's metrics with those of a branch of `run`, in order to resume from that branch."""

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from trainkit.config import Config, settings
-from trainkit.data import StreamSource, deterministic_kernels, generators_kept
+from trainkit.data import StreamSource, deterministic_kernels, fingerprint, generators_kept
 from trainkit.engine import NonFiniteError, Step, materialise
 from trainkit.findings import Finding, Journal, SettingsError, console, logger
-from trainkit.storage import resume, run_folder
+from trainkit.storage import resume, run_folder, weights
+from trainkit.storage.background import Writer
 from trainkit.storage.first_steps import FirstSteps
 from trainkit.storage.metrics import MetricsLog
-from trainkit.storage.run_folder import FINDINGS, RunFolder
+from trainkit.storage.run_folder import FINDINGS, WEIGHTS, RunFolder
 from trainkit.storage.state import TrainingState
 from trainkit.storage.trial import Trial
 
@@ -32,9 +33,10 @@ class Session:
         self.metrics: MetricsLog | None = None  # on the first rank, while it trains
         self.resumed = self.ranks.on_main(lambda: settings.resumed_folder(config.to_dict()))
         self.origin: Path | None = None  # the checkpoint that the state came from
-        self.saved_at = time.monotonic()
+        self.saved_at, self.writer = time.monotonic(), Writer()
         self._branch, self._loaded, self._locked, self._trained = 0, False, False, False
         self._notes: list[Finding] = []  # about the resume; reported when training starts
+        self.remarks: list[Finding] = []  # about the program; shown as soon as it is opened, and never fatal
 
     @property
     def claimed_folder(self) -> RunFolder:
@@ -59,6 +61,9 @@ class Session:
                 self._claim_folder(stack)
             if not self._loaded:
                 self._load()
+            while self.remarks and self.ranks.is_main:
+                if (remark := self.remarks.pop(0)).code not in self.config.checks.ignore:
+                    self.journal.record(remark)
             yield
 
     @contextmanager
@@ -87,6 +92,8 @@ class Session:
         try:
             yield
         finally:
+            with suppress(Exception):  # only a run that has failed for another reason leaves a write under way
+                self.writer.wait()
             for source in self.program.sources:
                 source.close()
             if self.metrics is not None:
@@ -118,21 +125,28 @@ class Session:
             "recipe_settings": resume.recipe_settings(self.config),
         }
 
-    def save(self) -> Path:
-        """Writes a checkpoint. Every rank must call it."""
+    def save(self, wait: bool = True) -> Path:
+        """Writes a checkpoint, or unless `wait` may only begin to. Every rank must call it."""
         for broken in filter(None, self.ranks.gather(self.state.newly_non_finite_weights())):
             raise NonFiniteError(f"{', '.join(broken[:3])} turned non-finite, so no checkpoint was written")
         state, errors = self.state.gathered()
         self._trial.look_over(state, errors)
-        path = self.strategy.with_whole_model(lambda: self._write_checkpoint(state))
+        path = self.strategy.with_whole_model(lambda: self._write_checkpoint(state, wait))
         self.saved_at = time.monotonic()
         return path
 
     def export(self) -> None:
         """Writes the final weights. Every rank must call it."""
-        self.strategy.share_buffers(self.program.model)
-        state = self.program.model.state_dict()  # on every rank, since it may be a collective
-        self.strategy.with_whole_model(lambda: self.claimed_folder.write_weights(state))
+        model = self.program.model
+        self.strategy.share_buffers(model)
+        state = model.state_dict()  # on every rank, since it may be a collective
+        self.strategy.with_whole_model(lambda: weights.write(state, self.run_dir / WEIGHTS))
+        if self.config.export == "pretrained":
+            self.strategy.with_whole_model(lambda: self.claimed_folder.write_pretrained(model))
+
+    def fingerprints(self) -> list[int]:
+        """Of all that `export` writes."""
+        return list(map(fingerprint, (*self.program.model.parameters(), *self.program.model.buffers())))
 
     def stays_stopped(self) -> bool:
         """Whether a callback stopped this run for good. A requeued job must not train past an early stop."""
@@ -143,7 +157,7 @@ class Session:
     def _claim_folder(self, stack: ExitStack) -> None:
         new = self.folder is None
         if self.folder is None:
-            self.folder = RunFolder(self.ranks.on_main(self._choose_folder))
+            self.folder = RunFolder(self.ranks.on_main(self._choose_folder), self.config)
             self.config.run_dir = self.folder.label
         stack.callback(self._release)
         try:
@@ -215,10 +229,15 @@ class Session:
     def _start_logs(self) -> None:
         self.metrics = MetricsLog(self.run_dir, self.state.progress.step, self.config.log_every)
 
-    def _write_checkpoint(self, state: dict[str, Any]) -> Path:
+    def _write_checkpoint(self, state: dict[str, Any], wait: bool) -> Path:
         if self.metrics is not None:
             self.metrics.flush(sync=True)
-        checkpoints, text = self.claimed_folder.checkpoints, settings.to_yaml(self.config)
-        path = checkpoints.save(state | self._about_run(), text, self._branch, self.config.checkpoint.keep)
-        logger.debug("Saved %s", path)
-        return path
+        checkpoints, policy, branch = self.claimed_folder.checkpoints, self.config.checkpoint, self._branch
+        step, due, text = state["step"], state["validation_due"], settings.to_yaml(self.config)
+
+        def save(tree: Any) -> None:
+            checkpoints.save(tree, step, due, text, branch, policy.keep)
+            logger.debug("Saved %s", checkpoints.path(step, branch))
+
+        self.writer.write(state | self._about_run(), save, False if wait else policy.background)
+        return checkpoints.path(step, branch)

@@ -5,15 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from trainkit.analysis.sandbox import step_objects
 from trainkit.data import Position
 from trainkit.data.tensors import spoiled
-from trainkit.engine import Step, numbered
+from trainkit.engine import Step, numbered, plateau_in
 from trainkit.storage import as_built, by_rank, callback_names, optimizers, structure
 from trainkit.storage.aliases import LinkingEncoder
 from trainkit.storage.buffers import BufferChanges
 from trainkit.storage.codec import Encoded, Stored
+from trainkit.storage.frozen import FrozenWeights
 from trainkit.storage.held_optimizers import HeldOptimizers
 from trainkit.storage.loading import Loader
 from trainkit.storage.modules import is_plain_module
@@ -29,6 +31,7 @@ class Progress:
     skips: list[int] = field(default_factory=list)  # the steps at which on_failure=skip dropped a window
     stopped: bool = False  # by a callback, short of the limit
     validation_due: bool = False  # the validation after this step has yet to finish
+    unfinished: dict[str, float] = field(default_factory=dict)  # the metrics of the next step's phases that are done
 
 
 class TrainingState:
@@ -41,6 +44,7 @@ class TrainingState:
         self.guessed: list[str] = []  # the callbacks that the last load could not tell from others of their class
         self._built_shapes = structure.shapes(program.model)
         self.as_built = as_built.record(program)
+        self.frozen = FrozenWeights(program.model, step.config.checkpoint.trainable_only)
         self.built_trainable = {name: p.requires_grad for name, p in program.model.named_parameters()}
         parts = self._parts()
         roots = {"model": program.model} | parts
@@ -100,6 +104,7 @@ class TrainingState:
             "skips": list(progress.skips),
             "stopped": progress.stopped,
             "validation_due": progress.validation_due,
+            "unfinished": dict(progress.unfinished),
             "parts": {},
             "callback_marks": self._marks,
         }
@@ -139,7 +144,9 @@ class TrainingState:
         changed = loader.load(self._parts())
         step, position, skips = (loader.value(key) for key in ("step", "position", "skips"))
         stopped, validation_due = (bool(loader.value(key)) for key in ("stopped", "validation_due"))
-        self.progress = Progress(step, Position(*position), skips, stopped, validation_due)
+        self.progress = Progress(
+            step, Position(*position), skips, stopped, validation_due, loader.value("unfinished") or {}
+        )
         self.lost = loader.decoder.lost | loader.of_callbacks.lost
         return changed
 
@@ -151,19 +158,17 @@ class TrainingState:
         model = self.step.program.model
         named = (*model.named_modules(), *model.named_parameters(), *model.named_buffers())
         inside = {f"model.{name}": part for name, part in named if name}
-        return inside | {"model": model, "optimizer": self.step.program.optimizer} | self._parts()
+        held = {f"optimizer{suffix}": each for suffix, each in optimizers.by_suffix(self.step.program.optimizers)}
+        return inside | {"model": model} | held | self._parts()
 
-    def group_names(self) -> list[list[str | None]]:
-        program = self.step.program
-        names = self._names_outside | {parameter: name for name, parameter in program.model.named_parameters()}
-        return [[names.get(parameter) for parameter in group["params"]] for group in program.optimizer.param_groups]
+    def group_names(self, optimizer: Optimizer) -> list[list[str | None]]:
+        names = self._names_outside | {p: name for name, p in self.step.program.model.named_parameters()}
+        return [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
 
-    def other_parameters(self) -> list[Tensor]:
+    def other_parameters(self, *held_by: Optimizer) -> list[Tensor]:
+        """Those that the model does not hold."""
         inside = set(self.step.program.model.parameters())
-        return [parameter for parameter in self.step.program.optimized if parameter not in inside]
-
-    def parameter_dtypes(self) -> list[str]:
-        return sorted({str(parameter.dtype) for parameter in self.step.program.optimized})
+        return [parameter for each in held_by for parameter in optimizers.parameters(each) if parameter not in inside]
 
     def named_callbacks(self) -> dict[str, Any]:
         return dict(zip(self._marks, self.callbacks, strict=False))  # a replay has none
@@ -185,22 +190,27 @@ class TrainingState:
         program = self.step.program
         holders = {name: root for name, root in program.forward_objects().items() if name != "model"}
         holders |= self.named_callbacks() | {"model": program.model}
-        return optimizers.names_outside(holders, self.other_parameters())
+        return optimizers.names_outside(holders, self.other_parameters(*program.optimizers))
 
     def _parts(self) -> dict[str, Any]:
-        """Everything with a state, besides the model and the first optimizer."""
+        """Everything with a state, besides the model and the optimizers."""
         found = step_objects(self.step, with_data=False) | {"strategy": self.step.strategy} | self.named_callbacks()
+        for suffix, scheduler in optimizers.by_suffix(self.step.program.schedulers):
+            if (inner := plateau_in(scheduler)) not in (None, scheduler):  # whose count of bad epochs timm's drops
+                found[f"plateau{suffix}"] = inner
         return {
             name: part
             for name, part in found.items()
-            if name not in ("model", "optimizer") and hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+            if name.rstrip("+") not in ("model", "optimizer")
+            if hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
         }
 
     def _model_section(self) -> dict[str, Any]:
         model = self.step.program.model
-        weights = model.state_dict()
+        weights, frozen = model.state_dict(), self.frozen.unchanged()
         return {
-            "model": dict(weights),
+            "model": {name: value for name, value in weights.items() if name not in frozen},
+            "frozen": frozen,
             "model_versions": dict(getattr(weights, "_metadata", {})),
             "pruned": structure.pruned(model),
             "model_change": structure.change(self._built_shapes, model, weights),
@@ -213,26 +223,33 @@ class TrainingState:
         }
 
     def _optimizer_section(self, consolidated: bool) -> dict[str, Any]:
-        optimizer = self.step.program.optimizer
-        whole = consolidated or not optimizers.is_sharded(optimizer)
-        return {
-            "optimizer": optimizer.state_dict() if whole else optimizers.groups_only(optimizer),
-            "optimizer_is_whole": whole,
-            "optimizer_type": type(optimizer).__name__,
-            "as_built": self.as_built,
-            "group_names": self.group_names(),
-            "other_parameters": [parameter.detach() for parameter in self.other_parameters()],
-            "parameter_dtypes": self.parameter_dtypes(),
-        }
+        """The keys of each optimizer after the first have a suffix."""
+        whole = consolidated or not optimizers.is_sharded(self.step.program.optimizer)
+        section = {"optimizer_is_whole": whole, "as_built": self.as_built}
+        for suffix, optimizer in optimizers.by_suffix(self.step.program.optimizers):
+            own = {
+                "optimizer": optimizer.state_dict() if whole else optimizers.groups_only(optimizer),
+                "optimizer_type": type(optimizer).__name__,
+                "group_names": self.group_names(optimizer),
+                "other_parameters": [parameter.detach() for parameter in self.other_parameters(optimizer)],
+                "parameter_dtypes": optimizers.dtypes(optimizer),
+            }
+            section |= {key + suffix: value for key, value in own.items()}
+        return section
 
     def _own(self, sections: Sections) -> Sections:
-        """Without the model's parameters, which the strategy keeps the same on all ranks."""
+        """Without the model's parameters, which the strategy keeps the same on all ranks, and their averages."""
+        alike = [name for name, callback in self.named_callbacks().items() if hasattr(callback, "first_rank_serves")]
+        sections = {name: section for name, section in sections.items() if name not in alike}
         if "model" not in sections:
-            return dict(sections)
+            return sections
         parameters = dict(self.step.program.model.named_parameters(remove_duplicate=False))
         rest = {name: value for name, value in sections["model"]["model"].items() if name not in parameters}
         return sections | {"model": {"model": rest, "buffers": sections["model"]["buffers"]}}
 
 
 def _comparable(name: str, section: dict[str, Any]) -> Any:
-    return optimizers.by_name(section["optimizer"], section["group_names"]) if name == "optimizer" else section
+    if name != "optimizer":
+        return section
+    suffixes = [key.removeprefix(name) for key in section if key.rstrip("+") == name]
+    return [optimizers.by_name(section[name + suffix], section[f"group_names{suffix}"]) for suffix in suffixes]

@@ -138,7 +138,7 @@ def _run_stage(session: Session, data: Any, batch_size: int | None, run: Callabl
     """If the stage has no result because the training step itself fails, this reports that failure instead."""
     train = session.program.train
     source = train if data is None else probe.source_of(_loader(train, data, batch_size))
-    step = session.step.alone(train=source, val=None)
+    step = session.step.alone(train=source, vals={})
     with session.opened(write=False), sandbox(probe.loader_objects(source)):
         report = run(step)
         (stage,) = report.stages

@@ -81,9 +81,9 @@ def check_last_batch(lab: Lab) -> Results:
 
 @check("batch inspection", cost=1)
 def check_validation_batches(lab: Lab) -> Results:
-    if lab.program.val is None or not lab.observations:
+    if lab.step.val is None or not lab.observations:
         return
-    first, last = Sampler(lab.program.val).spread(1)
+    first, last = Sampler(lab.step.val).spread(1)
     for batch in [*first, *([last] if last and lab.config.val_batches is None else [])]:
         trace = lab.observe(batch, in_eval=True)
         if trace.error is not None:

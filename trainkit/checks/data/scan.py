@@ -11,5 +11,5 @@ def scan_splits(lab: Lab) -> Results:
     lab.reset()
     classes = term.classes if term and term.has_labels else None
     scan = Scan(lab.step, classes, tolerate_bad=lab.config.on_failure == "skip")
-    yield scan.run(lab.program.train, lab.program.val, lab.budget.left)
+    yield scan.run(lab.program.train, lab.step.val, lab.budget.left)
     yield from scan.findings

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
-from trainkit.engine import follows_validation
+from trainkit.engine import plateau_in
 from trainkit.findings import Code, Finding, check
 from trainkit.preflight import Lab, Note, Results
 
@@ -71,8 +71,8 @@ WARM_UP_TOO_LONG = Code(
 
 @check("schedule", cost=0.1, needs_step=False)
 def check_schedule(lab: Lab) -> Results:
-    scheduler, rates = lab.program.scheduler, lab.rates
-    if scheduler is None or follows_validation(scheduler):
+    scheduler, rates = next(iter(lab.program.schedulers), None), lab.rates
+    if scheduler is None or plateau_in(scheduler):
         yield Note(
             f"lr {rates.peak:.3g}, {'constant' if scheduler is None else 'until the validation loss levels off'}"
         )
@@ -133,7 +133,7 @@ def _judge_shape(lab: Lab, curve: list[float], total: int, where: list[str]) -> 
                 help="Decay more slowly, or end the run sooner." if deliberate else hint,
             )
             return
-    for start, cosine in _cosines(lab.program.scheduler):
+    for start, cosine in _cosines(lab.program.schedulers[0]):
         if total - start > 1.5 * cosine.T_max:
             yield SCHEDULE_REBOUNDS.finding(
                 f"The cosine schedule ends after T_max={cosine.T_max} steps of {total}, and from there the "

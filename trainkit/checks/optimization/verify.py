@@ -151,7 +151,7 @@ def _unchanged(lab: Lab, unchanged: list[Tensor]) -> Iterator[Finding]:
     zero_rate = {p for group, peak in groups if not peak and group.get("lr") is not None for p in group["params"]}
     nothing_moves = len(unchanged) == len(lab.program.optimized)
     names = lab.paths(p for p in with_gradient if p in zero_rate)
-    if zero_rate.issuperset(lab.program.optimized) and lab.has_callbacks and lab.program.scheduler is None:
+    if zero_rate.issuperset(lab.program.optimized) and lab.has_callbacks and not lab.program.schedulers:
         lab.blocker = "the learning rate is 0 until a callback sets it"
     elif zero_rate.intersection(with_gradient):
         yield ZERO_LEARNING_RATE.finding(

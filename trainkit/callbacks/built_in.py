@@ -1,0 +1,26 @@
+"""The callbacks that settings turn on, beside the user's own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trainkit.callbacks.average import WeightAverager
+from trainkit.callbacks.best import BestWeightsKeeper
+from trainkit.callbacks.hooks import collect_hooks
+from trainkit.config import Config
+from trainkit.engine import Program, following
+
+
+class BuiltIn:
+    def __init__(self, users: Sequence[Any], config: Config, program: Program) -> None:
+        self.users = users
+        adders = collect_hooks(users)["on_validation"]
+        if all(getattr(hook, "__module__", "").startswith("trainkit.babysitter") for hook in adders):
+            following.check_names(config, program)
+        self.average = None if config.ema is None else WeightAverager(config.ema)
+        mode = following.best_mode(config, program)
+        self.best = None if config.best.metric is None else BestWeightsKeeper(config.best, mode, self.average)
+        self.saved = [callback for callback in (self.average, self.best) if callback is not None]  # in checkpoints
+
+    def around(self, *always: Any) -> list[Any]:
+        """All the built-in callbacks, in their order. The saved ones come first, so that no error costs them a step."""
+        return [*self.saved, *always]

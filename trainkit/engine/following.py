@@ -1,0 +1,78 @@
+"""The validation metric that the best weights and a plateau schedule follow, and which way is better."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from trainkit.config import Config
+from trainkit.engine.program import Program
+from trainkit.engine.schedules import plateau_in
+from trainkit.findings import SettingsError, nearest
+
+AVERAGED = "val/ema/"  # the prefix of the metrics of the averaged weights
+BEST = "best.metric"
+
+_LOWER = re.compile(r"loss|error|err|distance")
+_HIGHER = re.compile(
+    r"acc|accuracy|top\d*|f1|fbeta|auc|auroc|auprc|m?ap\d*|precision|recall|sensitivity|specificity|m?iou|dice|"
+    r"jaccard|psnr|ssim|bleu|rouge\w*|r2|mcc|kappa|pearson|spearman|corr|ndcg|mrr|em|match|reward|score"
+)
+
+
+def best_mode(config: Config, program: Program) -> str:
+    """`best.mode`, or else what the metric says of itself, or else what its name suggests."""
+    if config.best.mode is not None:
+        return config.best.mode
+    name = config.best.metric or ""
+    for own, metric in program.metrics.items():
+        if f"/{own}/" in f"{name}/" and isinstance(higher := getattr(metric, "higher_is_better", None), bool):
+            return "max" if higher else "min"
+    for word in reversed(re.findall(r"[a-z0-9]+", name.lower())):
+        if _LOWER.fullmatch(word) or _HIGHER.fullmatch(word):
+            return "max" if _HIGHER.fullmatch(word) else "min"
+    return "min"
+
+
+def plateau_metric(scheduler: Any, config: Config, program: Program) -> str:
+    plateau = plateau_in(scheduler)
+    assert plateau is not None
+    if config.schedule_metric is not None:
+        return config.schedule_metric
+    if config.best.metric is not None and best_mode(config, program) == plateau.mode:
+        return config.best.metric
+    phase = next((phase for phase in program.phases if plateau.optimizer in phase.optimizers), program.phases[0])
+    return f"val/{next(iter(program.vals), '')}{phase.prefix}{'loss' if plateau.mode == 'min' else 'accuracy'}"
+
+
+def followed_metrics(config: Config, program: Program) -> dict[str, str]:
+    """Each metric that is followed, with what follows it."""
+    followed = {plateau_metric(s, config, program): type(s).__name__ for s in program.schedulers if plateau_in(s)}
+    return followed | ({config.best.metric: BEST} if config.best.metric else {})
+
+
+def not_given(follower: str, name: str, given: Collection[str]) -> str:
+    return f"{follower} follows {name}, but validation gives {', '.join(given)}; {nearest(name, given)}"
+
+
+def check_settings(config: Config, program: Program) -> None:
+    if config.best.metric is None and (config.best.mode or config.best.patience):
+        raise SettingsError(f"best.{'mode' if config.best.mode else 'patience'} needs best.metric, such as val/loss")
+    if config.schedule_metric is not None and not any(map(plateau_in, program.schedulers)):
+        raise SettingsError("schedule_metric needs a scheduler that follows a metric, such as ReduceLROnPlateau")
+    for name, follower in followed_metrics(config, program).items():
+        if not program.vals:
+            raise SettingsError(f"{follower} follows {name}, so it needs a val_loader")
+
+
+def check_names(config: Config, program: Program) -> None:
+    """Refuses a name that no validation can give. Call it only if no callback may add one."""
+    starts = [start + loader for start in ("val/", *([AVERAGED] if config.ema else [])) for loader in program.vals]
+    ends = [phase.prefix + name for phase in program.phases for name in ("loss", "accuracy")] + [*program.metrics]
+    known = [start + end for start in starts for end in ends]
+    loss_fn = program.phases[0].objective.loss_fn
+    # Anything but a loss of torch's may return metrics of its own.
+    is_closed = getattr(loss_fn, "__module__", None) in ("torch.nn.functional", "torch.nn.modules.loss")
+    for name, follower in followed_metrics(config, program).items():
+        fits = f"{name}/".startswith(tuple(f"{each}/" for each in known)) if is_closed else name.startswith((*starts,))
+        if not fits or (name.startswith(AVERAGED) and not config.ema):
+            raise SettingsError(not_given(follower, name, known))
