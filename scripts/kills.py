@@ -1,5 +1,7 @@
 """Kills a run at random moments, many inside a save, and checks each resume against a run left alone.
 
+Every other pair of runs writes its checkpoints in the background.
+
 python scripts/kills.py [--kills 50] [--seed 0]
 """
 
@@ -19,7 +21,7 @@ from trainkit.storage.checkpoints import Checkpoints
 from trainkit.storage.history import History
 
 
-def start(run: Path, steps: int, keep: str) -> subprocess.Popen[bytes]:
+def start(run: Path, steps: int, keep: str, background: bool = False) -> subprocess.Popen[bytes]:
     settings = f"recipe=shapes resume=auto verbose=0 report=false checkpoint.every=1 checkpoint.keep={keep}"
     command = [
         sys.executable,
@@ -28,6 +30,7 @@ def start(run: Path, steps: int, keep: str) -> subprocess.Popen[bytes]:
         *settings.split(),
         f"run_dir={run}",
         f"max_steps={steps}",
+        f"checkpoint.background={background}",
     ]
     return subprocess.Popen(command)
 
@@ -67,7 +70,7 @@ def main() -> None:
         run, reference = Path(folder, "killed"), Path(folder, "reference")
         assert start(reference, steps, keep="null").wait() == 0
         for kill in range(1, options.kills + 1):
-            reached, process = newest_step(run), start(run, steps, keep="1")
+            reached, process = newest_step(run), start(run, steps, keep="1", background=kill % 4 < 2)
             wait_for(lambda reached=reached: newest_step(run) > reached, process)
             time.sleep(chance.uniform(0, 0.15))
             if kill % 2:

@@ -1,4 +1,4 @@
-"""Phases and counts, against loops written by hand. The trainer's arguments do not offer them yet."""
+"""The step by itself, against loops written by hand."""
 
 import copy
 
@@ -98,16 +98,13 @@ def test_several_optimizers_share_one_loss_one_norm_and_their_schedulers():
     torch.testing.assert_close(train(by_hand=False), train(by_hand=True))
 
 
-def counted(model, data):
-    outcome = Objective(F.cross_entropy, None, "no", CPU)(model, data)
-    return outcome._replace(loss_count=int((data[1] != -100).sum()))
-
-
 def train_padded(parts):
     """One step on 12 rows with uneven padding, cut into `parts` batches and dealt to the ranks."""
     torch.manual_seed(0)
     model, x, y = nn.Linear(4, 3), torch.randn(12, 4), torch.tensor([0, -100, -100, -100, 1, 2, -100, 0, 1, 2, 0, 1])
-    step = make_step(model, [Phase(counted, [torch.optim.SGD(model.parameters(), 1.0)])])
+    step = make_step(
+        model, [Phase(Objective(F.cross_entropy, None, "no", CPU), [torch.optim.SGD(model.parameters(), 1.0)])]
+    )
     ranks, batches = step.strategy.ranks, numbered(zip(x.chunk(parts), y.chunk(parts), strict=True))
     return step.run(batches[ranks.rank :: ranks.size], parts), model.state_dict()
 

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainkit import DebugTrainer, Interrupted, Trainer, TrainingFailure
 from trainkit.parallel.ranks import join
+from trainkit.storage import weights
 
 EPOCHS = 3
 
@@ -20,7 +21,7 @@ EPOCHS = 3
 def check(spec):
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         states = [check_on_this_rank(spec)] if spec.ranks == 1 else on_ranks(spec.ranks, check_on_this_rank, spec)
-    assert all(weights == states[0] for weights in states), "the ranks have parted"
+    assert all(state == states[0] for state in states), "the ranks have parted"
 
 
 def check_on_this_rank(spec):
@@ -55,17 +56,19 @@ def equals_a_loop_by_hand(spec, run):
     for step, (epoch, batches) in enumerate(run.steps, 1):
         view = SimpleNamespace(model=model, step=step, epoch=epoch)
         model.zero_grad()
-        for batch in batches:
-            (parts.step_fn(model, batch) / len(batches)).backward()
+        samples = [len(numbers_in(batch)) for batch in batches]
+        for batch, count in zip(batches, samples, strict=True):
+            (parts.step_fn(model, batch) * count / sum(samples)).backward()
         callback.before_update(view)
         if spec.clip_norm:
             torch.nn.utils.clip_grad_norm_(model.parameters(), spec.clip_norm)
-        parts.optimizer.step()
+        for optimizer in parts.optimizer if spec.optimizer == "two" else [parts.optimizer]:
+            optimizer.step()
         callback.on_step(view, {"loss": 0})
         ends_epoch = step == len(run.steps) or run.steps[step][0] > epoch
         if on_plateau and (step % spec.validate_every == 0 if spec.validate_every else ends_epoch):
             parts.scheduler.step(1.0)  # no loss falls by its threshold, so the value does not matter
-        elif parts.scheduler and not on_plateau:
+        elif parts.scheduler and not on_plateau and (ends_epoch or spec.schedule_every == "step"):
             parts.scheduler.step()
     torch.testing.assert_close(list(run.model.parameters()), list(model.parameters()), rtol=1e-3, atol=1e-4)
 
@@ -98,7 +101,9 @@ def debug_equals_plain(spec, plain):
 
 def state_of(run):
     callback = run.callbacks[0]
-    return run.model.state_dict(), dict(callback.losses), callback.average and callback.average.state_dict()
+    join().gather(None)  # the first rank has written its files by now
+    files = {path.name: weights.read(path) for path in run.run_dir.glob("*.safetensors") if path.stem != "model"}
+    return run.model.state_dict(), dict(callback.losses), callback.average and callback.average.state_dict(), files
 
 
 class Witness:
@@ -133,7 +138,9 @@ def trainer(spec, debug=False, witness=None, **config):
     parts = build(spec, ranks.rank, "resume" in config, shared=not ranks.is_alone)
     if witness:
         parts |= {"callbacks": [*parts["callbacks"], witness], "step_fn": witness.around(parts["step_fn"])}
-    settings = {name: getattr(spec, name) for name in ("accumulate", "clip_norm", "validate_every")}
+    settings = {name: getattr(spec, name) for name in ("accumulate", "clip_norm", "validate_every", "schedule_every")}
+    if spec.keeps:
+        settings |= {"ema": 0.7, "best": {"metric": "val/ema/loss"}, "checkpoint": {"trainable_only": True}}
     config = {"seed": 0, "verbose": 0, "report": False, "epochs": EPOCHS} | settings | config
     return (DebugTrainer if debug else Trainer)(**parts, config=config)
 

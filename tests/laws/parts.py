@@ -24,7 +24,7 @@ CHOICES = {
     "sampler": ["in order", "shuffled", "own generator", "distributed", "uneven batches"],
     "layer": ["none", "batch norm", "dropout", "growing cache", "mask", "sparse", "running mean", "plain tensor"],
     "step": ["plain", "checkpointed", "gathering", "second iterator"],
-    "optimizer": ["momentum", "adam", "groups", "reordered", "noisy", "zero"],
+    "optimizer": ["momentum", "adam", "groups", "reordered", "noisy", "zero", "two"],
     "schedule": ["none", "steps", "cosine", "warm-up", "plateau"],
     "callback": ["none", "average", "scale gradients", "unfreeze"],
     "cut_by": ["limit", "signal", "signal in validation", "crash in validation"],
@@ -34,6 +34,8 @@ CHOICES = {
     "accumulate": [1, 2, 3],
     "clip_norm": [None, 0.5],
     "validate_every": [None, 2, 5],
+    "schedule_every": ["step", "epoch"],
+    "keeps": [False, True],
     "debug": [False, True],
 }
 
@@ -54,6 +56,8 @@ class Spec:
     accumulate: int
     clip_norm: float | None
     validate_every: int | None
+    schedule_every: str
+    keeps: bool  # the best weights and an average, and no frozen weights
     debug: bool
     ranks: int
 
@@ -205,6 +209,8 @@ def make_optimizer(spec, model, resumed, shared):
     if spec.optimizer == "groups":
         weights, biases = ([p for p in parameters if (p.ndim > 1) == wanted] for wanted in (True, False))
         return torch.optim.AdamW([{"params": weights}, {"params": biases, "weight_decay": 0, "lr": 0.01}], **settings)
+    if spec.optimizer == "two":
+        return [torch.optim.SGD(parameters[:2], 0.05, momentum=0.9), torch.optim.Adam(parameters[2:], **settings)]
     if spec.optimizer == "zero" and shared:
         return ZeroRedundancyOptimizer(parameters, torch.optim.Adam, **settings)
     return torch.optim.Adam(parameters[::-1] if spec.optimizer == "reordered" and resumed else parameters, **settings)
@@ -254,6 +260,6 @@ def build(spec, rank=0, resumed=False, shared=False):
         "train_loader": train,
         "val_loader": val,
         "step_fn": make_step(spec),
-        "scheduler": make_scheduler(spec, optimizer),
+        "scheduler": make_scheduler(spec, optimizer[-1] if spec.optimizer == "two" else optimizer),
         "callbacks": [Callback(spec.callback, model)],
     }

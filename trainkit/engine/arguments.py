@@ -146,8 +146,7 @@ def _metrics(given: Any) -> dict[str, Any]:
     for name, metric in metrics.items():
         if not isinstance(name, str) or name in ("", "loss"):
             raise SettingsError(f"metrics cannot have the name {name!r}")
-        is_function = not hasattr(metric, "compute") and not isinstance(metric, nn.Module)
-        if not is_metric(metric) or (is_function and len(required_arguments(metric)) > 2):
+        if not is_metric(metric):
             raise SettingsError(
                 f"metrics[{name!r}] must be f(prediction, target) or a TorchMetrics object, not {metric!r:.80}"
             )

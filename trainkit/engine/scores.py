@@ -1,6 +1,7 @@
 """The user's `metrics`, each over a whole validation set, with every sample once on any number of ranks."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -72,7 +73,15 @@ class Scores:
 
 
 def is_metric(value: Any) -> bool:
-    return not isinstance(value, type) and (callable(value) or _accumulates(value))
+    if isinstance(value, type) or _accumulates(value):
+        return not isinstance(value, type)
+    try:
+        inspect.signature(value).bind("prediction", "target")
+    except TypeError:
+        return False
+    except ValueError:  # one that is built in may have no signature
+        pass
+    return True
 
 
 def on_cpu(leaf: Any) -> Any:

@@ -41,7 +41,7 @@ class Shadows(TorchFunctionMode):
         name = func.__name__.strip("_")
         operands = args[0] if name == "stack" else args
         if name in _ARITHMETIC and any(id(operand) in self._shadows for operand in operands):
-            copies = [self.of(operand).clone() if isinstance(operand, Tensor) else operand for operand in operands]
+            copies = [self._operand(operand, result) for operand in operands]
             return func(copies, *args[1:], **kwargs) if name == "stack" else func(*copies, **kwargs)
         if result.ndim or not (name in _REDUCTIONS or "reduction" in kwargs):
             return None
@@ -49,3 +49,8 @@ class Shadows(TorchFunctionMode):
             func = F.nll_loss
             del kwargs["label_smoothing"]
         return func(args[0].detach().requires_grad_(), *args[1:], **kwargs)
+
+    def _operand(self, value: Any, result: Tensor) -> Any:
+        """A copy wherever an operation in place, this one or a later one, could change it."""
+        is_safe = not isinstance(value, Tensor) or (id(value) in self._shadows and value is not result)
+        return self.of(value) if is_safe else self.of(value).clone()

@@ -30,12 +30,14 @@ class Tally:
     by_samples: Totals = field(default_factory=Totals)
     by_count: Totals = field(default_factory=Totals)
     counts: dict[str, set[Count]] = field(default_factory=dict)  # those that each phase has had
+    unweighted: Totals = field(default_factory=Totals)  # the losses of the batches with no targets
 
     def add(self, measured: Measured, share: float) -> None:
         """`share` is how much of the batch is real."""
         prefix, (kind, count) = measured.prefix, measured.loss_count
         seen = self.counts.setdefault(prefix, set())
         if not count:
+            self.unweighted.add(f"{prefix}loss", measured.values["loss"], 1)
             return
         seen.add(measured.loss_count)
         samples = measured.samples
@@ -55,12 +57,13 @@ class Tally:
             Totals.merged(part.by_samples for part in parts),
             Totals.merged(part.by_count for part in parts),
             {prefix: set().union(*(part.counts.get(prefix, ()) for part in parts)) for prefix in prefixes},
+            Totals.merged(part.unweighted for part in parts),
         )
 
     def means(self) -> dict[str, float]:
         usable = tuple(prefix for prefix, counts in self.counts.items() if _are_usable(counts))
         by_count = {name: mean for name, mean in self.by_count.means().items() if name.startswith(usable)}
-        return self.by_samples.means() | by_count
+        return self.unweighted.means() | self.by_samples.means() | by_count
 
 
 def _are_usable(counts: set[Count]) -> bool:

@@ -38,6 +38,8 @@ class _Term(NamedTuple):
 
 def count_in(loss: Tensor, samples: int) -> Count | None:
     """None if the graph does not show it. Call it before the backward pass, which frees what it reads."""
+    if _is_times_zero(loss.grad_fn):  # how a step answers a batch with no targets, and still has a graph
+        return Count(TARGETS, 0.0)
     terms = list(_terms(loss.grad_fn))
     # Beside a loss of torch's, other terms are taken for penalties. Beside a mean, so are sums.
     chosen = (
@@ -123,6 +125,11 @@ def _divisor(node: Any) -> Any:
     if isinstance(by, Tensor) or not by:  # a batch with no targets has no weight, and 0 / 0 must not spoil the rest
         node.register_hook(lambda grads, _: tuple(g if g is None else g.where(_is_set(by, g), 0) for g in grads))
     return by
+
+
+def _is_times_zero(node: Any) -> bool:
+    factor = _saved(node, "other") if _name(node) == "Mul" and node.next_functions[-1][0] is None else None
+    return factor is not None and factor.is_cpu and not factor.any()
 
 
 def _is_set(value: Any, like: Tensor) -> Tensor:

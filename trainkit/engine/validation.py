@@ -140,9 +140,10 @@ def _validate_on(
         hint = "An iterator can be read only once. Pass something that starts again, such as a DataLoader."
         step.report_once(NO_VALIDATION_DATA.finding("val_loader gave no batches, so nothing is validated.", help=hint))
     tally, step.activity = Tally.merged(step.strategy.gather(own)), "between"
-    if not all(tally.counts.values()):
+    means = tally.means()
+    if any(math.isnan(means[f"{prefix}loss"]) for prefix in tally.counts):
         raise ValueError("no validation batch has a target that is not ignored, so there is no validation loss")
-    return tally.means() | scores.compute()
+    return means | scores.compute()
 
 
 def _measure_round(

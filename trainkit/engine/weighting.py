@@ -83,7 +83,8 @@ class ByCount(Weights):
         self._numbers.append(self._step.batch.number)
         kind, count = outcome.loss_count
         count = count if kind == targets.SUM else count * share
-        weight = count / self._units.setdefault(kind, count + (count == 0))
+        is_empty = not isinstance(count, Tensor) and not count
+        weight = 0 if is_empty else count / self._units.setdefault(kind, count + (count == 0))
         # A metric is taken to be a mean over the loss's targets, if those are plain labels.
         of_metrics = count if kind in (targets.TARGETS, targets.SUM) else self._samples * share
         self._measured += [("loss", outcome.loss, weight), *((n, v, of_metrics) for n, v in outcome.metrics.items())]
