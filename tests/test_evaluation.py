@@ -174,6 +174,10 @@ def test_a_stored_run_is_evaluated_without_a_write():
     assert stored.evaluate(weights="ema")["loss"] == history["val/ema/loss"][-1]
     assert stored.evaluate()["loss"] == stored.evaluate(weights="final")["loss"] == history["val/loss"][-1]
     assert_identical(list(stored.predict(rows())), list(trained.predict()))
+    bare = linear(X, Y, config={"resume": "run"})
+    assert bare.evaluate(rows()) == stored.evaluate()
+    with pytest.raises(SettingsError, match="needs a val_loader"):
+        bare.fit()
     assert {path: path.stat().st_mtime_ns for path in Path().rglob("*")} == files
 
 

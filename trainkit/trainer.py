@@ -13,7 +13,7 @@ from trainkit.callbacks.built_in import BuiltIn
 from trainkit.callbacks.hooks import as_tuple, unknown_hooks
 from trainkit.config import Config, settings
 from trainkit.config.values import expand_home
-from trainkit.engine import Step, StopSignals, make_program
+from trainkit.engine import Step, StopSignals, following, make_program
 from trainkit.findings import Finding, SettingsError, TrainingFailure, logger
 from trainkit.inference import Inference
 from trainkit.loop import Loop
@@ -98,6 +98,7 @@ class Trainer:
         if self.config.explain is not None:
             raise SettingsError("explain is set, which is only for the command line")
         session = self._session
+        following.require_followed(self.config, session.program)
         with session.opened():
             if self.config.debug and not hasattr(self, "preflight"):
                 logger.warning("debug=true, but a plain Trainer runs no checks: use DebugTrainer for them.")

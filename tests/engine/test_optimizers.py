@@ -151,9 +151,7 @@ def test_a_schedule_free_optimizer_is_validated_and_exported_in_eval_mode():
     expected = pytest.approx(F.cross_entropy(model(X), Y).item())
     assert made.history["val/loss"][-1] == made.evaluate()["loss"] == made.evaluate(weights="best")["loss"] == expected
     assert_identical(made.model.state_dict(), model.state_dict())
-    assert (
-        trainer(schedule_free(), resume=str(made.run_dir), best={"metric": None}).evaluate(LOADER)["loss"] == expected
-    )
+    assert trainer(schedule_free(), resume=str(made.run_dir)).evaluate(LOADER)["loss"] == expected
 
 
 def lbfgs(loss_fn=F.cross_entropy, search="strong_wolfe"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainkit.config import Config
-from trainkit.data import is_finite
+from trainkit.data import Batch, is_finite
 from trainkit.engine.errors import NonFiniteError
 from trainkit.findings import SettingsError
 
@@ -33,11 +33,16 @@ def refuse_unsupported(optimizer: Optimizer, beside: int, config: Config, ranks:
         )
 
 
-def update(step: Step, optimizer: Optimizer, loss: float, again: Callable[[], float]) -> None:
-    """`again` computes the loss and the gradients anew. If anything fails, the weights and the state go back."""
+def update(step: Step, optimizer: Optimizer, loss: float, batches: Sequence[Batch]) -> None:
+    """The step has computed `loss` and its gradients on `batches`. If anything fails, weights and state go back."""
     refuse_unsupported(optimizer, len(step.phase.optimizers) - 1, step.config, step.strategy.ranks.size)
     # LBFGS begins by asking for what the step has just computed.
     known = [loss] if isinstance(optimizer, torch.optim.LBFGS) else []
+
+    def again() -> float:
+        _, means, norm = step.backward(batches, len(batches), ends_epoch=False)
+        step.clip(norm)
+        return means[f"{step.phase.prefix}loss"]
 
     @torch.enable_grad()
     def closure() -> Tensor:

@@ -57,6 +57,11 @@ def not_given(follower: str, name: str, given: Collection[str]) -> str:
 def check_settings(config: Config, program: Program) -> None:
     if config.best.metric is None and (config.best.mode or config.best.patience):
         raise SettingsError(f"best.{'mode' if config.best.mode else 'patience'} needs best.metric, such as val/loss")
+    if config.resume is None:  # a stored run may be opened only to predict, with none of what its settings need
+        require_followed(config, program)
+
+
+def require_followed(config: Config, program: Program) -> None:
     if config.schedule_metric is not None and not any(map(plateau_in, program.schedulers)):
         raise SettingsError("schedule_metric needs a scheduler that follows a metric, such as ReduceLROnPlateau")
     for name, follower in followed_metrics(config, program).items():
@@ -66,6 +71,8 @@ def check_settings(config: Config, program: Program) -> None:
 
 def check_names(config: Config, program: Program) -> None:
     """Refuses a name that no validation can give. Call it only if no callback may add one."""
+    if config.resume is not None and not program.vals:
+        return
     starts = [start + loader for start in ("val/", *([AVERAGED] if config.ema else [])) for loader in program.vals]
     ends = [phase.prefix + name for phase in program.phases for name in ("loss", "accuracy")] + [*program.metrics]
     known = [start + end for start in starts for end in ends]

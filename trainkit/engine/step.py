@@ -69,13 +69,13 @@ class Step:
             if f"{phase.prefix}loss" in metrics:
                 continue
             self.phase, prefix = phase, phase.prefix
-            shares, means, norm = self._backward(batches, size, ends_epoch)
+            shares, means, norm = self.backward(batches, size, ends_epoch)
             loss = means[f"{prefix}loss"]
             if math.isfinite(loss + norm):
                 changed = before_update()
                 rate = float(phase.optimizers[0].param_groups[0].get("lr") or 0)
                 if update:
-                    self._clip(self._norm() if changed and self.clip_norm else norm)
+                    self.clip(self._norm() if changed and self.clip_norm else norm)
                     self._update(loss, batches)
                 metrics |= means | {f"{prefix}lr": rate, f"{prefix}grad_norm": norm}
             # In fp16, a finite loss with an infinite gradient only means that the loss scale is too high.
@@ -113,7 +113,7 @@ class Step:
         step.val = self.val
         return step
 
-    def _backward(self, batches: Sequence[Batch], size: int, ends_epoch: bool) -> tuple[list[Totals], Any, float]:
+    def backward(self, batches: Sequence[Batch], size: int, ends_epoch: bool) -> tuple[list[Totals], Any, float]:
         """Leaves the mean gradients, unscaled. Returns each rank's totals, the means of all, and the norm."""
         self.zero_grad()
         weights = (ByCount if size > 1 and self.by_count else Weights)(self, self.phase)
@@ -142,6 +142,10 @@ class Step:
             norm *= size / count
         return shares, totals.means(self.phase.prefix), norm
 
+    def clip(self, norm: float) -> None:
+        if self.clip_norm is not None and norm > self.clip_norm:
+            torch._foreach_mul_(self._gradients(), self.clip_norm / (norm + 1e-6))
+
     def _turns(self, batches: Sequence[Batch], size: int, ends_epoch: bool) -> Iterable[tuple[Batch, float, bool]]:
         """Each batch to run, how much of it is real, and whether it is the last."""
         if self.strategy.begin_step(size, self.config.accumulate, ends_epoch):
@@ -157,16 +161,7 @@ class Step:
         # Perhaps only the sum of squares overflowed.
         return float(self.strategy.grad_norm(grads, exact=True)) if norm == math.inf else norm
 
-    def _clip(self, norm: float) -> None:
-        if self.clip_norm is not None and norm > self.clip_norm:
-            torch._foreach_mul_(self._gradients(), self.clip_norm / (norm + 1e-6))
-
     def _update(self, loss: float, batches: Sequence[Batch]) -> None:
-        def again() -> float:
-            _, means, norm = self._backward(batches, len(batches), False)
-            self._clip(norm)
-            return means[f"{self.phase.prefix}loss"]
-
         self.activity = "update"
         for optimizer in self.phase.optimizers:
             try:
@@ -175,4 +170,4 @@ class Step:
             except Exception as error:
                 if "closure" not in str(error).lower():  # some declare it optional, and only then ask for it
                     raise
-            closures.update(self, optimizer, loss, again)
+            closures.update(self, optimizer, loss, batches)

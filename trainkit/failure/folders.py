@@ -1,14 +1,14 @@
-"""The folders in a run's failures/: their names, and which is the newest."""
+"""What failures and kills leave in a run's folder, and which of them is the newest."""
 
 import itertools
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainkit.failure import inflight
 from trainkit.findings import SettingsError
 
-SUMMARY = "failure.json"
+SUMMARY, IN_FLIGHT = "failure.json", "in-flight"
 
 
 def new_path(run_dir: Path, step: int) -> Path:
@@ -17,8 +17,22 @@ def new_path(run_dir: Path, step: int) -> Path:
     return next(path for name in names if not (path := run_dir / "failures" / name).exists())
 
 
+def in_flight(run_dir: Path) -> list[dict[str, Any]]:
+    """The records of the ranks that are running, or that were killed. The earliest step comes first."""
+    records = []
+    for path in (run_dir / IN_FLIGHT).glob("rank-*.json"):
+        with suppress(OSError, ValueError):  # it died before its first step, or in the middle of a record
+            records.append(json.loads(path.read_bytes()))
+    return sorted(records, key=lambda record: (record["step"], record["rank"]))
+
+
+def stacks_file(run_dir: Path, rank: int) -> Path:
+    """Where a rank's stacks go when it crashes or stalls."""
+    return run_dir / IN_FLIGHT / f"rank-{rank}.stacks"
+
+
 def was_killed(folder: Path) -> bool:
-    return bool(inflight.read(folder))
+    return bool(in_flight(folder))
 
 
 def may_kill(failure: Path) -> bool:

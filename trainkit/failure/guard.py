@@ -17,7 +17,7 @@ from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.callbacks.progress import ProgressDisplay
 from trainkit.data import Batch
 from trainkit.engine import BadStep, Measured, evaluate, learning_rates
-from trainkit.failure import debugger, inflight, killed, peers, workers
+from trainkit.failure import debugger, folders, killed, peers, workers
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.bundle import Incident
 from trainkit.failure.capture import capture
@@ -62,7 +62,7 @@ class Guard:
         self.display = ProgressDisplay()  # a failure's finding must not be printed under the bar
 
     def __enter__(self) -> Guard:
-        session, stacks = self._session, inflight.stacks_file(self._run_dir, self._ranks.rank)
+        session, stacks = self._session, folders.stacks_file(self._run_dir, self._ranks.rank)
         self._ranks.on_main(lambda: killed.report_earlier_kill(session))
         self.monitor = Monitor(session, self._exits.enter_context(workers.defer_worker_errors(session.program.sources)))
         self._watchdog = Watchdog(session, self.monitor, self._claim)
@@ -191,7 +191,7 @@ class Guard:
         if note := self._skipper.stop_reason:
             finding = replace(finding, evidence={"stopped": note} | finding.evidence)
         finding = self._session.journal.record(finding)
-        for record in (self._run_dir / inflight.FOLDER).glob("rank-*.json"):  # or other ranks would look killed
+        for record in (self._run_dir / folders.IN_FLIGHT).glob("rank-*.json"):  # or other ranks would look killed
             record.unlink(missing_ok=True)
         debugger.open_if_asked(self._session.config, origin)
         return finding
@@ -228,6 +228,6 @@ class Guard:
 
     def _clean_up(self) -> None:
         self.monitor.in_flight.remove()
-        inflight.stacks_file(self._run_dir, self._ranks.rank).unlink(missing_ok=True)
+        folders.stacks_file(self._run_dir, self._ranks.rank).unlink(missing_ok=True)
         with suppress(OSError):  # the last rank to leave removes it
-            (self._run_dir / inflight.FOLDER).rmdir()
+            (self._run_dir / folders.IN_FLIGHT).rmdir()

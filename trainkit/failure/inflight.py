@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-FOLDER = "in-flight"
+from trainkit.failure.folders import IN_FLIGHT
+
 _SIZE = 1 << 16
 _encode = json.JSONEncoder(check_circular=False, default=str).encode
 
@@ -15,7 +16,7 @@ class InFlight:
     """Writing a record costs no system call, and the kernel keeps it however the process ends."""
 
     def __init__(self, run_dir: Path, rank: int, ranks: int) -> None:
-        self._path = run_dir / FOLDER / f"rank-{rank}.json"
+        self._path = run_dir / IN_FLIGHT / f"rank-{rank}.json"
         who = b'{"rank": %d, "ranks": %d, ' % (rank, ranks)
         self._template, self._length = who + b'"step": %d, "phase": "%b", "epoch": %d, "batch": %d, "samples": %b}', 0
         try:
@@ -42,17 +43,3 @@ class InFlight:
         self._memory.close()
         with suppress(OSError):
             self._path.unlink()
-
-
-def read(run_dir: Path) -> list[dict[str, Any]]:
-    """The records of the ranks that are running, or that were killed. The earliest step comes first."""
-    records = []
-    for path in (run_dir / FOLDER).glob("rank-*.json"):
-        with suppress(OSError, ValueError):  # it died before its first step, or in the middle of a record
-            records.append(json.loads(path.read_bytes()))
-    return sorted(records, key=lambda record: (record["step"], record["rank"]))
-
-
-def stacks_file(run_dir: Path, rank: int) -> Path:
-    """Where a rank's stacks go when it crashes or stalls."""
-    return run_dir / FOLDER / f"rank-{rank}.stacks"

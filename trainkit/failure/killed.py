@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from trainkit.analysis.places import is_users, short_path
-from trainkit.failure import inflight
+from trainkit.failure import folders
 from trainkit.findings import Code, Finding
 from trainkit.storage.session import Session
 
@@ -25,11 +25,11 @@ KILLED = Code(
 
 
 def finding(run_dir: Path) -> Finding | None:
-    records = inflight.read(run_dir)
+    records = folders.in_flight(run_dir)
     if not records:
         return None
     first = records[0]
-    reason, where = _crash(inflight.stacks_file(run_dir, first["rank"]))
+    reason, where = _crash(folders.stacks_file(run_dir, first["rank"]))
     ranks = f" on rank {', '.join(str(record['rank']) for record in records)}" if first["ranks"] > 1 else ""
     doing = _DOING.get(first["phase"], "between steps")
     return KILLED.finding(
@@ -46,7 +46,7 @@ def report_earlier_kill(session: Session) -> None:
     """Call this before training, which overwrites the in-flight records of the attempt that was killed."""
     if found := finding(session.run_dir):
         session.journal.report(found)
-    shutil.rmtree(session.run_dir / inflight.FOLDER, ignore_errors=True)
+    shutil.rmtree(session.run_dir / folders.IN_FLIGHT, ignore_errors=True)
 
 
 def _crash(stacks: Path) -> tuple[str, list[str]]:

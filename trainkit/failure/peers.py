@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from trainkit.failure import inflight
+from trainkit.failure import folders
 from trainkit.findings import Code, Finding
 
 _PATIENCE_SECONDS = 10.0
@@ -36,7 +36,7 @@ class Claim:
     """A file that the first failing rank creates, and fills in once its failure is saved and explained."""
 
     def __init__(self, run_dir: Path, rank: int) -> None:
-        self._path, self._rank = run_dir / inflight.FOLDER / "failed", rank
+        self._path, self._rank = run_dir / folders.IN_FLIGHT / "failed", rank
 
     def acquire(self) -> bool:
         try:

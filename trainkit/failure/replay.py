@@ -12,7 +12,7 @@ from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.config import settings
 from trainkit.data import Batch, Position, Source
 from trainkit.engine import Step, evaluation_weights, materialise, open_source, open_validation
-from trainkit.failure import bundle, debugger, explain, folders, inflight, killed, workers
+from trainkit.failure import bundle, debugger, explain, folders, killed, workers
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.buffers import BufferBackup
 from trainkit.failure.differences import RecentSteps
@@ -65,7 +65,7 @@ def replay(session: Session, path: Path, refetch: bool) -> Replay:
 
 def _ranks(folder: Path) -> int:
     """How many the failed run had."""
-    return (inflight.read(folder)[0] if folders.was_killed(folder) else folders.summary(folder))["ranks"]
+    return (folders.in_flight(folder)[0] if folders.was_killed(folder) else folders.summary(folder))["ranks"]
 
 
 def _as_it_failed(session: Session, saved: settings.Layer) -> TrainingState:
@@ -106,7 +106,7 @@ class _Replayer:
         return self._result(step, self._try(batches, validating), batches, validating, past)
 
     def replay_kill(self) -> Replay:
-        record = inflight.read(self._folder)[0]
+        record = folders.in_flight(self._folder)[0]
         if note := killed.finding(self._folder):
             self._notes.append(note)
             console.show(terminal.render_finding(note))

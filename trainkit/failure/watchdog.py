@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from trainkit.analysis.places import Locator, short_path
-from trainkit.failure import inflight, peers
+from trainkit.failure import folders, peers
 from trainkit.failure.monitor import Monitor
 from trainkit.findings import Code
 from trainkit.storage.session import Session
@@ -121,7 +121,7 @@ class Watchdog:
         with path.open("w", encoding="utf-8") as file:
             print(heading, end="\n\n", file=file, flush=True)
             faulthandler.dump_traceback(file, all_threads=True)
-            shared = inflight.stacks_file(self._run_dir, self._rank)
+            shared = folders.stacks_file(self._run_dir, self._rank)
             for child in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error, OSError):
                     before = shared.stat().st_size

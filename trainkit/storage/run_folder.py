@@ -114,8 +114,8 @@ class RunFolder:
         try:
             model.save_pretrained(str(staging))
             for path in folder.iterdir() if folder.exists() else ():  # such as a tokenizer that a callback saved
-                if path.is_file() and not (staging / path.name).exists() and not _WEIGHT_FILES.search(path.name):
-                    shutil.copy2(path, staging)
+                if not (staging / path.name).exists() and not _WEIGHT_FILES.search(path.name):
+                    (shutil.copytree if path.is_dir() else shutil.copy2)(path, staging / path.name)
             if folder.exists():
                 store.remove(folder)
             staging.rename(folder)
