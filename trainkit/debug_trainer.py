@@ -52,7 +52,8 @@ class DebugTrainer(Trainer):
                 self.preflight()
             self._write_report()
             if self._report is not None and not self._report.ok:
-                raise PreflightError(self._report.findings)
+                with self._built_in.tracking(session):  # so that the trackers show why it never began
+                    raise PreflightError(self._report.findings)
             if self.config.debug != "only":
                 super().fit()
 

@@ -105,6 +105,7 @@ class Trainer:
                 StopSignals() as signals,
                 refreshed(session.report_dir),
                 status.recorded(session.run_dir, session.state.progress.step, session.ranks.is_main),
+                self._built_in.tracking(session),
             ):
                 self._train(signals)
             logger.info("Finished at step %d. The run is in %s", session.state.progress.step, self.config.run_dir)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from trainkit.analysis.sandbox import sandbox
+from trainkit.callbacks.outlets import Outlet
 from trainkit.config import Config
 from trainkit.data import Batch
 from trainkit.engine import Step
@@ -37,7 +38,7 @@ class Run:
     config: Config
     run_dir: Path | None
     report: Callable[[Finding], None]  # records and shows a finding; an error ends the run
-    log: Callable[[Mapping[str, float], int], None]  # scalars and their step, to TensorBoard
+    log: Callable[[Mapping[str, float], int], None]  # scalars and their step, to TensorBoard and the trackers
     _ranks: Ranks
     step: int = 0  # the update that is being made, or was just made
     epoch: int = 1
@@ -51,6 +52,7 @@ class Run:
     _step: Step | None = None
     phase: str | None = None  # in `before_update`, its name, if the program has phases
     saving: bool = False
+    _outlets: list[Outlet] = field(default_factory=list)  # only the first rank has any
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
@@ -78,6 +80,23 @@ class Run:
     def save(self) -> None:
         """Writes a checkpoint once this step's hooks are done. One rank may ask for all."""
         self.saving = True
+
+    def log_image(self, name: str, image: Any, step: int | None = None) -> None:
+        """A tensor, array, PIL image or figure, to TensorBoard and the trackers. A batch or list becomes a grid."""
+        if self._outlets:
+            from trainkit.callbacks.images import as_picture  # here, since it loads PIL
+
+            picture = as_picture(image)
+            for outlet in self._outlets:
+                outlet.image(name, picture, self.step if step is None else int(step))
+
+    def log_text(self, name: str, text: str, step: int | None = None) -> None:
+        """To TensorBoard and the trackers."""
+        for outlet in self._outlets:
+            if not isinstance(text, str):
+                raise TypeError(f"log_text takes a str, not {type(text).__name__}")
+            # Half a surrogate pair, as decoding a model's bytes may give, cannot be written.
+            outlet.text(name, text.encode(errors="replace").decode(), self.step if step is None else int(step))
 
     def rerun(self, within: AbstractContextManager[Any] | None = None) -> bool:
         """Repeats the forward pass of this step's first batch, inside `within`, and leaves no trace of it.

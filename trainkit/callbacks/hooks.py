@@ -4,10 +4,12 @@ import difflib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from trainkit.analysis.objects import names_in
 from trainkit.callbacks import Run
+from trainkit.callbacks.outlets import Board, Outlet, log_scalars
 from trainkit.findings import Code, Finding, SettingsError, nearest
 from trainkit.storage.session import Session
 
@@ -108,13 +110,14 @@ def make_run(session: Session) -> Run:
     program, progress = session.program, session.state.progress
     # A validation that is left over from before a resume belongs to the epoch that it ends.
     ends_epoch = progress.validation_due and not progress.position.batch
+    outlets: list[Outlet] = [Board(session.metrics)] if session.metrics else []
     return Run(
         program.model,
         program.optimizer,
         session.config,
         session.run_dir,
         session.journal.report,
-        session.metrics.scalars if session.metrics else lambda values, step: None,
+        partial(log_scalars, outlets),
         session.ranks,
         progress.step,
         progress.position.epoch + (not ends_epoch),
@@ -123,4 +126,5 @@ def make_run(session: Session) -> Run:
         resumable=True,
         objects=program.forward_objects,
         _step=session.step,
+        _outlets=outlets,
     )

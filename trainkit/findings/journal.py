@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +34,7 @@ class Journal:
         self.path, self._checks, self._rank = path, checks, rank
         self.findings: list[Finding] = []
         self.fatal: list[Finding] = []  # errors that a callback reported, which end the run
+        self.listeners: list[Callable[[Finding], None]] = []  # called by whichever thread records a finding
 
     def mention_unknown_codes(self) -> None:
         """Those in `checks.ignore`. It is no finding, since a callback may have codes of its own."""
@@ -57,6 +58,8 @@ class Journal:
                 file.write(f"{to_json(finding.to_dict())}\n".encode())
         if show:
             console.show(terminal.render_finding(finding), _LEVELS[finding.severity])
+        for listener in self.listeners:
+            listener(finding)
         return finding
 
 

@@ -35,7 +35,7 @@ class MetricsLog:
         self._rows: list[Row] = []
         self._points: list[tuple[dict[str, float], int, float]] = []
         self._cut_after(run_dir / METRICS, step)
-        self._board = EventFile(run_dir / "tensorboard", step)
+        self.board = EventFile(run_dir / "tensorboard", step)
 
     def on_step(self, run: Run, row: Row) -> None:
         self._rows.append(row.copy())
@@ -65,14 +65,14 @@ class MetricsLog:
         for row in rows:
             self._append(row)
         for point in points:
-            self._board.write(*point)
+            self.board.write(*point)
         self._file.flush()
-        self._board.file.flush()
+        self.board.file.flush()
         if sync:
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        with self._file, self._board.file:
+        with self._file, self.board.file:
             self.flush()
 
     def _append(self, row: Row) -> None:
