@@ -30,15 +30,17 @@ class Loop:
         self.step, self.program, self.strategy = session.step, session.program, session.strategy
         self.guard, self.monitor, self.signals = guard, guard.monitor, signals
         self.max_steps, self.epochs = self.config.limits()
+        self.first_step = self.progress.step + 1
         self.left_in_eval_by: Callable[..., None] | None = None
         self.view = make_run(session)  # what callbacks see
-        self.built_in = collect_hooks(callbacks.around(guard.monitor, guard.display, *session.built_in_callbacks()))
+        self.built_in = collect_hooks(callbacks.around(guard.monitor, guard.display, *filter(None, [session.metrics])))
         self.hooks = seeded_hooks(callbacks.users, self.step)
         self.changes_gradients = may_change_gradients(callbacks.users)
         self.occasions = Occasions(self, callbacks.average)
 
     def run(self) -> None:
         self.strategy.wrap(self.program)
+        self.session.trial.run(started=False)
         self.call("on_start")
         self.strategy.agree()
         going = not self.at_limit() and not self.session.stays_stopped()
@@ -89,6 +91,9 @@ class Loop:
             self.advance(window, updated=True)
             counters = {"step": self.view.step, "epoch": self.view.epoch}  # first, and not the user's to replace
             self.call("on_step", counters | metrics | counters)
+            if self.progress.step == self.first_step:  # callbacks have their state by now
+                self.step.activity = "between"
+                self.session.trial.run(started=True)
         return bool(metrics)
 
     def advance(self, window: Window, updated: bool) -> None:

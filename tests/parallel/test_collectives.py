@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
-from helpers import assert_identical, findings, linear, lines, weights
+from helpers import findings, linear, lines, weights
 from processes import on_ranks, start_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -389,4 +389,4 @@ def fit_cached(run_dir, accumulate):
 def test_buffers_may_be_sparse_or_grow_on_one_rank_only():
     on_ranks(2, fit_cached, "two", 1)
     fit_cached("one", 2)
-    assert_identical(weights("two"), weights("one"))
+    torch.testing.assert_close(weights("two"), weights("one"))

@@ -1,7 +1,7 @@
 """A run's metrics, read from its metrics.jsonl, so that they take no memory while it trains."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, overload
@@ -19,6 +19,23 @@ def read_lines(path: Path) -> Iterator[Row]:
                 for line in lines:
                     with suppress(ValueError):
                         yield json.loads(line)
+
+
+def cut_after(path: Path, step: int, keep: Callable[[Row], None]) -> int:
+    """Removes the rows after `step`, and any that is damaged. Gives the rest to `keep`, and returns the last's size."""
+    end = size = 0
+    with path.open("r+b") as file:
+        for line in file:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                break
+            if row["step"] > step or not line.endswith(b"\n"):
+                break
+            keep(row)
+            end, size = end + len(line), len(line)
+        file.truncate(end)
+    return size
 
 
 class History(Sequence[Row]):

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainkit.storage.history import Row
+from trainkit.storage.history import Row, cut_after
 from trainkit.storage.run_folder import METRICS
 from trainkit.storage.tensorboard import EventFile
 
@@ -30,11 +30,10 @@ class MetricsLog:
         self.recent: deque[Row] = deque(maxlen=RECENT_ROWS)
         self._log_every, self._flushed = log_every, time.monotonic()
         self._file = (run_dir / METRICS).open("ab")
-        self._last_length = 0
         # Encoding in bulk takes a third of the time, since a training step leaves the processor's caches cold.
         self._rows: list[Row] = []
         self._points: list[tuple[dict[str, float], int, float]] = []
-        self._cut_after(run_dir / METRICS, step)
+        self._last_length = cut_after(run_dir / METRICS, step, self.recent.append)
         self.board = EventFile(run_dir / "tensorboard", step)
 
     def on_step(self, run: Run, row: Row) -> None:
@@ -82,18 +81,3 @@ class MetricsLog:
             line = _encode({name: value if math.isfinite(value or 0) else None for name, value in row.items()})
         self._last_length = self._file.write(f"{line}\n".encode())
         self.recent.append(row)
-
-    def _cut_after(self, path: Path, step: int) -> None:
-        end = 0
-        with path.open("rb") as file:
-            for line in file:
-                try:
-                    row = json.loads(line)
-                except ValueError:
-                    break
-                if row["step"] > step or not line.endswith(b"\n"):
-                    break
-                self.recent.append(row)
-                self._last_length = len(line)
-                end += len(line)
-        self._file.truncate(end)

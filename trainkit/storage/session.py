@@ -15,7 +15,6 @@ from trainkit.engine import NonFiniteError, Step, materialise
 from trainkit.findings import Finding, Journal, SettingsError, console, logger
 from trainkit.storage import resume, run_folder, weights
 from trainkit.storage.background import Writer
-from trainkit.storage.first_steps import FirstSteps
 from trainkit.storage.metrics import MetricsLog
 from trainkit.storage.run_folder import FINDINGS, WEIGHTS, RunFolder
 from trainkit.storage.state import TrainingState
@@ -28,7 +27,7 @@ class Session:
         self.strategy, self.ranks = step.strategy, step.strategy.ranks
         self.state = TrainingState(step, callbacks)
         self.journal = Journal(None, config.checks, self.ranks.rank)
-        self._trial = Trial(self.state, self.journal)
+        self.trial = Trial(self.state, self.journal)
         self.folder: RunFolder | None = None
         self.metrics: MetricsLog | None = None  # on the first rank, while it trains
         self.resumed = self.ranks.on_main(lambda: settings.resumed_folder(config.to_dict()))
@@ -101,9 +100,6 @@ class Session:
                     self.metrics.close()
                 self.metrics = None
 
-    def built_in_callbacks(self) -> list[Any]:
-        return [*([] if self.metrics is None else [self.metrics]), FirstSteps(self._trial.run)]
-
     def planned_steps(self) -> tuple[int | None, int | None]:
         """The steps in an epoch and in the whole run, where they are known."""
         max_steps, epochs = self.config.limits()
@@ -130,7 +126,7 @@ class Session:
         for broken in filter(None, self.ranks.gather(self.state.newly_non_finite_weights())):
             raise NonFiniteError(f"{', '.join(broken[:3])} turned non-finite, so no checkpoint was written")
         state, errors = self.state.gathered()
-        self._trial.look_over(state, errors)
+        self.trial.look_over(state, errors)
         path = self.strategy.with_whole_model(lambda: self._write_checkpoint(state, wait))
         self.saved_at = time.monotonic()
         return path
