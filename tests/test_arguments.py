@@ -32,7 +32,7 @@ class Stepper:
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"optimizer": []}, "optimizer must be a torch optimizer, not list"),
+        ({"optimizer": []}, "optimizer is an empty list"),
         ({"optimizer": [A, "adam"]}, "optimizer must be a torch optimizer, not str"),
         ({"optimizer": [A, A]}, "two entries of optimizer hold the same parameter"),
         ({"optimizer": [A, LBFGS]}, "LBFGS .* in a list"),

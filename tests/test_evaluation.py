@@ -246,3 +246,26 @@ def test_predict_keeps_what_step_fn_does_to_a_batch_or_says_that_it_cannot(caplo
 def test_refusals(call, words):
     with pytest.raises(SettingsError, match=words):
         call(linear())
+
+
+def test_the_training_batch_tells_an_optional_input_from_a_target():
+    class Optional(Pair):
+        def forward(self, x, shift=0):
+            return super().forward(x, shift)
+
+    trainer = linear(model=Optional(4, 3), train_loader=DataLoader(TensorDataset(X, X, Y)))
+    assert_identical(list(trainer.predict([(X, X), (X, X, Y)])), [trainer.model(X, X).detach()] * 2)
+
+
+def test_the_rows_of_a_bare_tensor_are_not_taken_for_fields():
+    trainer = linear(step_fn=lambda model, batch: model(batch[0]).sum() * batch[1].sum())
+    assert_identical(list(trainer.predict([X])), [trainer.model(X).detach()])
+
+
+def test_a_step_may_validate_with_no_loss():
+    def step_fn(model, batch):
+        scores = model(batch[0])
+        return F.cross_entropy(scores, batch[1]) if model.training else {"prediction": scores, "target": batch[1]}
+
+    (trainer := linear(step_fn=step_fn, val_loader=rows(), metrics={"f1": f1})).fit()
+    assert "val/f1" in trainer.history and "val/loss" not in trainer.history

@@ -6,8 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
+from trainkit.analysis.sandbox import sandbox
 from trainkit.callbacks.average import WeightAverager
-from trainkit.engine import Step, evaluate, evaluating, evaluation_weights, open_validation, validate
+from trainkit.data import IndexedSource
+from trainkit.engine import Program, Step, evaluate, evaluating, evaluation_weights, open_validation, validate
 from trainkit.engine.prediction import Predictor
 from trainkit.engine.validation import rounds
 from trainkit.findings import SettingsError
@@ -15,6 +19,18 @@ from trainkit.storage import run_folder, weights
 from trainkit.storage.session import Session
 
 _FILES = {"best": run_folder.BEST, "ema": run_folder.AVERAGE, "final": run_folder.WEIGHTS}
+
+
+@contextmanager
+def buffers_kept(program: Program) -> Iterator[None]:
+    """Some layers write to their buffers in eval mode too, as the observers of quantisation do."""
+    from trainkit.failure.buffers import BufferBackup  # here, so that importing the trainer stays light
+
+    backup = BufferBackup(*program.forward_objects().values())
+    try:
+        yield
+    finally:
+        backup.restore()
 
 
 class Inference:
@@ -51,7 +67,7 @@ class Inference:
     def _outputs(self, predict_fn: Callable[..., Any] | None) -> Iterator[Any]:
         """The caller's code runs between the batches, so modes and weights are set for each one."""
         (source,) = self._step.program.vals.values()
-        predictor = Predictor(self._step, source, predict_fn)
+        predictor = Predictor(self._step, source, predict_fn, self._training_fields())
         self._step.strategy.share_buffers(self._step.program.model)
         with self._sources_open(), closing(rounds(source, self._step.config.val_batches)) as every_round:
             while True:
@@ -63,8 +79,25 @@ class Inference:
 
     @contextmanager
     def _ready(self) -> Iterator[None]:
-        with self._session.environment(), self._weights(), evaluating(self._step.program.model):
+        program = self._step.program
+        with (
+            torch.inference_mode(False),  # in which a loss's targets could not be counted
+            self._session.environment(),
+            self._weights(),
+            buffers_kept(program),
+            evaluating(program.model),
+        ):
             yield
+
+    def _training_fields(self) -> int | None:
+        """How many a training batch has, if it is a tuple and can be looked at without moving the data on."""
+        train, data = self._step.program.train, None
+        if isinstance(train, IndexedSource):
+            with sandbox(train.objects(), traceable=False):
+                data = train.fetch([0]).data
+        elif isinstance(train.loader, list) and train.loader:
+            data = train.loader[0]
+        return len(data) if isinstance(data, list | tuple) else None
 
     def _sources_open(self) -> AbstractContextManager[Any]:
         stack = ExitStack()

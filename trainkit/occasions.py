@@ -12,6 +12,7 @@ from trainkit.data import Batch, generators_kept, reseed
 from trainkit.engine import Measured, evaluation_weights, following, validate
 from trainkit.engine.schedules import step_on_metric
 from trainkit.findings import Finding, first_line, logger
+from trainkit.inference import buffers_kept
 
 if TYPE_CHECKING:
     from trainkit.loop import Loop
@@ -101,7 +102,7 @@ class Occasions:
         metrics = self._pass("val/", self._guard.evaluate)
         if not metrics or self._average is None:
             return metrics
-        with self._average.applied(self._program.model):
+        with self._average.applied(self._program.model), buffers_kept(self._program):
             # A batch that is skipped has been reported already, and no failure may be saved with these weights.
             averaged = self._pass(following.AVERAGED, lambda batch: self._guard.evaluate(batch, report=False))
         return None if averaged is None else metrics | averaged

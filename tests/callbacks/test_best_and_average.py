@@ -71,9 +71,19 @@ def test_a_stopped_run_that_is_requeued_stays_stopped():
 
 
 @pytest.mark.parametrize(
-    ("name", "step"), [("val/f1", 1), ("val/top5_accuracy", 1), ("val/mAP", 1), ("val/top1_error", 2), ("val/odd", 2)]
+    ("name", "step"),
+    [
+        ("val/f1", 1),
+        ("val/top5_accuracy", 1),
+        ("val/mAP", 1),
+        ("val/acc1", 1),
+        ("val/MeanRecall", 1),
+        ("val/dice_loss", 2),
+        ("val/top1_error", 2),
+        ("val/odd", 2),
+    ],
 )
-def test_the_mode_goes_by_the_name(name, step):
+def test_the_mode_goes_by_the_name(name, step, caplog):
     class Falls(Scripted):
         def on_validation(self, run, metrics):
             super().on_validation(run, metrics)
@@ -81,6 +91,7 @@ def test_the_mode_goes_by_the_name(name, step):
 
     trainer = fit([falls := Falls()], max_steps=2, validate_every=1, best={"metric": name})
     assert_identical(best(trainer.run_dir), dict(falls.seen[step]))
+    assert ("Set best.mode" in caplog.text) == (name == "val/odd")
 
 
 def test_a_metric_that_never_comes_is_named():
@@ -163,3 +174,19 @@ def test_a_signal_while_the_average_is_validated_saves_the_models_own_weights():
     fit(resume="cut")
     fit(run_dir="straight", **settings)
     assert_same_files()
+
+
+def test_validating_the_average_leaves_buffers_that_change_in_eval_mode():
+    class Observer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.ones(()))
+
+        def forward(self, x):
+            self.scale.lerp_(x.detach().abs().max(), 0.1)
+            return x / self.scale.clone()
+
+    averaged, plain = (fit(model=network().append(Observer()), epochs=2, ema=ema) for ema in (0.5, None))
+    assert_same_run(averaged.run_dir, plain.run_dir)
+    averaged.evaluate()
+    assert_identical(averaged.model.state_dict(), plain.model.state_dict())

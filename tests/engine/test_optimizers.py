@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import QUIET, assert_identical, findings, weights
 from processes import on_ranks
+from safetensors.torch import load_file
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR, StepLR
 from torch.utils.data import DataLoader, TensorDataset
@@ -117,7 +118,27 @@ def test_a_failure_in_the_second_phase_replays_and_resumes_exactly():
     assert resumed.history == straight.history
 
 
+def toggling():
+    """Each phase freezes the other's network."""
+
+    def only(name, step_fn):
+        def toggled(model, batch):
+            model.requires_grad_(False)[name].requires_grad_(True)
+            return step_fn(model, batch)
+
+        return toggled
+
+    parts = gan(norm=nn.LayerNorm)
+    return parts | {"step_fn": {name: only(name, step_fn) for name, step_fn in parts["step_fn"].items()}}
+
+
+def test_a_network_that_is_frozen_between_its_turns_is_averaged():
+    runs = [fit(build, ema=0.5).run_dir for build in (toggling(), gan(norm=nn.LayerNorm))]
+    assert_identical(*(load_file(run / "ema.safetensors") for run in runs))
+
+
 def phases_on_ranks():
+    assert_resumes(toggling, cut=1, end=4)
     assert_resumes(lambda: gan(norm=nn.LayerNorm), cut=1, end=4)
     assert_resumes(muon, cut=1, end=4)
     with pytest.raises(SettingsError, match="on several ranks"):
@@ -154,14 +175,31 @@ def test_a_schedule_free_optimizer_is_validated_and_exported_in_eval_mode():
     assert trainer(schedule_free(), resume=str(made.run_dir)).evaluate(LOADER)["loss"] == expected
 
 
+def test_a_wrapper_that_keeps_its_mode_in_an_attribute():
+    from schedulefree import ScheduleFreeWrapper
+
+    def build():
+        model = mlp()
+        optimizer = ScheduleFreeWrapper(torch.optim.SGD(model.parameters(), 0.5))
+        return {"model": model, "optimizer": optimizer, "loss_fn": F.cross_entropy, "val_loader": LOADER}
+
+    made = assert_resumes(build)
+    assert trainer(build(), resume=str(made.run_dir)).evaluate()["loss"] == made.history["val/loss"][-1]
+
+
 def lbfgs(loss_fn=F.cross_entropy, search="strong_wolfe"):
     model = mlp()
     optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, history_size=4, line_search_fn=search)
     return {"model": model, "optimizer": optimizer, "loss_fn": loss_fn}
 
 
-class Sharp(torch.optim.SGD):
-    """Steps with the gradient of a point uphill, and asks for its closure only when it lacks one."""
+class Sharp(torch.optim.Optimizer):
+    """Steps with the gradient of a point uphill. It asks for its closure only when it lacks one."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {})
+        self.base = torch.optim.SGD(self.param_groups, lr, momentum=0.9)  # whose state it does not save
+        self.param_groups = self.base.param_groups
 
     @torch.no_grad()
     def step(self, closure=None):
@@ -170,7 +208,7 @@ class Sharp(torch.optim.SGD):
         torch._foreach_add_(list(uphill), list(uphill.values()))
         torch.enable_grad()(closure)()
         torch._foreach_sub_(list(uphill), list(uphill.values()))
-        super().step()
+        self.base.step()
 
 
 def sharp():

@@ -75,6 +75,9 @@ LOSSES = {
     "time first": lambda s, y: s.transpose(0, 1).square().sum(-1).mean(),
     "no count to be found": lambda s, y: s.square().flatten(1).sum(1) @ torch.full((len(s),), 1 / len(s)),
     "sample by sample": sample_by_sample,
+    "sample by sample, by hand": lambda s, y: torch.stack(
+        [a[: 2 + int(b[0] > 0)].square().mean() for a, b in zip(s, y, strict=True)]
+    ).mean(),
     "checkpointed": lambda s, y: checkpoint(F.mse_loss, s, torch.ones_like(s), use_reentrant=False),
 }
 
@@ -103,14 +106,62 @@ def test_small_batches_equal_one_large_batch(name):
     assert_alike(outcome(fit(LOSSES[name], 7, 4, through_step_fn=True)), whole)  # whose last batch has one sample
 
 
-def test_a_penalty_on_the_weights_does_not_hide_the_count():
+@pytest.mark.parametrize("name", ["cross entropy", "masked by hand"])
+def test_a_penalty_on_the_weights_does_not_hide_the_count(name):
     def step_fn(model, batch):
-        return 0.01 * model.weight.square().mean() + F.cross_entropy(model(batch[0]).mT, batch[1]) + model.bias.norm()
+        anchored = F.mse_loss(model.weight, torch.ones_like(model.weight))
+        return (
+            0.01 * model.weight.square().mean() + LOSSES[name](model(batch[0]), batch[1]) + model.bias.norm() + anchored
+        )
 
-    runs = [linear(X, Y, batch_size=n, step_fn=step_fn, config={"accumulate": 22}) for n in (22, 11)]
-    for run in runs:
-        run.fit()
-    assert_alike(*(run.model.state_dict() for run in runs))
+    results = []
+    for size in (22, 11):
+        loader = DataLoader(TensorDataset(X, Y), size)
+        (run := linear(X, train_loader=loader, val_loader=loader, step_fn=step_fn, config={"accumulate": 2})).fit()
+        results.append(outcome(run))
+    assert_alike(*results)
+
+
+def test_a_minor_term_does_not_set_the_count():
+    def loss(scores, y):
+        return F.mse_loss(scores, torch.ones_like(scores)) + 1e-6 * F.cross_entropy(scores.mT, y)
+
+    assert_alike(outcome(fit(loss, 11, 2)), outcome(fit(loss, 22)))
+
+
+def test_a_callbacks_own_optimizer_gets_the_mean_gradient_too():
+    class Biases:
+        def before_update(self, run):
+            run.model.bias.data -= run.model.bias.grad
+
+    def run(size):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 3)
+        parts = {"optimizer": torch.optim.SGD([model.weight], 0.1), "loss_fn": LOSSES["flattened"]}
+        linear(X, Y, model, size, {"accumulate": 22}, callbacks=[Biases()], **parts).fit()
+        return model.state_dict()
+
+    assert_alike(run(4), run(22))
+
+
+def test_an_empty_first_batch_does_not_use_up_the_loss_scale():
+    def loss(scores, y):
+        return F.cross_entropy(scores.mT, y, reduction="none").sum() / ((y != -100).sum() + 1e-8)
+
+    config = {"accumulate": 4, "precision": "fp16", "epochs": 20}
+    (trainer := linear(X[4:12], Y[4:12], batch_size=2, loss_fn=loss, config=config)).fit()
+    assert len(trainer.history) == 20
+
+
+def test_a_loss_times_zero_keeps_its_validation_metrics():
+    history = fit(lambda s, y: {"loss": 0 * s.mean(), "one": 1.0}, 4, 2).history
+    assert history["val/loss"] == [0] and history["val/one"] == [1]
+
+
+def test_in_inference_mode():
+    trainer = fit(LOSSES["flattened"], 9)
+    with torch.inference_mode():
+        assert trainer.evaluate()["loss"] == trainer.history["val/loss"][-1]
 
 
 @pytest.mark.parametrize(

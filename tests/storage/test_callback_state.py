@@ -362,8 +362,8 @@ def reported(trainer):
     ("keeper", "step", "path"),
     [
         (lambda: Keeper({"locks": [threading.Lock(), threading.Lock()]}), 0, "['locks'][0]"),
-        (lambda: Keeper(None, lambda state, run: iter([1])), 2, ""),
-        (lambda: Keeper(None, lambda state, run: state or torch.optim.SGD(run.model.parameters())), 2, ""),
+        (lambda: Keeper(None, lambda state, run: iter([1])), 1, ""),
+        (lambda: Keeper(None, lambda state, run: state or torch.optim.SGD(run.model.parameters())), 1, ""),
         (lambda: Keeper(None, lambda state, run: iter([1]) if run.step > 5 else None), 9, ""),
     ],
 )
@@ -396,7 +396,7 @@ def test_a_state_dict_that_raises_is_named_once_the_callback_has_seen_a_step(rea
 
     assert (
         reported(fitted(Late(), max_steps=6, run_dir="run"))
-        == [("unsaved-state", "warning", 2, "callback Late")] * named
+        == [("unsaved-state", "warning", 1, "callback Late")] * named
     )
     assert fitted(Late(), max_steps=6, resume="run").callbacks[0].best == 1
 

@@ -70,7 +70,9 @@ def test_a_worker_that_outlives_a_killed_run_does_not_hold_it():
 
 
 def save(due):
-    return Checkpoints(Path("run")).save({"step": 5, "validation_due": due}, 5, due, "", branch=0, keep=1)
+    checkpoints = Checkpoints(Path("run"))
+    checkpoints.save({"step": 5, "validation_due": due}, 5, due, "", branch=0, keep=1)
+    return checkpoints.path(5, 0)
 
 
 def save_and_die_after(renames):

@@ -22,6 +22,12 @@ class WeightAverager:
     def __init__(self, decay: float) -> None:
         self._decay = decay
         self._averages: dict[str, Tensor] = {}
+        self._trained: set[Tensor] = set()  # by a phase, which may leave them frozen for the next
+
+    def before_update(self, run: Run) -> None:
+        if run.phase is not None:
+            groups = (group for optimizer in run.optimizers for group in optimizer.param_groups)
+            self._trained.update(p for group in groups for p in group["params"] if p.grad is not None)
 
     @torch.no_grad()
     def on_step(self, run: Run, metrics: Mapping[str, Any]) -> None:
@@ -71,7 +77,9 @@ class WeightAverager:
 
     def _tracked(self, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in model.named_parameters():
-            if (parameter.requires_grad or name in self._averages) and has_values(parameter):
+            if (parameter.requires_grad or name in self._averages or parameter in self._trained) and has_values(
+                parameter
+            ):
                 yield name, parameter
         for path, module in model.named_modules():
             if isinstance(module, _NormBase):

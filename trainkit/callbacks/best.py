@@ -31,9 +31,10 @@ class BestWeightsKeeper:
 
     first_rank_serves = True  # a checkpoint holds only that rank's state
 
-    def __init__(self, settings: BestConfig, mode: str, average: WeightAverager | None) -> None:
+    def __init__(self, settings: BestConfig, mode: str | None, average: WeightAverager | None) -> None:
         assert settings.metric is not None
-        self._record, self._patience = _Record(settings.metric, mode), settings.patience
+        self._record, self._patience = _Record(settings.metric, mode or "min"), settings.patience
+        self._is_guess = mode is None
         self._average = average if settings.metric.startswith(AVERAGED) else None
         self._path: Path | None = None  # on the first rank, once it has started
         self._loaded: weights.Packed | None = None  # until then
@@ -43,6 +44,8 @@ class BestWeightsKeeper:
         loaded, self._loaded = self._loaded, None
         if run.is_main and run.run_dir is not None:
             self._path = run.run_dir / BEST
+            if self._is_guess:
+                logger.warning("A lower %s counts as better. Set best.mode to min or max.", self._record.metric)
             if loaded is not None:
                 frozen = dict(run.model.named_parameters(remove_duplicate=False))
                 tensors = {name: frozen[name] for name in loaded["left_out"]} | loaded["tensors"]

@@ -1,8 +1,10 @@
 """The validation metric that the best weights and a plateau schedule follow, and which way is better."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
+
+from torch import nn
 
 from trainkit.config import Config
 from trainkit.engine.program import Program
@@ -12,25 +14,33 @@ from trainkit.findings import SettingsError, nearest
 AVERAGED = "val/ema/"  # the prefix of the metrics of the averaged weights
 BEST = "best.metric"
 
-_LOWER = re.compile(r"loss|error|err|distance")
+_LOWER = re.compile(r"loss|err(or)?\d*|distance|r?m[sa]p?e|[wc]er|perplexity|ppl|nll|fid|ece|brier|lpips|cost", re.I)
 _HIGHER = re.compile(
-    r"acc|accuracy|top\d*|f1|fbeta|auc|auroc|auprc|m?ap\d*|precision|recall|sensitivity|specificity|m?iou|dice|"
-    r"jaccard|psnr|ssim|bleu|rouge\w*|r2|mcc|kappa|pearson|spearman|corr|ndcg|mrr|em|match|reward|score"
+    r"(acc|accuracy|top|m?ap|precision|recall|hits?|ndcg|bleu|rouge)\d*l?|f1|fbeta|auc|auroc|auprc|sensitivity|"
+    r"specificity|m?iou|dice|jaccard|psnr|ssim|r2|mcc|kappa|pearsonr?|spearmanr?|corr|mrr|em|match|reward|score",
+    re.I,
 )
 
 
-def best_mode(config: Config, program: Program) -> str:
-    """`best.mode`, or else what the metric says of itself, or else what its name suggests."""
+def best_mode(config: Config, program: Program) -> str | None:
+    """`best.mode`, or else what the metric says of itself, or else what its name suggests, if anything."""
     if config.best.mode is not None:
         return config.best.mode
     name = config.best.metric or ""
-    for own, metric in program.metrics.items():
+    for own, metric in _with_members(program.metrics):
         if f"/{own}/" in f"{name}/" and isinstance(higher := getattr(metric, "higher_is_better", None), bool):
             return "max" if higher else "min"
-    for word in reversed(re.findall(r"[a-z0-9]+", name.lower())):
-        if _LOWER.fullmatch(word) or _HIGHER.fullmatch(word):
-            return "max" if _HIGHER.fullmatch(word) else "min"
-    return "min"
+    words = [*re.findall(r"[A-Z][a-z]+", name), *re.findall(r"[A-Za-z0-9]+", name)]
+    if any(_LOWER.fullmatch(word) for word in words):
+        return "min"
+    return "max" if any(_HIGHER.fullmatch(word) for word in words) else None
+
+
+def _with_members(metrics: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, metric in metrics.items():
+        yield name, metric
+        if isinstance(metric, nn.ModuleDict):  # a collection
+            yield from ((f"{name}/{key}", member) for key, member in metric.items())
 
 
 def plateau_metric(scheduler: Any, config: Config, program: Program) -> str:
@@ -38,7 +48,7 @@ def plateau_metric(scheduler: Any, config: Config, program: Program) -> str:
     assert plateau is not None
     if config.schedule_metric is not None:
         return config.schedule_metric
-    if config.best.metric is not None and best_mode(config, program) == plateau.mode:
+    if config.best.metric is not None and (best_mode(config, program) or "min") == plateau.mode:
         return config.best.metric
     phase = next((phase for phase in program.phases if plateau.optimizer in phase.optimizers), program.phases[0])
     return f"val/{next(iter(program.vals), '')}{phase.prefix}{'loss' if plateau.mode == 'min' else 'accuracy'}"

@@ -14,6 +14,7 @@ TARGET_NAMES = ("y", "label", "labels", "target", "targets")
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NO_CONTEXT = nullcontext()
+NO_LOSS = torch.zeros((), device="cpu")  # of a step that validates with a prediction alone, as a detector's does
 
 
 class Outcome(NamedTuple):
@@ -92,6 +93,7 @@ def _outcome(result: Any, source: str, output: Any = None, target: Any = None) -
             metrics = {str(name): value for name, value in result.items() if name != "loss" and _is_scalar(value)}
             if source == "step_fn":
                 output, target = result.get("prediction"), result.get("target")
+                loss = NO_LOSS if loss is None and output is not None and not torch.is_grad_enabled() else loss
         else:
             loss = result[0] if isinstance(result, tuple) and result else getattr(result, "loss", None)
     if not isinstance(loss, Tensor):

@@ -66,8 +66,9 @@ def _names(value: Any) -> str:
 
 
 def _optimizers(given: Any, config: Config, ranks: Ranks) -> list[Any]:
-    is_list = isinstance(given, list | tuple) and given and not hasattr(given, "param_groups")
-    optimizers = list(given) if is_list else [given]
+    is_list = isinstance(given, list | tuple) and not hasattr(given, "param_groups")
+    if not (optimizers := list(given) if is_list else [given]):
+        raise SettingsError("optimizer is an empty list")
     for each in optimizers:
         if not all(hasattr(each, name) for name in ("param_groups", "step")) or isinstance(each, type):
             raise SettingsError(f"optimizer must be a torch optimizer, not {type(each).__name__}")

@@ -22,9 +22,10 @@ from trainkit.findings import first_line, logger
 class Predictor:
     """A step_fn may prepare its batch for the model, so it is used if it can run. Otherwise the model is called."""
 
-    def __init__(self, step: Step, source: Source, predict_fn: Callable[..., Any] | None) -> None:
+    def __init__(self, step: Step, source: Source, predict_fn: Callable[..., Any] | None, fields: int | None) -> None:
+        """`fields` is the length of a training batch, if that is known to be a tuple."""
         self._step, self._source, self._objective = step, source, step.program.phases[0].objective
-        self._predict_fn, self._rounds = predict_fn, 0
+        self._predict_fn, self._fields, self._rounds = predict_fn, fields, 0
         self._uses_step_fn = predict_fn is None and self._objective.step_fn is not None
 
     def outputs(self, own: Sequence[Batch]) -> list[Any]:
@@ -54,6 +55,8 @@ class Predictor:
         problem = None
         if self._uses_step_fn:
             try:
+                if self._fields and isinstance(data, torch.Tensor):  # whose rows it would take for the fields
+                    raise TypeError("it takes a tuple, and the batch is one tensor")
                 return self._through_step_fn(model, data)
             except (LookupError, TypeError, ValueError, AttributeError) as error:  # as when it finds no target
                 if self._rounds:
@@ -65,7 +68,7 @@ class Predictor:
         with self._objective.autocast():
             if self._predict_fn is not None:
                 return self._predict_fn(model, data)
-            args, kwargs = _inputs(self._step.program.model, self._objective, data)
+            args, kwargs = _inputs(self._step.program.model, self._objective, data, self._fields)
             return model(*args, **kwargs)
 
     def _through_step_fn(self, model: Any, data: Any) -> Any:
@@ -80,12 +83,15 @@ class Predictor:
         return seen[0] if outcome.output is None else outcome.output
 
 
-def _inputs(model: nn.Module, objective: Objective, data: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+def _inputs(
+    model: nn.Module, objective: Objective, data: Any, fields: int | None
+) -> tuple[Sequence[Any], dict[str, Any]]:
     """The model's arguments, from a batch that may or may not have a target."""
     whole = objective.loss_fn is None and objective.step_fn is None  # the model takes the target itself
     needed = required_arguments(model.forward)
     if isinstance(data, list | tuple):
-        return data if whole or len(data) <= max(len(needed), 1) else data[:-1], {}
+        has_no_target = len(data) <= max(len(needed), (fields or 0) - 1, 1)
+        return data if whole or has_no_target else data[:-1], {}
     if (parts := named_parts(data)) is None:
         return [data], {}
     if whole:

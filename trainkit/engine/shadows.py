@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _REDUCTIONS = ("sum", "mean")
@@ -43,7 +43,7 @@ class Shadows(TorchFunctionMode):
         if name in _ARITHMETIC and any(id(operand) in self._shadows for operand in operands):
             copies = [self._operand(operand, result) for operand in operands]
             return func(copies, *args[1:], **kwargs) if name == "stack" else func(*copies, **kwargs)
-        if result.ndim or not (name in _REDUCTIONS or "reduction" in kwargs):
+        if result.ndim or isinstance(args[0], nn.Parameter) or not (name in _REDUCTIONS or "reduction" in kwargs):
             return None
         if func is F.cross_entropy and not args[1].is_floating_point():  # the same count, with no second softmax
             func = F.nll_loss

@@ -130,15 +130,15 @@ class Step:
             self.activity, loss = "backward", loss if type(weight) is float and weight == 1 else loss * weight
             del outcome  # the model's output may be large
             (self.scaler.scale(loss) if self.scaler else loss).backward()
-        if not weights.is_agreed:
+        if isinstance(weights, ByCount) and not weights.is_agreed:
             weights.agree()
         self.strategy.end_backward()
         if self.scaler:
             loss_scale.unscale(self.scaler, self.phase.optimizers, self.device)
         shares, norm = weights.shares(self.strategy.grad_norm(self._gradients()))
         totals, norm = Totals.merged(shares), self._norm() if norm == math.inf else norm
-        if (count := totals["loss"][1]) != size and norm:  # the mean is over the weights, which only now are known
-            torch._foreach_mul_(self._gradients(), size / count)
+        if isinstance(weights, ByCount) and (count := totals["loss"][1]) != size:  # which only now is known
+            weights.scale_gradients(size / count)
             norm *= size / count
         return shares, totals.means(self.phase.prefix), norm
 

@@ -30,18 +30,18 @@ class Tally:
     by_samples: Totals = field(default_factory=Totals)
     by_count: Totals = field(default_factory=Totals)
     counts: dict[str, set[Count]] = field(default_factory=dict)  # those that each phase has had
-    unweighted: Totals = field(default_factory=Totals)  # the losses of the batches with no targets
+    unweighted: Totals = field(default_factory=Totals)  # of the batches with no targets, for when there are no others
 
     def add(self, measured: Measured, share: float) -> None:
         """`share` is how much of the batch is real."""
         prefix, (kind, count) = measured.prefix, measured.loss_count
-        seen = self.counts.setdefault(prefix, set())
+        seen, samples = self.counts.setdefault(prefix, set()), measured.samples
         if not count:
-            self.unweighted.add(f"{prefix}loss", measured.values["loss"], 1)
-            return
-        seen.add(measured.loss_count)
-        samples = measured.samples
-        for name, value in measured.values.items():
+            for name, value in measured.values.items():
+                self.unweighted.add(prefix + name, value * samples * share, samples * share)
+        else:
+            seen.add(measured.loss_count)
+        for name, value in measured.values.items() if count else ():
             # A metric is taken to be a mean over the loss's targets, if those are plain labels.
             weight = count if name == "loss" or kind == targets.TARGETS else samples
             self.by_samples.add(prefix + name, value * samples * share, samples * share)

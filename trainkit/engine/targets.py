@@ -3,6 +3,9 @@
 The loss is followed back through sums and constant factors to its terms. Where they do not agree, samples count.
 """
 
+from __future__ import annotations
+
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +24,7 @@ SAMPLES = "samples"
 
 _LINEAR = {"Add", "Sub", "Rsub", "Mul", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Stack", "Alias"}
 _MEAN, _SUM = 1, 2  # torch's numbers for a loss's reduction
+_MINOR = 0.5  # of the largest factor
 _IGNORED = -100  # Hugging Face's label for no target
 
 
@@ -29,37 +33,48 @@ class Count(NamedTuple):
     value: Any  # a number, or a tensor where reading it would wait for the accelerator
 
 
+class _Path(NamedTuple):
+    """What happens to a term on its way to the loss."""
+
+    factor: float = 1.0  # the size of the constants that multiply it
+    divisor: Any = None  # the product of what it is divided by, if anything
+    over_one: bool = False  # whether one of those is 1, as in a mean over a lone sample
+
+    def divided(self, by: Any) -> _Path:
+        is_one = isinstance(by, float) and by == 1
+        return self._replace(divisor=_times(self.divisor, by), over_one=self.over_one or is_one)
+
+
 class _Term(NamedTuple):
     kind: str
-    count: Any  # what its own mean divides by; None for a sum
-    divisor: Any  # what it is divided by after that, if anything
+    size: Any  # what its own mean divides by; None for a sum
+    path: _Path
     loss: Any = None  # the node of one of torch's losses
 
 
 def count_in(loss: Tensor, samples: int) -> Count | None:
     """None if the graph does not show it. Call it before the backward pass, which frees what it reads."""
-    if _is_times_zero(loss.grad_fn):  # how a step answers a batch with no targets, and still has a graph
-        return Count(TARGETS, 0.0)
-    terms = list(_terms(loss.grad_fn))
-    # Beside a loss of torch's, other terms are taken for penalties. Beside a mean, so are sums.
-    chosen = (
-        [term for term in terms if term.kind in (TARGETS, CLASS_WEIGHTS)]
-        or [term for term in terms if term.kind == VALUES]
-        or [term for term in terms if term.count is not None or term.divisor is not None]
-        or terms
-    )
-    if not chosen:
+    if not (terms := list(_terms(loss.grad_fn))):
         return None
-    first, others = chosen[0], chosen[1:]
-    if all(term.count is None and term.divisor is first.divisor for term in chosen):
-        return Count(SUM, 1.0) if first.divisor is None else Count(DIVISOR, first.divisor)
-    if first.count is None or not all(_same_target(first, term) for term in others):
+    if not any(term.path.factor for term in terms):  # `0 * x` is how a step answers a batch with no targets
+        return Count(TARGETS, 0.0)
+    first, *others = chosen = _main_terms([term for term in terms if term.path.factor])
+    if samples == 1 and first.path.over_one:  # a mean over the samples' own means looks like a single one
+        return Count(SAMPLES, 1)
+    if all(term.size is None and term.path.divisor is first.path.divisor for term in chosen):
+        return Count(SUM, 1.0) if first.path.divisor is None else Count(DIVISOR, first.path.divisor)
+    if first.size is None or not all(_same_target(first, term) for term in others):
         return Count(SAMPLES, samples)
-    if first.kind == DIVISOR:
-        return Count(DIVISOR, _times(first.divisor, first.count))
-    # A mean over the samples' own means looks like a single loss when the batch has one sample.
-    is_lone_sample = samples == 1 and isinstance(first.divisor, float) and first.divisor == 1
-    return Count(SAMPLES, 1) if is_lone_sample else Count(first.kind, first.count)
+    return Count(first.kind, _times(first.path.divisor, first.size) if first.kind == DIVISOR else first.size)
+
+
+def _main_terms(terms: list[_Term]) -> list[_Term]:
+    """Without the penalties: sums beside a mean, terms with small factors, and anything beside a loss of torch's."""
+    means = [t for t in terms if t.loss is not None or t.size is not None or t.path.divisor is not None] or terms
+    largest = max(term.path.factor for term in means)
+    major = [term for term in means if term.path.factor >= _MINOR * largest]
+    kinds = {term.kind for term in major} - {DIVISOR}  # each whole, since mixup's factors vary from batch to batch
+    return [term for term in means if term.kind in kinds] or major
 
 
 def count_of_labels(model: nn.Module, data: Any) -> Count | None:
@@ -79,42 +94,51 @@ def number(value: Any) -> Any:
 
 
 def _terms(root: Any) -> Iterator[_Term]:
-    pending, seen = [(root, None)], set()
+    pending, seen = [(root, _Path())], set()
     while pending:
-        node, divisor = pending.pop()
+        node, path = pending.pop()
         if node is None or node in seen or not node.next_functions:
             continue
         seen.add(node)
         name, inputs = _name(node), [source for source, _ in node.next_functions]
         if name in _LINEAR:
-            pending += [(source, divisor) for source in reversed(inputs)]
+            path = path._replace(factor=path.factor * _constant(node)) if name == "Mul" else path
+            pending += [(source, path) for source in reversed(inputs)]
         elif name == "Div" and (by := _divisor(node)) is not None:
-            pending.append((inputs[0], _times(divisor, by)))
+            pending.append((inputs[0], path.divided(by)))
         elif name in ("Mean", "Sum"):
-            shape = _input_shape(node)
-            count = float(shape.numel()) if name == "Mean" else None
+            shape = torch.Size(node._saved_self_sym_sizes)
+            size = float(shape.numel()) if name == "Mean" else None
             if not shape or (len(shape) == 1 and _name(inputs[0]) == "Stack"):  # of losses, and not of values
-                pending.append((inputs[0], _times(divisor, count) if shape else divisor))
+                pending.append((inputs[0], path.divided(size) if shape and size else path))
             elif _name(inputs[0]) != "Mean":  # or else the samples may have been averaged already
-                yield _Term(DIVISOR, count, divisor)
-        elif (term := _loss_term(node, divisor)) is not None:
+                yield _Term(DIVISOR, size, path)
+        elif not isinstance(getattr(inputs[0], "variable", None), nn.Parameter) and (term := _loss_term(node, path)):
             yield term
 
 
-def _loss_term(node: Any, divisor: Any) -> _Term | None:
+def _loss_term(node: Any, path: _Path) -> _Term | None:
     reduction, has_labels = getattr(node, "_saved_reduction", None), _name(node).startswith("NllLoss")
     if reduction not in (_MEAN, _SUM) or (target := _saved(node, "target")) is None:
         return None
     kind = VALUES if not has_labels else TARGETS if node._saved_weight is None else CLASS_WEIGHTS
     if reduction == _SUM:
-        return _Term(kind, None, divisor, node)
+        return _Term(kind, None, path, node)
     if not has_labels:
-        return _Term(kind, float(target.numel()), divisor, node)
+        return _Term(kind, float(target.numel()), path, node)
     count = node._saved_total_weight
     if count.itemsize < 4 and kind == TARGETS:  # half precision has rounded it
         ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # which torch gives without its sign
         count = (target != ignored).sum()
-    return _Term(kind, number(count), divisor, node)
+    return _Term(kind, number(count), path, node)
+
+
+def _constant(node: Any) -> float:
+    """The size of a product's factor that has no gradient, or 1 if it cannot be read at no cost."""
+    sides = zip(("self", "other"), node.next_functions, strict=False)
+    factor = next((_saved(node, side) for side, (source, _) in sides if source is None), None)
+    size = abs(factor.item()) if factor is not None and factor.is_cpu and factor.numel() == 1 else 1.0
+    return size if math.isfinite(size) else 1.0
 
 
 def _divisor(node: Any) -> Any:
@@ -125,11 +149,6 @@ def _divisor(node: Any) -> Any:
     if isinstance(by, Tensor) or not by:  # a batch with no targets has no weight, and 0 / 0 must not spoil the rest
         node.register_hook(lambda grads, _: tuple(g if g is None else g.where(_is_set(by, g), 0) for g in grads))
     return by
-
-
-def _is_times_zero(node: Any) -> bool:
-    factor = _saved(node, "other") if _name(node) == "Mul" and node.next_functions[-1][0] is None else None
-    return factor is not None and factor.is_cpu and not factor.any()
 
 
 def _is_set(value: Any, like: Tensor) -> Tensor:
@@ -143,14 +162,10 @@ def _saved(node: Any, name: str) -> Tensor | None:
 
 
 def _same_target(one: _Term, other: _Term) -> bool:
-    if one.loss is None or other.loss is None:
+    if one.loss is None or other.loss is None or one.kind != other.kind:
         return False
     ours, theirs = one.loss._saved_target, other.loss._saved_target
     return ours.numel() == theirs.numel() and (ours.data_ptr() == theirs.data_ptr() or torch.equal(ours, theirs))
-
-
-def _input_shape(node: Any) -> torch.Size:
-    return torch.Size(node._saved_self_sym_sizes)
 
 
 def _name(node: Any) -> str:

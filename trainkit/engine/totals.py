@@ -54,9 +54,6 @@ class Weights:
         self._measured += [(name, value, weight) for name, value in (("loss", outcome.loss), *outcome.metrics.items())]
         return weight
 
-    def agree(self) -> None:
-        """Makes `is_agreed` true. Every rank must call it."""
-
     def reject(self) -> None:
         """A NaN loss makes every rank drop the step."""
         self._measured.append(("loss", float("nan"), 1))

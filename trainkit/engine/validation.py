@@ -13,7 +13,7 @@ from trainkit.data import Batch, Position, Source, take_rows
 from trainkit.engine import stand_ins, targets
 from trainkit.engine.counting import sample_axis, sample_count
 from trainkit.engine.errors import NonFiniteError
-from trainkit.engine.objective import Objective, Outcome
+from trainkit.engine.objective import NO_LOSS, Objective, Outcome
 from trainkit.engine.scores import Scores
 from trainkit.engine.step import Step
 from trainkit.engine.tally import Measured, Tally
@@ -65,6 +65,8 @@ def evaluate(step: Step, batch: Batch) -> list[Measured]:
         if count and not math.isfinite(numbers[0]):  # a batch with no targets has no mean, and adds nothing
             raise NonFiniteError(f"the validation loss is {numbers[0]}")
         values, answers = dict(zip(named, numbers, strict=False)), numbers[len(named) :]
+        if outcome.loss is NO_LOSS:
+            del values["loss"]
         found.append(
             Measured(phase.prefix, values, samples, Count(kind, count), answers, outcome.output, outcome.target)
         )
@@ -141,7 +143,7 @@ def _validate_on(
         step.report_once(NO_VALIDATION_DATA.finding("val_loader gave no batches, so nothing is validated.", help=hint))
     tally, step.activity = Tally.merged(step.strategy.gather(own)), "between"
     means = tally.means()
-    if any(math.isnan(means[f"{prefix}loss"]) for prefix in tally.counts):
+    if any(math.isnan(means.get(f"{prefix}loss", 0)) for prefix in tally.counts):
         raise ValueError("no validation batch has a target that is not ignored, so there is no validation loss")
     return means | scores.compute()
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from trainkit.engine.step import Step
 
 _NO_TARGETS = ""  # in place of "loss", for the batches that have no weight
+_OVERFLOWING = 2  # a weight above which fp16's loss scale may be too high
 
 
 def counted(phase: Phase, model: nn.Module, samples: int) -> Phase:
@@ -70,7 +71,8 @@ class ByCount(Weights):
         self._units: dict[str, Any] = dict(step.strategy.units.get(phase.prefix, {}))  # by the kind of count
         self._samples = 1
         self._numbers: list[int] = []  # of the batches that were weighed
-        self.is_agreed = bool(self._units) or step.strategy.ranks.is_alone
+        self._are_shared = bool(self._units)
+        self.is_agreed = self._are_shared or step.strategy.ranks.is_alone
 
     def phase_for(self, batch: Batch) -> Phase:
         self._samples = sample_count(batch, self._step.program.train)
@@ -83,24 +85,46 @@ class ByCount(Weights):
         self._numbers.append(self._step.batch.number)
         kind, count = outcome.loss_count
         count = count if kind == targets.SUM else count * share
-        is_empty = not isinstance(count, Tensor) and not count
-        weight = 0 if is_empty else count / self._units.setdefault(kind, count + (count == 0))
+        weight = self._in_units(kind, count)
         # A metric is taken to be a mean over the loss's targets, if those are plain labels.
         of_metrics = count if kind in (targets.TARGETS, targets.SUM) else self._samples * share
         self._measured += [("loss", outcome.loss, weight), *((n, v, of_metrics) for n, v in outcome.metrics.items())]
         return weight
 
     def agree(self) -> None:
+        """Puts this rank's gradients in the units of all. Every rank must call it."""
         step, own = self._step, dict(zip(self._units, to_floats(list(self._units.values())), strict=True))
         everyone = step.strategy.ranks.gather(own)
         agreed = {kind: max(units.get(kind, 0) for units in everyone) for units in everyone for kind in units}
-        if not all(0 < unit < math.inf for unit in agreed.values()):  # the step is about to be rejected
-            return
-        step.strategy.units[self._phase.prefix] = agreed
-        if len(own) == 1 and (factor := math.prod(own[kind] / agreed[kind] for kind in own)) != 1:
-            for parameter in step.program.parameters:
-                if parameter.grad is not None:
-                    parameter.grad.mul_(factor)
+        if all(unit < math.inf for unit in agreed.values()):  # or else the step is about to be rejected
+            step.strategy.units[self._phase.prefix] = agreed
+            if len(own) == 1:
+                self._reweigh(math.prod(own[kind] / agreed[kind] for kind in own))
+
+    def scale_gradients(self, factor: float) -> None:
+        """All of them, since a callback's own optimizer may hold some."""
+        program = self._step.program
+        losses = (part for part in program.forward_objects().values() if isinstance(part, nn.Module))
+        parameters = dict.fromkeys([*program.optimized, *(p for part in losses for p in part.parameters())])
+        if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
+            torch._foreach_mul_(gradients, factor)
+
+    def _in_units(self, kind: str, count: Any) -> Any:
+        if self._step.scaler:
+            count = float(count)
+        if isinstance(count, Tensor):
+            return count / self._units.setdefault(kind, count.clamp(min=1))
+        weight = count and count / self._units.setdefault(kind, max(count, 1))
+        if self._step.scaler and weight > _OVERFLOWING and not self._are_shared:  # the first batch had few targets
+            self._reweigh(1 / weight)
+            self._units = {kind: unit * weight for kind, unit in self._units.items()}
+            return 1.0
+        return weight
+
+    def _reweigh(self, factor: float) -> None:
+        """Changes the weight of all the batches so far."""
+        if factor != 1:
+            self.scale_gradients(factor)
             self._measured = [(n, value, w * factor if n == "loss" else w) for n, value, w in self._measured]
 
     def shares(self, norm: Any) -> tuple[list[Totals], float]:

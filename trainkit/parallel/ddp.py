@@ -44,6 +44,19 @@ class DDP(Strategy):
     def wrap(self, program: Program) -> None:
         self.unwrap()
         self._program = program
+        # A phase may freeze the others' parameters for its turn, and DDP follows only those that are trainable now.
+        toggled = [
+            p for p in program.optimized if len(program.phases) > 1 and p.is_floating_point() and not p.requires_grad
+        ]
+        for parameter in toggled:
+            parameter.requires_grad_(True)
+        try:
+            self._wrap(program)
+        finally:
+            for parameter in toggled:
+                parameter.requires_grad_(False)
+
+    def _wrap(self, program: Program) -> None:
         self._trained = {parameter: parameter.shape for parameter in program.parameters if parameter.requires_grad}
         # Looking for unused parameters also stops DDP from reordering its buckets after the first
         # step, which on three or more ranks would change the sums' rounding after a resume.

@@ -42,6 +42,8 @@ class Loader:
         updaters = [OptimizerLoader(self, *each, saved_parts) for each in optimizers.by_suffix(program.optimizers)]
         class_weights = as_built.changed_class_weights(self.value("as_built"), self.state.as_built)
 
+        for optimizer in self.state.step.with_modes:  # as it was saved, though its state_dict may not say so
+            optimizer.train()
         self._load_weights()
         for updater in updaters:
             updater.load()

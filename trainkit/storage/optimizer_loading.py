@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from trainkit.engine import Schedules, optimizer_of, plateau_in
 from trainkit.findings import SettingsError
-from trainkit.storage import as_built, optimizers
+from trainkit.storage import as_built, inner_optimizers, optimizers
 from trainkit.storage.codec import decode
 
 if TYPE_CHECKING:
@@ -62,7 +62,9 @@ class OptimizerLoader:
         for parameters in self._added:
             self._optimizer.add_param_group({"params": parameters})
         self._load_other_parameters()
-        self._load_optimizer(built if fast_forward else 0)
+        with inner_optimizers.staying_joined(self._optimizer):
+            self._load_optimizer(built if fast_forward else 0)
+        inner_optimizers.load(self._optimizer, self._loader.value(f"inner_optimizers{self._suffix}") or {}, self._order)
 
     def _own_schedulers(self, before: dict[str, Any]) -> dict[str | None, Any]:
         """By suffix. One that the saved run had, and the program lacks, is None, and goes with the first optimizer."""

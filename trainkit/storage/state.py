@@ -11,7 +11,7 @@ from trainkit.analysis.sandbox import step_objects
 from trainkit.data import Position
 from trainkit.data.tensors import spoiled
 from trainkit.engine import Step, numbered, plateau_in
-from trainkit.storage import as_built, by_rank, callback_names, optimizers, structure
+from trainkit.storage import as_built, by_rank, callback_names, inner_optimizers, optimizers, structure
 from trainkit.storage.aliases import LinkingEncoder
 from trainkit.storage.buffers import BufferChanges
 from trainkit.storage.codec import Encoded, Stored
@@ -227,8 +227,10 @@ class TrainingState:
         whole = consolidated or not optimizers.is_sharded(self.step.program.optimizer)
         section = {"optimizer_is_whole": whole, "as_built": self.as_built}
         for suffix, optimizer in optimizers.by_suffix(self.step.program.optimizers):
+            saved = optimizer.state_dict() if whole else optimizers.groups_only(optimizer)
             own = {
-                "optimizer": optimizer.state_dict() if whole else optimizers.groups_only(optimizer),
+                "optimizer": saved,
+                "inner_optimizers": inner_optimizers.left_out(optimizer, saved),
                 "optimizer_type": type(optimizer).__name__,
                 "group_names": self.group_names(optimizer),
                 "other_parameters": [parameter.detach() for parameter in self.other_parameters(optimizer)],
