@@ -6,11 +6,10 @@ from copy import deepcopy
 from dataclasses import asdict, replace
 from typing import Any
 
-from trainkit.babysitter import gradients, leaks, loader, ranks, stalls, units, validation
-from trainkit.babysitter.curve import Curve
-from trainkit.babysitter.loss import Divergence, Jumps
+from trainkit.babysitter import leaks, loader, ranks
 from trainkit.babysitter.notices import Notices
-from trainkit.babysitter.records import Measurement, log_statistics
+from trainkit.babysitter.phase import PhaseWatch
+from trainkit.babysitter.records import Measurement, Weight, groups_by_parameter, log_statistics
 from trainkit.callbacks import Run
 from trainkit.findings import Code, Finding, SettingsError
 from trainkit.storage.history import read_lines
@@ -49,19 +48,13 @@ class Babysitter:
 
     def _reset(self) -> None:
         self._step = self._looked_at = self._next_look = 0
-        self._curve = Curve()
         self.notices: Notices = Notices()
-        self._jumps, self._divergence, self._validation = Jumps(), Divergence(), validation.ValidationGap()
-        # Causes come before their symptoms, since only the first finding about a problem is a warning.
-        self._alerts = (
-            stalls.VanishedRate(),
-            stalls.BadSettings(),
-            units.DyingUnits(),
-            gradients.StillLayers(),
-            self._divergence,
-            gradients.Explosion(),
-            stalls.Plateau(),
-        )
+        self._phases: dict[str, PhaseWatch] = {}  # by the prefix of their metrics
+
+    def _phase(self, prefix: str) -> PhaseWatch:
+        if prefix not in self._phases:
+            self._phases[prefix] = PhaseWatch(prefix)
+        return self._phases[prefix]
 
     def on_start(self, run: Run) -> None:
         if run.step != self._step:  # its state belongs to another run
@@ -69,7 +62,9 @@ class Babysitter:
         self._step, self._enabled = run.step, True
         self._next_record = self._next_record_step(run, run.step)
         self._next_look = min(self._next_look, run.step + _MAX_LOOK_INTERVAL)
-        self._measurement: Measurement | None = None
+        self._optimizers = run.optimizers  # of all phases
+        self._measurement: tuple[str, Measurement] | None = None  # with its phase's prefix
+        self._weights: dict[str, list[Weight]] = {}  # what this step has measured, by phase
         self._fingerprint: ranks.Fingerprint = {}
         self._local_findings: list[Finding] = []
         # These are about the process rather than the run, so each rank has its own and none is saved.
@@ -78,8 +73,9 @@ class Babysitter:
             self._safely(run, self._load_history)
 
     def before_update(self, run: Run) -> None:
+        phase = self._phase(f"{run.phase}/" if run.phase else "")
         if run.step >= self._next_record or run.step >= self._next_look:
-            self._safely(run, self._measure)
+            self._safely(run, self._measure, phase.prefix)
 
     def on_step(self, run: Run, metrics: Mapping[str, Any]) -> None:
         self._step = step = run.step
@@ -88,7 +84,7 @@ class Babysitter:
         if step < self._next_record and step < self._next_look:
             return
         recording, looking = step >= self._next_record, self._should_look(step)
-        self._safely(run, self._finish_measurement, recording, looking, metrics.get("grad_scale", 1.0))
+        self._safely(run, self._use_measurements, recording, looking, metrics.get("grad_scale", 1.0))
         if recording:
             self._next_record = self._next_record_step(run, step)
         if looking:
@@ -104,18 +100,21 @@ class Babysitter:
             self._safely(run, self._check_validation, metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        schedule = {"step": self._step, "looked_at": self._looked_at, "next_look": self._next_look}
+        schedule: dict[str, Any] = {"step": self._step, "looked_at": self._looked_at, "next_look": self._next_look}
+        if named := [prefix for prefix in self._phases if prefix]:
+            schedule["phases"] = named
         return schedule | {name: asdict(part) for name, part in self._saved_parts().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._reset()
         self._step, self._looked_at, self._next_look = state["step"], state["looked_at"], state["next_look"]
+        self._phases = {prefix: PhaseWatch(prefix) for prefix in state.get("phases", [""])}
         for name, part in self._saved_parts().items():  # another version may have saved other fields
             vars(part).update({key: deepcopy(v) for key, v in state.get(name, {}).items() if key in vars(part)})
 
     def _saved_parts(self) -> dict[str, Any]:
-        parts = (self._curve, self.notices, self._jumps, *self._alerts, self._validation)
-        return {type(part).__name__: part for part in parts}
+        parts = {phase.prefix + type(part).__name__: part for phase in self._phases.values() for part in phase.parts}
+        return parts | {type(self.notices).__name__: self.notices}
 
     def _next_record_step(self, run: Run, step: int) -> int:
         epoch_length = run.steps_per_epoch or (100 if step < 1000 else 1000)  # a stream may have no length
@@ -136,35 +135,46 @@ class Babysitter:
 
     def _load_history(self, run: Run) -> None:
         self.notices.load_earlier_findings(run)
-        if run.step and run.run_dir and not self._curve.steps:  # it joins a run that had no Babysitter
+        # It may join a run that had no Babysitter.
+        if run.step and run.run_dir and not any(phase.curve.steps for phase in self._phases.values()):
             for row in read_lines(run.run_dir / METRICS):
                 if row.get("loss") is not None:
-                    self._curve.add(row["step"], row["loss"], row["grad_norm"], row["lr"])
+                    self._phase("").curve.add(row["step"], row["loss"], row["grad_norm"], row["lr"])
 
-    def _measure(self, run: Run) -> None:
-        self._measurement = Measurement(run.model, run.optimizer, units=self._should_look(run.step))
+    def _measure(self, run: Run, prefix: str) -> None:
+        self._finish_measurement()  # of the phase before, whose parameters this one may share
+        foreign = groups_by_parameter(self._optimizers).keys() - groups_by_parameter(run.optimizers).keys()
+        measurement = Measurement(run.model, *run.optimizers, units=self._should_look(run.step), without=foreign)
+        self._measurement = prefix, measurement
+
+    def _finish_measurement(self, grad_scale: float = 1.0) -> None:
+        if self._measurement is not None:
+            (prefix, measurement), self._measurement = self._measurement, None
+            # Each phase numbers the parameters outside the model from 0.
+            self._weights[prefix] = [
+                w._replace(name=prefix + w.name) if w.name.startswith("param_groups[") else w
+                for w in measurement.finish(grad_scale)
+            ]
 
     def _track_loss(self, run: Run, metrics: Mapping[str, Any]) -> None:
-        curve, loss = self._curve, metrics.get("loss")
-        curve.add(run.step, loss, metrics["grad_norm"], metrics["lr"])
-        if loss is not None and (
-            finding := self._divergence.on_step(run, curve, loss) or self._jumps.on_step(run, curve, loss)
-        ):
-            self.notices.report(run, finding)
+        for phase in self._phases.values():
+            if finding := phase.on_step(run, metrics):
+                self.notices.report(run, finding)
 
-    def _finish_measurement(self, run: Run, recording: bool, looking: bool, grad_scale: float) -> None:
-        assert self._measurement is not None
-        weights, self._measurement = self._measurement.finish(grad_scale), None
+    def _use_measurements(self, run: Run, recording: bool, looking: bool, grad_scale: float) -> None:
+        self._finish_measurement(grad_scale)
+        by_phase, self._weights = self._weights, {}
+        every = [weight for weights in by_phase.values() for weight in weights]
         if recording and run.is_main:
-            log_statistics(run, weights)
+            log_statistics(run, every)
         if not looking:
             return
-        self._fingerprint = ranks.fingerprint(weights)
+        self._fingerprint = ranks.fingerprint(every)
         self._local_findings = [f for alert in self._local_alerts if (f := alert.on_look(run))]
-        if run.is_main:
-            self.notices.extend_cause(run, self._curve)
-            for alert in self._alerts:
-                self.notices.report(run, alert.on_look(run, self._curve, weights))
+        for prefix, weights in by_phase.items() if run.is_main else ():
+            self.notices.extend_cause(run, self._phases[prefix].curve)
+            for finding in self._phases[prefix].on_look(run, weights):
+                self.notices.report(run, finding)
 
     def _report_from_ranks(self, run: Run, per_rank: list[tuple[ranks.Fingerprint, list[Finding]]]) -> None:
         self.notices.report(run, ranks.drift([fingerprint for fingerprint, _ in per_rank], self._looked_at))
@@ -174,7 +184,8 @@ class Babysitter:
                 self.notices.report(run, replace(finding, message=message))
 
     def _check_validation(self, run: Run, metrics: Mapping[str, Any]) -> None:
-        self.notices.report(run, self._validation.on_validation(run, self._curve, metrics))
+        if phase := self._phases.get(""):
+            self.notices.report(run, phase.validation.on_validation(run, phase.curve, metrics))
 
 
 def internal_error_finding(step: int, error: Exception) -> Finding:

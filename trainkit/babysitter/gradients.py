@@ -8,6 +8,7 @@ from torch import nn
 
 from trainkit.babysitter.curve import BLOCK, Curve
 from trainkit.babysitter.records import Weight
+from trainkit.babysitter.stalls import warms_up_by_epochs
 from trainkit.callbacks import Run
 from trainkit.findings import Code, Finding, listed
 
@@ -32,7 +33,7 @@ GRADIENT_EXPLODED = Code(
     "largest gradient.",
     measured="the median norm of the last 20 steps is over 100, and over 100 times the usual norm. The Babysitter "
     "looks every 10 to 100 steps. The usual norm is the largest of those at the first look and at the last three "
-    "healthy ones. Steady growth while the loss keeps falling counts as healthy.",
+    "healthy ones. Steady growth in a phase, or while the loss keeps falling, counts as healthy.",
     fix="clip the gradient or lower the learning rate. Look for a division by a shrinking value.",
     limits="the trainer measures the norm before clipping, so a clipped run may go on unharmed.",
 )
@@ -89,8 +90,8 @@ class Explosion:
         now, usual = median(curve.norms[-2 * BLOCK :]), max([self.first, *self.sound])
         threshold = max(_EXPLOSION_FACTOR * usual, _EXPLOSION_NORM)
         if now <= threshold:
-            # A growing gradient is healthy only while the loss keeps falling.
-            if now < usual or curve.level <= curve.best:
+            # A growing gradient is healthy only while the loss keeps falling, which a phase's need not.
+            if now < usual or curve.level <= curve.best or curve.is_phase:
                 self.sound, self.sound_at = [*self.sound[-2:], now], run.step
             return None
         steps_ago = next((i for i, norm in enumerate(reversed(curve.norms)) if norm <= 10 * usual), None)
@@ -134,9 +135,10 @@ class StillLayers:
                 self.moved[weight.name] = run.step
         if "vanished" in still:
             return self._vanished(curve, still["vanished"], strongest)
+        warming_up = warms_up_by_epochs(run, curve, weights)
         for reason, group in still.items():
             # Preflight reports layers that never moved, but it runs too few steps to see updates lost in rounding.
-            if group := [w for w in group if w.name in self.moved or reason == "rounded"]:
+            if group := [w for w in group if w.name in self.moved or (reason == "rounded" and not warming_up)]:
                 return self._stopped(run, reason, group, matrices)
         return None
 

@@ -1,7 +1,7 @@
 """Measures every trainable parameter around one update, with one transfer from the accelerator."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,12 +52,14 @@ class Weight(NamedTuple):
 
 
 class Measurement:
-    """Make it before the update, and `finish` it afterwards."""
+    """Make it before the update, and `finish` it afterwards. `without` is the ids of parameters to leave out."""
 
     @torch.no_grad()
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, units: bool = True) -> None:
-        self._groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-        self._parameters = trainable(model, optimizer)
+    def __init__(
+        self, model: nn.Module, *optimizers: torch.optim.Optimizer, units: bool = True, without: Collection[int] = ()
+    ) -> None:
+        self._groups = groups_by_parameter(optimizers)
+        self._parameters = {name: p for name, p in trainable(model, *optimizers).items() if id(p) not in without}
         tensors = list(self._parameters.values())
         if not tensors:
             return
@@ -151,16 +153,23 @@ class Measurement:
         return torch._foreach_norm(joined.split_with_sizes(self._sizes), order)
 
 
-def trainable(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """The model's parameters by name, then those that only the optimizer holds."""
+def groups_by_parameter(optimizers: Iterable[torch.optim.Optimizer]) -> dict[int, dict[str, Any]]:
+    """By the parameter's id."""
+    return {id(p): group for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+
+
+def trainable(model: nn.Module, *optimizers: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """The model's parameters by name, then those that only an optimizer holds."""
     named: dict[str, Tensor] = {name.replace("_orig_mod.", ""): p for name, p in model.named_parameters()}
     inside = set(map(id, named.values()))
-    for g, group in enumerate(optimizer.param_groups):
+    for g, group in enumerate(group for optimizer in optimizers for group in optimizer.param_groups):
         named |= {f"param_groups[{g}][{i}]": p for i, p in enumerate(group["params"]) if id(p) not in inside}
     return {name: p for name, p in named.items() if p.requires_grad and not is_lazy(p) and p.numel()}
 
 
 def log_statistics(run: Run, weights: Sequence[Weight]) -> None:
+    # Of the phases that see a parameter, one that gives it a gradient comes last, and so is the one recorded.
+    weights = sorted(weights, key=lambda weight: weight.grad_norm is not None)
     values = {f"{kind}/{weight.name}": getattr(weight, kind) for weight in weights for kind in _LOGGED}
     values["memory/process_MiB"] = resident_bytes() / 2**20
     for device in device_memory():

@@ -46,7 +46,7 @@ UPDATES_TOO_SMALL = Code(
     means="the loss is stuck because the learning rate is too low to move a weight.",
     measured="the loss is stuck (after 100 steps it is hardly below its first value, and is not falling), the peak "
     "learning rate is under 1e-6, and no measured update reached 1e-6 of a weight matrix's norm. The rate is not "
-    "rising.",
+    "rising, from step to step or from epoch to epoch.",
     fix="raise the learning rate, until an update is about a thousandth of the weights.",
     limits="a very gentle fine-tuning may be meant.",
 )
@@ -71,7 +71,7 @@ LEARNING_RATE_VANISHED = Code(
     measured="every group's rate is under a thousandth of the first group's peak, and has been for 30 steps. It is a "
     "warning if it got there in one step from a tenth of the peak or more, or within both the first fifth of the run "
     "and two epochs. Otherwise it is `info`, and is not reported in the last fifth of the run.",
-    fix="give the scheduler its periods in steps, not in epochs: it is stepped after every update.",
+    fix="if the scheduler's periods are in epochs, set `schedule_every=epoch`. Otherwise make them longer.",
     limits="a schedule may pause learning on purpose.",
 )
 
@@ -91,7 +91,7 @@ class BadSettings:
             self.typical_update = max(self.typical_update, median(updates))
             self.largest_update = max(self.largest_update, *updates)
             self.first_norms = self.first_norms or {w.name: w.norm for w in matrices}
-        return self._decayed(curve, matrices) or (self._wrong_rate(curve, matrices) if curve.is_stuck else None)
+        return self._decayed(curve, matrices) or (self._wrong_rate(run, curve, matrices) if curve.is_stuck else None)
 
     def _decayed(self, curve: Curve, matrices: Sequence[Weight]) -> Finding | None:
         decaying = [w for w in matrices if w.setting("weight_decay") and self.first_norms.get(w.name)]
@@ -110,7 +110,7 @@ class BadSettings:
             )
         return None
 
-    def _wrong_rate(self, curve: Curve, matrices: Sequence[Weight]) -> Finding | None:
+    def _wrong_rate(self, run: Run, curve: Curve, matrices: Sequence[Weight]) -> Finding | None:
         began, state = _stuck_since(curve), _describe_stuck_loss(curve)
         if self.typical_update > _MAX_UPDATE:
             return UPDATES_TOO_LARGE.finding(
@@ -120,7 +120,7 @@ class BadSettings:
                 evidence={"update_to_weight": self.typical_update, "threshold": _MAX_UPDATE},
                 help="Lower the learning rate tenfold or more, and start again.",
             )
-        warming_up = curve.rates[-1] > curve.rates[-2]
+        warming_up = curve.rates[-1] > curve.rates[-2] or warms_up_by_epochs(run, curve, matrices)
         if matrices and max(self.largest_update, curve.peak_rate) < _MIN_UPDATE and not warming_up:
             return UPDATES_TOO_SMALL.finding(
                 f"{state}: the learning rate ({curve.peak_rate:.3g}) is too low to move a weight.",
@@ -134,6 +134,8 @@ class BadSettings:
 @dataclass
 class Plateau:
     def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
+        if warms_up_by_epochs(run, curve, weights):
+            return None
         if curve.is_stuck:
             start = f"step {_stuck_since(curve)}" if curve.has_regressed else "its first steps"
             return LOSS_PLATEAU.finding(
@@ -189,8 +191,19 @@ class VanishedRate:
             severity="warning" if abrupt or early else "info",
             step=self.began,
             evidence={"learning_rate": curve.rates[-1], "threshold": threshold},
-            help="A scheduler that is stepped after every update needs its periods in steps, not in epochs.",
+            help="Make the schedule as long as the run."
+            if run.config.schedule_every == "epoch"
+            else "A scheduler that is stepped after every update needs its periods in steps, or schedule_every=epoch.",
         )
+
+
+def warms_up_by_epochs(run: Run, curve: Curve, weights: Sequence[Weight]) -> bool:
+    """Whether a scheduler holds the rate far below its base, for no longer than an epoch so far, with more to come."""
+    epoch = run.steps_per_epoch or math.inf
+    is_recent = run.epoch == 1 or run.step - curve.peak_since < epoch
+    goes_on = run.total_steps is None or run.steps_per_epoch is None or run.total_steps > epoch
+    is_held_down = any(curve.peak_rate < w.setting("initial_lr") / 2 for w in weights)
+    return is_held_down and is_recent and goes_on and curve.rates[-1] >= curve.peak_rate
 
 
 def _stuck_since(curve: Curve) -> int:

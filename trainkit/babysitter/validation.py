@@ -1,6 +1,7 @@
 """A validation loss that is far from the training loss."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from trainkit.babysitter.curve import Curve
 from trainkit.callbacks import Run
 from trainkit.findings import Code, Finding
 
+_LOSS = re.compile(r"val/(?!ema/)([^/]+/)?loss")
 _IN_A_ROW = 3  # validations
 _EPOCHS_TO_OVERFIT = 3  # a gap that opens faster than this is not overfitting
 
@@ -23,7 +25,7 @@ VALIDATION_MISMATCH = Code(
     "trained model brought along is left out. It is judged only while the model has learned and has kept half of its "
     "progress.",
     fix="compare the two splits' preprocessing and label numbering, and the model in train and in eval mode.",
-    limits="validation may come from another distribution on purpose.",
+    limits="validation may come from another distribution on purpose. Of several loaders, only the first is judged.",
     about_learning=False,
 )
 
@@ -54,7 +56,8 @@ class ValidationGap:
     unexplained: bool = False  # whether they began too soon or too suddenly for overfitting
 
     def on_validation(self, run: Run, curve: Curve, metrics: Mapping[str, float]) -> Finding | None:
-        loss = metrics.get("val/loss")
+        # The first loader's comes first. Another may be of another distribution on purpose.
+        loss = next((value for name, value in metrics.items() if _LOSS.fullmatch(str(name))), None)
         if loss is None:
             return None
         self.first = loss if self.first is None else self.first

@@ -45,7 +45,9 @@ class ProgressDisplay:
             rate = (step - self._first_step - 1) / max(now - self._started, 1e-9)
             left = f"  ETA {timedelta(seconds=round(max(self._total - step, 0) / rate))}" if self._total else ""
             timing = f"  {rate:.3g} steps/s{left}"
-        shown = {name: value for name, value in row.items() if name not in ("grad_norm", "lr")}
+        prefixes = [name.removesuffix("loss") for name in row if name.endswith("/loss")]  # of the phases
+        hidden = {prefix + name for prefix in ("", *prefixes) for name in ("grad_norm", "lr")}
+        shown = {name: value for name, value in row.items() if name not in hidden}
         line = f"step {step}{f'/{self._total}' if self._total else ''}  {_format(shown)}{timing}"
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=printable(line), refresh=True)

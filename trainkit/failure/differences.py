@@ -57,23 +57,25 @@ def differences(data: Any, size: int, batch_size: int | None, past: RecentSteps)
 
 
 def lr_jump(past: RecentSteps) -> str | None:
-    rates = [(row["step"], row["lr"]) for row in past.rows if row.get("lr")]
-    if not rates:
-        return None
-    if past.lr:
-        rates.append((rates[-1][0] + 1, past.lr))
-    # Look at the last 20 steps, or from 5 steps before a climb if that began earlier.
-    since = rates[-1][0] - 20
-    if rise := climb(past):
-        since = min(since, rise.step - 5)
-    for (_, before), (step, after) in itertools.pairwise(rates):
-        if step > max(since, 2) and after > _LR_JUMP_RATIO * before:  # a warm-up's first steps jump too
-            return f"the learning rate jumped from {before:.3g} to {after:.3g} at step {step}"
+    rise = climb(past)
+    for prefix in _prefixes(past.rows):
+        rates = [(row["step"], row[f"{prefix}lr"]) for row in past.rows if row.get(f"{prefix}lr")]
+        if not rates:
+            continue
+        if past.lr and not prefix:  # with phases, it may be another one's rate
+            rates.append((rates[-1][0] + 1, past.lr))
+        # Look at the last 20 steps, or from 5 steps before a climb if that began earlier.
+        since = min(rates[-1][0] - 20, rise.step - 5) if rise else rates[-1][0] - 20
+        for (_, before), (step, after) in itertools.pairwise(rates):
+            if step > max(since, 2) and after > _LR_JUMP_RATIO * before:  # a warm-up's first steps jump too
+                return f"the learning rate{_of_phase(prefix)} jumped from {before:.3g} to {after:.3g} at step {step}"
     return None
 
 
 def climb(past: RecentSteps) -> Climb | None:
-    for key, name in (("grad_norm", "gradient norm"), ("loss", "loss")):
+    # A phase's loss may be an adversary's, which can climb in a healthy run.
+    norms = [(f"{prefix}grad_norm", f"gradient norm{_of_phase(prefix)}") for prefix in _prefixes(past.rows)]
+    for key, name in (*norms, ("loss", "loss")):
         rows = [row for row in past.rows if row.get(key)]
         values = [abs(row[key]) for row in rows]
         if len(values) < 2:
@@ -87,6 +89,17 @@ def climb(past: RecentSteps) -> Climb | None:
         if values[-1] > _CLIMB_RATIO * max(values[max(start - 50, 0) : start + 1]):
             return Climb(name, rows[start]["step"], rows[start][key], rows[-1][key])
     return None
+
+
+def _prefixes(rows: Sequence[Row]) -> list[str]:
+    """Those of the phases' metrics, or only the empty one."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    found = [name.removesuffix("grad_norm") for name in names if name.endswith("/grad_norm")]
+    return [""] if "loss" in names or not found else [prefix for prefix in found if f"{prefix}lr" in names]
+
+
+def _of_phase(prefix: str) -> str:
+    return f" of phase {prefix.removesuffix('/')}" if prefix else ""
 
 
 def _is_unusual(shape: tuple[int, ...], usual: list[tuple[int, ...]], size: int) -> bool:

@@ -132,7 +132,9 @@ def divergence(inquiry: Inquiry, effect: str) -> Finding | None:
     if rise is None and (largest < _DIVERGED_WEIGHT or not inquiry.past.rows):
         return None
     inquiry.evidence |= {"blame": "no sample is to blame", "largest weight": largest}
-    first, last = (inquiry.past.rows[end].get("loss") or 0.0 for end in (0, -1))
+    key = f"{inquiry.step.phase.prefix}loss"
+    losses = [row[key] or 0.0 for row in inquiry.past.rows if key in row] or [0.0]
+    first, last = losses[0], losses[-1]
     if last < -_UNBOUNDED_LOSS_RATIO * max(abs(first), 1):
         message = f"training diverged: the loss fell without bound, to {last:.3g}, and now {effect}."
         hint = "Look for a term of the loss that has the wrong sign, or no lower bound."
