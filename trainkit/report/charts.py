@@ -1,5 +1,6 @@
 """The geometry of the page's charts. SVG draws the lines and HTML sets the text, so both fit any width."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 from trainkit.report.series import Points, Series, wants_log
 
 _TREND_POINTS, _MAX_DECADES, _PIXELS_PER_DOT = 150, 16, 20
+_VALIDATION_STYLES = ("val", "val-1", "val-2", "val-3")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Line(NamedTuple):
     path: str
     spread: str  # under a `path` that is a mean: every step, or each bucket's extremes
     dots: str
+    style: str  # its class in the page's CSS
 
 
 class Chart(NamedTuple):
@@ -82,18 +85,19 @@ def line_chart(
     """`width` is roughly the chart's width in pixels."""
     x = Axis(0, max(last_step, 1))
     y = Axis.around(np.concatenate([series.points[:, 1] for series in curves.values()]), from_zero)
-    lines = []
+    lines, styles = [], itertools.cycle(_VALIDATION_STYLES)
     for name, series in curves.items():
+        style = next(styles) if name.startswith("val/") else ""
         drawn = Series(3 * width)
         drawn.add(*series.points.T)
         path = _path(drawn.points, x, y)
         if series.count > 2 * _TREND_POINTS and len(series.points):
             trend = _path(series.trend(min(_TREND_POINTS, series.count // 8)), x, y)
-            lines.append(Line(name, series.last, trend, path, ""))
+            lines.append(Line(name, series.last, trend, path, "", style))
         else:
             sparse = len(series.points) * _PIXELS_PER_DOT <= width
             dots = _path(series.points, x, y, "M{:.0f} {:.0f}h0") if sparse else ""
-            lines.append(Line(name, series.last, path, "", dots))
+            lines.append(Line(name, series.last, path, "", dots, style))
     gaps = {round(float(x.place(step))) for series in curves.values() for step in series.gaps}
     return Chart(title, x, y, lines, sorted(gaps), sum(series.non_finite for series in curves.values()))
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,11 +18,12 @@ from trainkit.report.charts import Chart, line_chart, short
 from trainkit.report.plots import sweep_title
 from trainkit.report.record import Failure, Json, Record
 from trainkit.report.samples import SAMPLES
-from trainkit.report.series import COUNTERS, Series, number, panels
+from trainkit.report.series import COUNTERS, Series, is_loss, number, panels
 from trainkit.report.verdict import Verdict, judge
 from trainkit.storage import store
 
 _MAX_FINDINGS, _MAX_PER_CODE, _MAX_CHARTS, _MAX_FAILURES = 40, 3, 13, 3
+_MAX_FIGURES = 6
 _WIDE, _NARROW = 700, 240  # pixels
 
 
@@ -50,6 +51,8 @@ def _content(run: Record) -> Json:
     blamed = [place for finding in verdict.findings if finding.severity != "info" for place in finding.where]
     parameters = run.details("check_flow").get("parameters", [])
     defaults = dict(flatten(Config().to_dict()))
+    if run.settings.get("weighting") == "count":  # what the default resolves to
+        defaults["weighting"] = "count"
     changed = {key: value for key, value in run.settings.items() if key not in defaults or defaults[key] != value}
     return {
         "run": run,
@@ -74,12 +77,22 @@ def _content(run: Record) -> Json:
 
 def _figures(run: Record) -> dict[str, str]:
     """The last value of the few numbers that sum up a run."""
-    labels = {"step": "steps done"} | {name: name for name in ("epoch", "loss", "val/loss", "val/accuracy")}
+    groups = panels(run.series)
+    losses = [name for title in _losses(groups) for name in groups[title]]
+    accuracies = [name for name in groups.get("accuracy", ()) if name.startswith("val/")]
+    # Training's come first, and the averaged weights' last.
+    names = sorted([*losses, *accuracies], key=lambda name: (name.startswith("val/"), name.startswith("val/ema/")))
+    labels = {"step": "steps done", "epoch": "epoch"} | {name: name for name in names[:_MAX_FIGURES]}
     return {
         label: f"{series.last:,.0f}" if name in COUNTERS else short(series.last)
         for name, label in labels.items()
         if (series := run.series.get(name))
     }
+
+
+def _losses(titles: Collection[str]) -> list[str]:
+    """The run's one loss, or else each phase's."""
+    return ["loss"] if "loss" in titles else [title for title in titles if is_loss(title)]
 
 
 def _cards(findings: Sequence[Finding]) -> list[Card]:
@@ -96,7 +109,10 @@ def _cards(findings: Sequence[Finding]) -> list[Card]:
 def _history(run: Record, verdict: Verdict) -> Json:
     groups = panels(name for name in run.series if name not in COUNTERS)
     # The loss comes first. Then come the usual metrics, so that many of the user's own cannot push them out.
-    titles = sorted(groups, key=lambda title: (title != "loss", title not in ("accuracy", "grad_norm", "lr")))
+    losses = _losses(groups)
+    prefixes = ["", *(loss.removesuffix("loss") for loss in losses)]
+    usual = [prefix + name for prefix in prefixes for name in ("accuracy", "grad_norm", "lr")]
+    titles = sorted(groups, key=lambda title: (title not in losses, title not in usual))
     alerts = {f.step: f for kind in ("warning", "error") for f in verdict.findings if f.step and f.severity == kind}
     end = run.step + 1 if run.step + 1 in alerts else run.step  # a failed step is not in the log
     charts = [

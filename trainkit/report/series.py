@@ -87,11 +87,25 @@ def collect(rows: Iterable[Any], size: int) -> dict[str, Series]:
 
 
 def panels(names: Iterable[str]) -> dict[str, list[str]]:
-    """Groups the names that share a chart: `val/loss` goes with `loss`."""
+    """Groups the names that share a chart: `val/loss`, `val/ema/loss` and `val/test/loss` go with `loss`."""
+    names = list(names)
+    trained = {name for name in names if not name.startswith("val/")}
+    # The averaged weights and each named loader have a loss of their own, which tells them from a metric's parts.
+    starts = {"val/"} | {
+        name.removesuffix(loss)
+        for name in names
+        for loss in trained
+        if is_loss(loss) and name.startswith("val/") and name.endswith(f"/{loss}")
+    }
     grouped: dict[str, list[str]] = {}
     for name in names:
-        grouped.setdefault(name.removeprefix("val/"), []).append(name)
+        start = max((start for start in starts if name.startswith(start)), key=len, default="")
+        grouped.setdefault(name.removeprefix(start), []).append(name)
     return grouped
+
+
+def is_loss(name: str) -> bool:
+    return name.rpartition("/")[2] == "loss"
 
 
 def wants_log(values: NDArray[np.float64]) -> bool:
