@@ -1,6 +1,8 @@
 """What many tests need: the toy recipe, and what a run leaves in its folder."""
 
+import importlib.util
 import json
+import sys
 from pathlib import Path
 
 import torch
@@ -35,6 +37,17 @@ def linear(x=None, y=None, model=None, batch_size=4, config=None, kind=Trainer, 
         "loss_fn": None if "step_fn" in arguments else nn.CrossEntropyLoss(),
     }
     return kind(model=model, config=QUIET | (config or {}), **defaults | arguments)
+
+
+def timm_schedulers():
+    """`timm.scheduler`, without timm's own `__init__`, which needs torchvision."""
+    if "timm" in sys.modules:
+        return importlib.import_module("timm.scheduler")
+    sys.modules["timm"] = importlib.util.module_from_spec(importlib.util.find_spec("timm"))
+    try:
+        return importlib.import_module("timm.scheduler")
+    finally:
+        del sys.modules["timm"]  # or other libraries would take it for the whole package
 
 
 def lines(run, name):

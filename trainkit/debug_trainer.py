@@ -30,10 +30,16 @@ class DebugTrainer(Trainer):
     def preflight(self) -> Report:
         """Runs every check and leaves no trace on the run. Writes files only if `run_dir` is set."""
         session = self._session
-        own = any(not isinstance(callback, Babysitter) for callback in self.callbacks)
+        own = [callback for callback in self.callbacks if not isinstance(callback, Babysitter)]
         with session.opened(write=self.config.run_dir is not None):
             report = session.strategy.with_whole_model(
-                lambda: run_preflight(session.step, session.planned_steps(), has_callbacks=own)
+                lambda: run_preflight(
+                    session.step,
+                    session.planned_steps(),
+                    has_callbacks=bool(own),
+                    adds_metrics=any(hasattr(callback, "on_validation") for callback in own),
+                    done=(session.state.progress.step, session.state.progress.position.epoch),
+                )
             )
             self._report, self._report_written = report, False
             if session.ranks.is_main:

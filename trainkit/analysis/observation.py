@@ -63,6 +63,11 @@ class Observation(Recorder):
         """All that flows into the loss."""
         return set(self.loss.ancestors())
 
+    @cached_property
+    def reached(self) -> set[Tensor]:
+        """The parameters that the loss sends a gradient to."""
+        return {op.leaf for op in self.loss.ancestors(trained=True) if op.leaf is not None}
+
     @property
     def terms(self) -> list[Term]:
         return [term for term in self.loss_calls if self.error or term.op in self.upstream]

@@ -92,7 +92,7 @@ def try_step(step: Step, batch: Batch, training: bool, backward: bool) -> tuple[
     try:
         with nullcontext() if training else evaluating(step.program.model), trace:
             if not backward:
-                loss = step.forward(batch).loss.item()
+                loss = sum(step.forward(batch, phase=phase).loss.item() for phase in step.program.phases)
                 return trace, None if math.isfinite(loss) else f"the loss is {loss}"
             while not step.run([batch], update=False):
                 pass  # fp16 overflowed, and the scale is now lower

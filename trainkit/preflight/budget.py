@@ -27,6 +27,15 @@ class Budget:
         self.stage, self._deadline = stage, now + share * (self._started + self.seconds - self.reserved - now)
         self._show_progress()
 
+    @contextmanager
+    def portion(self, share: float) -> Iterator[None]:
+        """Lets the body have only a share of what the stage has left."""
+        deadline, self._deadline = self._deadline, time.monotonic() + share * self.left
+        try:
+            yield
+        finally:
+            self._deadline = deadline
+
     @property
     def left(self) -> float:
         return max(0.0, self._deadline - time.monotonic())

@@ -2,19 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from trainkit.analysis.graph import Op
 from trainkit.analysis.places import lies_in
 from trainkit.engine import Program
 from trainkit.findings import CODES, POOR_FIT, Finding, Rule, listed, logger, share_samples
 from trainkit.preflight import Lab, OutOfTime
+from trainkit.preflight.phases import split
 
 
-def find_cause(lab: Lab, finders: Mapping[int, Rule], symptom: Finding, suspects: list[Finding]) -> Finding | None:
+class Finder(NamedTuple):
+    """The check that gave a finding, and the Lab that it had."""
+
+    rule: Rule
+    lab: Lab
+
+
+def find_cause(finders: Mapping[int, Finder], symptom: Finding, suspects: list[Finding]) -> Finding | None:
     """The suspect that explains the symptom, by the best evidence at hand: samples, a cure, or else its place.
 
-    `finders` has the check that gave each finding, by the finding's id.
+    `finders` goes by the finding's id.
     """
+    lab = finders[id(symptom)].lab
     if shared := next((suspect for suspect in suspects if share_samples(suspect, symptom)), None):
         return shared  # the step was seen to pass without those samples
     # A repeated scan would read the data as it is, and an `info` is not worth an experiment.
@@ -34,28 +44,29 @@ def find_cause(lab: Lab, finders: Mapping[int, Rule], symptom: Finding, suspects
         cleared = curable if needs_cure else []
     for suspect in suspects:
         same_place = not set(suspect.where).isdisjoint(symptom.where)
-        if suspect not in cleared and (same_place or (not needs_cure and _linked(lab, suspect, symptom))):
+        same_pass = lab is lab.whole or finders[id(suspect)].lab in (lab, lab.whole)
+        if suspect not in cleared and (same_place or (not needs_cure and same_pass and _linked(lab, suspect, symptom))):
             return suspect
     return None
 
 
-def _goes_away(lab: Lab, finders: Mapping[int, Rule], symptom: Finding, causes: Sequence[Finding]) -> bool:
+def _goes_away(lab: Lab, finders: Mapping[int, Finder], symptom: Finding, causes: Sequence[Finding]) -> bool:
     """Repeats the check that found the symptom, with the causes undone."""
 
     def start_cured() -> Program:
         lab.reset()
-        program = lab.program
+        program = lab.whole.program
         for cause in causes:
             program = CODES[cause.code].cure(program, cause.where)  # type: ignore[misc]
         return program
 
-    cured = Lab(
-        lab.step.alone(phases=start_cured().phases), (lab.steps_per_epoch, lab.total_steps), start_cured, lab.budget
-    )
-    cured.sampled = lab.sampled
+    cured = split(Lab(lab.whole.step.alone(phases=start_cured().phases), lab.span, start_cured, lab.budget))
+    cured.sampled, cured.adds_metrics = lab.sampled, lab.adds_metrics
+    if lab is not lab.whole:
+        cured = cured.phases[lab.whole.phases.index(lab)]
     if symptom.stage != "overfit sweep":  # some checks are only as severe as the sweep's verdict
         cured.learns = lab.learns
-    found = [f for f in finders[id(symptom)].function(cured) if isinstance(f, Finding) and f.severity != "info"]
+    found = [f for f in finders[id(symptom)].rule.function(cured) if isinstance(f, Finding) and f.severity != "info"]
     if cured.blocker or any(finding.code == symptom.code for finding in found):
         return False
     if symptom.code == "cannot-overfit":  # the sweep can judge the optimizer's settings only now

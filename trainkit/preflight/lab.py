@@ -10,13 +10,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainkit.analysis.graph import Op
 from trainkit.analysis.observation import Observation
 from trainkit.data import Batch, fingerprint
-from trainkit.engine import Step, evaluating
+from trainkit.engine import NonFiniteError, Step, evaluating
+from trainkit.failure.attempt import Attempt
 from trainkit.failure.explain import explain
 from trainkit.findings import Code, Finding, grouped
 from trainkit.preflight.budget import Budget, OutOfTime
-from trainkit.preflight.rates import Rates, dry_run
+from trainkit.preflight.counting import passes_beside
+from trainkit.preflight.rates import Rates, Span, dry_run, own_warm_up
 from trainkit.preflight.sampling import Sampler
 
 LONGEST_WARM_UP = 30  # steps; experiments shorten a longer warm-up to this
@@ -36,23 +39,34 @@ STEP_FAILS = Code(
 
 
 class Lab:
-    """A check may change the model and optimizer freely: `reset` puts back the state that training starts from."""
+    """A check may change the model and optimizer freely: `reset` puts back the state that training starts from.
 
-    def __init__(
-        self, step: Step, planned: tuple[int | None, int | None], reset: Callable[[], Any], budget: Budget
-    ) -> None:
+    If the program has several phases, most checks get a Lab for each, whose `program` has only that one.
+    """
+
+    def __init__(self, step: Step, span: Span, reset: Callable[[], Any], budget: Budget) -> None:
         self.step, self.program, self.model, self.config = step, step.program, step.program.model, step.config
-        self.steps_per_epoch, self.total_steps = planned
+        self.span, self.steps_per_epoch, self.total_steps = span, span.steps_per_epoch, span.total_steps
+        self.whole: Lab = self  # the Lab of all phases together
+        self.phases: list[Lab] = [self]
+        self.prefix = step.program.phases[-1].prefix  # of the phase that an experiment ends with
+        self.foreign: set[Tensor] = set()  # the parameters that only other phases train; `names` leaves them out
         self.reset, self.budget, self.sampler = reset, budget, Sampler(step.program.train)
         self.names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
         self.initial_fingerprints = {parameter: fingerprint(parameter) for parameter in step.program.parameters}
         self.scratch = step.alone(schedulers=())  # for experiments, which set the learning rate themselves
         self.warnings: list[warnings.WarningMessage] = []  # those of real steps, not of experiments
         self.has_callbacks = False  # the user's own, which no check runs
+        self.adds_metrics = False  # whether one of those may add a metric to a validation
         self.options: dict[str, Any] = {}  # the arguments of a tool that runs one stage
         self.blocker: str | None = None  # why no check can run the step
         self.uncovered: list[Finding] = []  # bad settings that showed only after another bug was undone
         self.learns: bool | None = None  # the overfit sweep's verdict, which sets the severity of some findings
+
+    @property
+    def phase_name(self) -> str:
+        """Empty unless this is one phase of several."""
+        return "" if self.program is self.whole.program else self.prefix.removesuffix("/")
 
     @cached_property
     def sampled(self) -> tuple[list[Batch], Batch | None]:
@@ -60,17 +74,32 @@ class Lab:
         return self.sampler.spread(max(_MIN_BATCHES, _MIN_SAMPLES // (self.program.train.batch_size or _MIN_SAMPLES)))
 
     @cached_property
-    def passes(self) -> list[Observation]:
+    def _tried(self) -> list[Observation]:
         """A forward pass on each sampled batch. For a slow model it stops at the first pass that works."""
+        if len(self.phases) > 1:
+            return [trace for phase in self.phases for trace in phase._tried]
         found: list[Observation] = []
         with suppress(OutOfTime):
             for batch in self.sampled[0]:
-                seconds = self.budget.estimate("forward", self.sampler.size(batch))
+                seconds = self.budget.estimate(f"forward{self.prefix}", self.sampler.size(batch))
                 if seconds > self.config.checks.budget / 100 and any(trace.error is None for trace in found):
                     break
                 with self.recording_warnings():
                     found.append(self.observe(batch, essential=not found))
         return found
+
+    @cached_property
+    def passes(self) -> list[Observation]:
+        """Those passes, less the ones whose loss is 0/0 for want of targets, if training can take that."""
+        sound = next((trace.batch for trace in self._tried if trace.error is None), None)
+
+        def is_harmless(trace: Observation) -> bool:
+            if sound is None or not isinstance(trace.error, NonFiniteError):
+                return False
+            self.reset()
+            return passes_beside(self.scratch, trace.batch, sound)
+
+        return [trace for trace in self._tried if not is_harmless(trace)]
 
     @property
     def observations(self) -> list[Observation]:
@@ -88,9 +117,9 @@ class Lab:
     @cached_property
     def probe_batches(self) -> list[Batch]:
         """The batches for experiments: the sampled ones, less any that failed. A slow model gets two rows of each."""
-        failed = {id(trace.batch) for trace in self.passes if trace.error is not None}
+        failed = {id(trace.batch) for trace in self._tried if trace.error is not None}
         usable = [batch for batch in self.sampled[0] if batch.error is None and id(batch) not in failed]
-        if self.budget.estimate("forward", self.batch_size) < self.config.checks.budget / 100:
+        if self.budget.estimate(f"forward{self.prefix}", self.batch_size) < self.config.checks.budget / 100:
             return usable
         small = [self.sampler.head(batch, 2) for batch in usable]
         return small if self.observe(small[0], essential=True).error is None else usable
@@ -98,8 +127,7 @@ class Lab:
     @cached_property
     def rates(self) -> Rates:
         self.reset()
-        done = max(0, getattr(next(iter(self.program.schedulers), None), "last_epoch", 0))
-        rates = dry_run(self.program, self.total_steps and self.total_steps - done, self.config.checks.budget / 20)
+        rates = dry_run(self.step, self.span, self.config.checks.budget / 20)
         self.reset()
         return rates
 
@@ -116,20 +144,45 @@ class Lab:
 
     def paths(self, parameters: Iterable[Tensor]) -> list[str]:
         """The fewest module paths that cover these parameters."""
-        return grouped({self.names[p]: None for p in parameters if p in self.names}, self.names.values())
+        names = self.whole.names
+        return grouped({names[p]: None for p in parameters if p in names}, names.values())
+
+    def is_foreign(self, op: Op) -> bool:
+        """Whether this operation's weights are another phase's to train."""
+        return not self.foreign.isdisjoint(op.weights)
+
+    def lead_up(self, window: Sequence[Batch], in_eval: bool = False, update: bool = False) -> None:
+        """Runs the phases before this one."""
+
+    def finish_step(self, window: Sequence[Batch]) -> None:
+        """Runs the phases after this one."""
 
     def observe(self, batch: Batch, in_eval: bool = False, essential: bool = False, **keep: bool) -> Observation:
         """A traced forward pass from the starting state."""
-        with self.budget.spend("forward", self.sampler.size(batch), essential):
+        phase = self.phases[-1]
+        with self.budget.spend(f"forward{self.prefix}", self.sampler.size(batch), essential):
             self.reset()
+            phase.lead_up([batch], in_eval)
             with evaluating(self.model) if in_eval else nullcontext():
-                return Observation(self.step, batch, **keep).run()
+                return Observation(phase.step, batch, **keep).run()
 
     def take_step(self, window: Sequence[Batch], step: Step | None = None, essential: bool = False) -> float:
-        with self.budget.spend("step", sum(map(self.sampler.size, window)), essential):
-            while not (metrics := (step or self.step).run([batch.copy() for batch in window])):
-                pass  # fp16 overflowed, and the scale is now lower
-        return metrics[f"{self.program.phases[0].prefix}loss"]
+        """Returns the last phase's loss, and leaves its gradients. By default, the step is that of all phases."""
+        step, grads = step or self.whole.step, dict[Tensor, Tensor | None]()
+        last, parameters = step.program.phases[-1], step.program.parameters
+
+        def keep_gradients() -> None:  # an optimizer with a closure computes others, or clears them
+            if step.phase is last:
+                grads.update((parameter, parameter.grad) for parameter in parameters)
+
+        metrics: dict[str, float] = {}
+        with self.budget.spend(f"step{last.prefix}", sum(map(self.sampler.size, window)), essential):
+            while f"{last.prefix}loss" not in metrics:  # or else fp16 overflowed, and the scale is now lower
+                step.run([batch.copy() for batch in window], before_update=keep_gradients, metrics=metrics)
+        for parameter, grad in grads.items():
+            if grad is not parameter.grad:
+                parameter.grad = grad
+        return metrics[f"{last.prefix}loss"]
 
     def train_on(
         self, windows: Sequence[Sequence[Batch]], factor: float = 1.0, essential: bool = False, **settings: float
@@ -143,9 +196,12 @@ class Lab:
         self.reset()
 
         def take(number: int, window: Sequence[Batch]) -> float:
-            for group, peak in zip(self.program.param_groups, peaks, strict=False):
+            if number > 1:
+                self.finish_step(windows[(number - 2) % len(windows)])
+            for group, peak in zip(self.whole.program.param_groups, peaks, strict=False):
                 if number <= ramp:
                     group.update(settings | ({"lr": peak * factor * number / ramp} if peak else {}))
+                    group.update({"warmup_steps": 0} if own_warm_up(group) else {})  # the ramp takes its place
             return self.take_step(window, self.scratch, essential)
 
         return itertools.starmap(take, enumerate(itertools.cycle(windows), 1))
@@ -167,8 +223,17 @@ class Lab:
         validating: bool = False,
     ) -> Finding:
         """Why a real step failed. `reset` goes back to the state in which it did."""
-        source = self.step.val if validating else self.program.train
-        return explain(self.step, window, source, reset or self.reset, validating) or STEP_FAILS.finding(
+        whole, restore, phase = self.whole, reset or self.reset, self.phases[-1]
+        if len(whole.phases) > 1 and Attempt(whole.step, restore, validating)(window, update=True):
+            phase = next(each for each in whole.phases if each.prefix == whole.step.phase.prefix)
+
+        def start() -> None:
+            restore()
+            phase.lead_up(window, validating, update=True)
+
+        phase.step.val = whole.step.val
+        source = whole.step.val if validating else self.program.train
+        return explain(phase.step, window, source, start, validating) or STEP_FAILS.finding(
             f"A step raised {type(error).__name__}: {error}",
             samples=[index for batch in window for index in batch.indices or ()],
             help="It did not happen again on the same batch, so look for state outside the model.",

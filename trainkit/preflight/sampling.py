@@ -48,6 +48,13 @@ class Sampler:
         found = self._load([*head, *later, *([short] if short else [])])
         return (found[:-1], found[-1]) if short else (found, None)
 
+    def first(self, count: int) -> list[Batch]:
+        """The epoch's first batches."""
+        if self._indexed is None:
+            return self.source.peek(count)
+        self.source.set_epoch(0)
+        return self._load(list(itertools.islice(self._indexed.tickets(0), count)))
+
     def group(self, groups: Sequence[Sequence[Row]]) -> list[Batch]:
         """A batch of each group of rows, made by the user's own collate function where there is one."""
         if self._collates:

@@ -69,7 +69,7 @@ class Witness:
         if not self._batches:
             return
         with self._foreseeing_draws(), lab.recording_warnings():  # torch gives some warnings only once
-            snapshot.copy_what_numpy_writes(lambda: lab.step.forward(self._batches[0].copy()))
+            snapshot.copy_what_numpy_writes(lambda: self._forward(self._batches[0].copy()))
             loss, seconds = _timed(self._loss)
             if _QUICK_SHARE < seconds / lab.budget.seconds < _SLOW_SHARE / 4:  # it may only have been starting up
                 seconds = _timed(self._loss)[1]
@@ -142,10 +142,15 @@ class Witness:
     def _loss(self) -> str:
         self._lab.reset()
         try:
-            return repr(self._lab.step.forward(self._batches[0].copy()).loss.item())
+            return repr(self._forward(self._batches[0].copy()))
         except Exception as error:
             self._errors.append(first_line(error))
             return type(error).__name__
+
+    def _forward(self, batch: Batch) -> float:
+        """The sum of the phases' losses."""
+        step = self._lab.step
+        return sum(step.forward(batch, phase=phase).loss.item() for phase in step.program.phases)
 
     def _steps(self) -> tuple[Any, ...]:
         if not self._is_quick:
@@ -154,10 +159,11 @@ class Witness:
         windows = [self._batches[start : start + size] for start in range(0, len(self._batches), size)]
         lab.reset()
         try:
-            losses = [repr(lab.step.run([batch.copy() for batch in window]).get("loss")) for window in windows]
+            rows = [lab.step.run([batch.copy() for batch in window]) for window in windows]
         except Exception as error:
             self._errors.append(first_line(error))
             return (type(error).__name__,)
+        losses = [repr(row.get(f"{phase.prefix}loss")) for row in rows for phase in lab.program.phases]
         return (*losses, *map(fingerprint, lab.program.parameters))
 
     def _fetch(self) -> int | None:
@@ -173,7 +179,7 @@ class Witness:
         self._lab.reset()
         batch = self._batches[0].copy()
         with suppress(Exception), (recorder := _Inputs(self._lab.model)):
-            self._lab.step.forward(batch)
+            self._forward(batch)
         return recorder.events
 
 

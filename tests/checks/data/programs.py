@@ -56,9 +56,7 @@ def staged(train, val=None, model=None, *, with_step=True, config=None, seconds=
     )._session
     with sandbox(step_objects(session.step)):
         step = session.step if with_step else None
-        stage, findings = scan_data(
-            session.program.train, session.step.val, seconds=seconds, step=step, **(scan or {})
-        )
+        stage, findings = scan_data(session.program.train, session.step.val, seconds=seconds, step=step, **(scan or {}))
     assert "could not run" not in stage.summary, stage.summary
     return stage, findings
 

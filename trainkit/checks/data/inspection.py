@@ -6,10 +6,21 @@ from dataclasses import asdict, replace
 
 from trainkit.analysis.fields import describe, measure_fields
 from trainkit.analysis.observation import LabelError, Observation
-from trainkit.data import class_names, tensors
+from trainkit.data import Batch, class_names, tensors
+from trainkit.engine import NonFiniteError
 from trainkit.failure.exceptions import LABEL_OUT_OF_RANGE
 from trainkit.findings import Code, Finding, check, listed
-from trainkit.preflight import Lab, Note, Results, Sampler
+from trainkit.preflight import (
+    Lab,
+    Note,
+    Results,
+    Sampler,
+    batches_per_update,
+    named_by_loader,
+    passes_beside,
+    passes_validation,
+    whole_program,
+)
 
 _MAX_CLASSES = 1000  # beyond which they are a vocabulary, and counts from a few batches say nothing
 
@@ -26,6 +37,7 @@ NO_BATCHES = Code(
 
 
 @check("batch inspection", cost=1)
+@whole_program
 def inspect_fields(lab: Lab) -> Results:
     if not lab.sampled[0]:
         lab.blocker = "there are no batches"
@@ -58,37 +70,53 @@ def check_labels(lab: Lab) -> Results:
 
 
 @check("batch inspection", cost=1)
+@whole_program
 def check_other_batches(lab: Lab) -> Results:
     """Reports a batch that fails while others work. If all fail, verify_step explains why."""
-    for trace in lab.passes if lab.observations else ():
+    for trace in lab.passes if all(phase.observations for phase in lab.phases) else ():
         if trace.error is not None and not isinstance(trace.error, LabelError):
             yield lab.downgrade_if_skipped(lab.explain_failure([trace.batch], trace.error))
             return
 
 
 @check("batch inspection", cost=1)
+@whole_program
 def check_last_batch(lab: Lab) -> Results:
     last = lab.sampled[1]
     if last is None or not lab.observations:
         return
     if (error := lab.attempt([last])) is None:
         yield Note(f"the last batch of {lab.sampler.size(last)} works")
-    elif lab.attempt([lab.first.batch]) is None:
+    elif not _is_carried(lab, last, error) and lab.attempt([lab.first.batch]) is None:
         finding = lab.downgrade_if_skipped(lab.explain_failure([last], error))
         reached = not (lab.total_steps and lab.steps_per_epoch) or lab.total_steps >= lab.steps_per_epoch
         yield finding if reached else replace(finding, severity="warning")
 
 
+def _is_carried(lab: Lab, last: Batch, error: Exception) -> bool:
+    """Whether it only lacks targets, and shares its update with other batches."""
+    is_alone = (lab.program.train.batches_per_epoch() or 0) % batches_per_update(lab.step) == 1
+    lab.reset()
+    return isinstance(error, NonFiniteError) and not is_alone and passes_beside(lab.scratch, last, lab.first.batch)
+
+
 @check("batch inspection", cost=1)
+@whole_program
 def check_validation_batches(lab: Lab) -> Results:
-    if lab.step.val is None or not lab.observations:
+    if not all(phase.observations for phase in lab.phases):
         return
-    first, last = Sampler(lab.step.val).spread(1)
-    for batch in [*first, *([last] if last and lab.config.val_batches is None else [])]:
-        trace = lab.observe(batch, in_eval=True)
-        if trace.error is not None:
-            yield lab.downgrade_if_skipped(explain_pass(lab, trace, trace.error, validating=True))
-            return
+    for prefix, source in lab.program.vals.items():
+        lab.step.val = source
+        first, last = Sampler(source).spread(1)
+        batches = [*first, *([last] if last and lab.config.val_batches is None else [])]
+        for batch, phase in itertools.product(batches, lab.phases):
+            trace = phase.observe(batch, in_eval=True)
+            if isinstance(trace.error, NonFiniteError) and passes_validation(lab.step, batch, source):
+                continue  # it has no targets, and adds nothing
+            if trace.error is not None:
+                finding = explain_pass(phase, trace, trace.error, validating=True)
+                yield named_by_loader(lab.downgrade_if_skipped(finding), prefix)
+                break
 
 
 def explain_pass(lab: Lab, trace: Observation, error: Exception, validating: bool = False) -> Finding:

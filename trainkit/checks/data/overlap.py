@@ -28,7 +28,8 @@ VALIDATION_OVERLAP = Code(
     measured="by equal contents, padding aside, or under augmentation by an equal index into one dataset or an equal "
     "file. For discrete inputs, the matches expected by chance are taken off. A warning needs 3 samples and 2%.",
     fix="split once, before oversampling, and take both parts from the same shuffled list.",
-    limits="the overlap may be meant. Passing the same loader object as `train_loader` and `val_loader` says so.",
+    limits="the overlap may be meant. Passing the same loader object as `train_loader` and `val_loader` says so. "
+    "Of several named loaders, any but the first gets `info`, as does one that is all training data.",
     about_learning=False,
 )
 
@@ -39,7 +40,7 @@ VALIDATION_CLASS_UNSEEN = Code(
     means="many validation samples have a class that training lacks, as when sorted data is split unshuffled.",
     measured="over 10% of them do, beyond what a long tail of rare classes explains.",
     fix="shuffle before splitting, and number the classes once for both splits.",
-    limits="zero-shot evaluation uses new classes on purpose.",
+    limits="zero-shot evaluation uses new classes on purpose. Of several named loaders, any but the first gets `info`.",
     symptoms=("validation-mismatch",),
     about_learning=False,
 )

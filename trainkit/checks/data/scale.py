@@ -80,7 +80,7 @@ VALIDATION_SCALE_DIFFERS = Code(
     means="one split is normalised and the other is not.",
     measured="the median span of a sample's values differs over three times, and the splits' spans barely overlap.",
     fix="apply the training set's normalisation to both.",
-    limits="validation may test extrapolation.",
+    limits="validation may test extrapolation. Of several named loaders, any but the first gets `info`.",
     symptoms=("validation-mismatch",),
     about_learning=False,
 )

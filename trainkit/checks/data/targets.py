@@ -11,7 +11,16 @@ from trainkit.analysis.arrays import Array, Rows
 from trainkit.analysis.roles import Use
 from trainkit.data import Batch, IndexedSource
 from trainkit.findings import FAILED_STEP, POOR_FIT, WEAK_GRADIENT, Code, Severity, check
-from trainkit.preflight import Results, Survey, Suspects, describe_samples, is_reshuffled, split_name
+from trainkit.preflight import (
+    Results,
+    Survey,
+    Suspects,
+    describe_samples,
+    is_reshuffled,
+    passes_beside,
+    passes_validation,
+    split_name,
+)
 
 _LIKELY = 0.01  # the expected number of batches with no target in an epoch, from which a warning is due
 _MIN_SAMPLES = 16
@@ -23,9 +32,10 @@ ALL_TARGETS_IGNORED = Code(
     stage="data scan",
     means="every target of these samples is the ignored value. A batch made only of them has a mean loss of 0/0.",
     measured="an error if the first epoch has such a batch and the step fails on it, a warning if shuffling is "
-    "expected to make one in a hundred epochs, and otherwise `info`.",
+    "expected to make one in a hundred epochs, and otherwise `info`. With `weighting=count` such a batch has no "
+    "weight, so it is `info` in validation, and where an update has several batches.",
     fix="drop the samples. If truncation cut off their answers, truncate the other end.",
-    limits="the run may end before such a batch is drawn.",
+    limits="the run may end before such a batch is drawn. An update in which no batch has a target still fails.",
     symptoms=FAILED_STEP,
     cure=cures.mend_fields(torch.zeros_like),
 )
@@ -49,14 +59,17 @@ class Ignored:
         self._survey, self._use = survey, use
         self._suspects = Suspects(survey.source, use.field, self._empty_rows)
         self._empty: Batch | None = None
+        self._sound: Batch | None = None  # one that has targets
         self._sizes: Counter[int] = Counter()
 
     def see(self, rows: Rows) -> None:
         if self._use.field in rows.fields:
             self._suspects.see(rows)
             self._sizes[rows.size] += 1
-            if self._empty is None and (self._use.of(rows.fields) == self._use.ignored).all():
-                self._empty = rows.batch
+            if (self._use.of(rows.fields) == self._use.ignored).all():
+                self._empty = self._empty or rows.batch
+            else:
+                self._sound = self._sound or rows.batch
 
     def findings(self) -> Results:
         survey, use, source = self._survey, self._use, self._survey.source
@@ -71,7 +84,7 @@ class Ignored:
         if empty is None and expected >= _LIKELY and samples and isinstance(source, IndexedSource):
             size = min(self._sizes)
             empty = source.fetch((samples * size)[:size]) if is_reshuffled(source) else None
-        harmful = empty is not None and (survey.step is None or survey.fails(empty) is not None)
+        harmful = empty is not None and self._fails(empty)
         severity: Severity = "info"
         if harmful or share == 1:
             severity = survey.severity if self._empty is not None and survey.step else "warning"
@@ -89,6 +102,18 @@ class Ignored:
             evidence={"share of samples": share, "empty batches per epoch": expected, "threshold": _LIKELY},
             help="Drop those samples. If truncation cut off their targets, truncate the other end.",
         )
+
+    def _fails(self, empty: Batch) -> bool:
+        step, source = self._survey.step, self._survey.source
+        if step is None:
+            return True
+        if self._survey.fails(empty) is None:
+            return False
+        if self._sound is None:
+            return True
+        if source.split == "train":
+            return not passes_beside(step, empty, self._sound)
+        return not passes_validation(step, empty, source)
 
     def _empty_rows(self, field: Array) -> Array:
         values = np.atleast_1d(field[self._use.key])

@@ -84,7 +84,7 @@ def cut_finding(lab: Lab, cut: Op, parameters: Collection[Tensor], severity: Sev
 
 def no_gradient_at_all(lab: Lab) -> Finding:
     any_trainable = any(p.requires_grad for p in lab.program.parameters)
-    used = [p for p in lab.first.uses if p.requires_grad]
+    used = [p for p in lab.first.uses if p.requires_grad and p not in lab.foreign]
     if used and (cut := find_cut(lab.first, used)):
         return cut_finding(lab, cut, used, "error")
     cause = "The loss depends on no trainable parameter" if any_trainable else "Every parameter is frozen"
@@ -114,13 +114,18 @@ def is_teacher(lab: Lab, parameters: Collection[Tensor]) -> bool:
         return True
     matrices = [p for p in wanted if p.ndim > 1]
     shapes = {p.shape for p in matrices}
-    others = {lab.initial_fingerprints[p] for p in lab.names if p not in wanted and p.shape in shapes}
+    others = {lab.initial_fingerprints[p] for p in lab.whole.names if p not in wanted and p.shape in shapes}
     return bool(matrices) and all(lab.initial_fingerprints.get(p, fingerprint(p)) in others for p in matrices)
 
 
 def _is_softmax_of_one(op: Op) -> bool:
     axis = op.settings.get("dim", op.settings.get(1))
     return op.name in ("softmax", "log_softmax") and isinstance(axis, int) and op.shape[axis:][:1] == (1,)
+
+
+def _is_all_foreign(lab: Lab, op: Op) -> bool:
+    """Whether only other phases' parameters lead to it, as an actor's do to the action that a critic is shown."""
+    return bool(lab.foreign) and all(source.leaf in lab.foreign for source in op.ancestors() if source.leaf is not None)
 
 
 @check("check_flow")
@@ -133,7 +138,7 @@ def check_sampling(lab: Lab) -> Results:
         mean, later = draw.inputs[0].origin(_REARRANGES), trace.descendants([draw])
         # A policy gradient learns through the draw's log-probability, which subtracts the mean from it.
         scored = any(op.name == "sub" and op.inputs[0].origin(_REARRANGES) is draw for op in later)
-        if scored or not (mean.fields and mean.requires_grad):
+        if scored or not (mean.fields and mean.requires_grad) or _is_all_foreign(lab, mean):
             continue
         if any(op.is_layer for op in set(later).intersection(trace.loss.ancestors(trained=True))):
             layer = mean.nearest_layer() or mean

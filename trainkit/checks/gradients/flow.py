@@ -27,10 +27,11 @@ UNUSED_PARAMETERS = Code(
     severity="warning",
     stage="check_flow",
     means="parameters in the optimizer are never used, or their output never reaches the loss.",
-    measured="they get no gradient and do not change. It is `info` if the data picks the path through the model, "
-    "among the choices of a `ModuleDict` or a routed `ModuleList`, and in an installed library's model.",
+    measured="they get no gradient, in any phase that holds them, and do not change. It is `info` if the data picks "
+    "the path through the model, among the choices of a `ModuleDict` or a routed `ModuleList`, and in an installed "
+    "library's model.",
     fix="call the layer and use its result, or remove it.",
-    limits="the layer may serve a later phase, or batches that were not tried.",
+    limits="the layer may serve a later part of the run, or batches that were not tried.",
     symptoms=("batchnorm-shared", "cannot-overfit"),
 )
 
@@ -90,7 +91,13 @@ def check_flow(lab: Lab) -> Results:
     trainable = [gradient for gradient in best.values() if gradient.status != "frozen"]
     flowing = sum(gradient.status in ("ok", "exploding") for gradient in trainable)
     yield Note(f"gradients reach {flowing} of {len(trainable)} trainable tensors", {"parameters": rows})
-    optimized = set(lab.program.optimized)
+    if lab.phase_name and not lab.first.value and not flowing:  # as an adversary does that joins later
+        yield Note("its loss is 0 so far", inconclusive=True)
+        return
+    # Several phases may hold a parameter, and then one that trains it is enough.
+    others = [phase for phase in lab.whole.phases if phase is not lab]
+    elsewhere = {p for phase in others for p in phase.first.reached.intersection(phase.program.optimized)}
+    optimized = set(lab.program.optimized) - elsewhere
     # A codebook or a moving average is updated by other means.
     no_gradient = [
         p for p in best if best[p].status == "none" and p in optimized and fingerprint(p) == lab.initial_fingerprints[p]
@@ -226,7 +233,9 @@ def _by_severity(lab: Lab, parameters: Sequence[Tensor]) -> dict[Severity, list[
     choices = (nn.ModuleDict, nn.ModuleList) if routed else nn.ModuleDict
     unused, may_be_unused = set(parameters), set[Tensor]()
     for module in lab.model.modules():
-        if _is_from_library(module) or (isinstance(module, choices) and not unused.issuperset(module.parameters())):
+        # A container of several phases' networks offers no choice.
+        is_choice = isinstance(module, choices) and lab.foreign.isdisjoint(module.parameters())
+        if _is_from_library(module) or (is_choice and not unused.issuperset(module.parameters())):
             may_be_unused.update(module.parameters())
     groups: dict[Severity, list[Tensor]] = {}
     for parameter in parameters:

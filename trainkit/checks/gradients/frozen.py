@@ -25,7 +25,8 @@ FROZEN_AT_INIT = Code(
 @check("check_flow")
 def check_frozen(lab: Lab) -> Results:
     trace, optimized = lab.first, set(lab.program.optimized)
-    frozen = {p for p in lab.names if not p.requires_grad}
+    # A step may switch its parameters on and off, as each phase of a GAN does.
+    frozen = {p for p in lab.names if not p.requires_grad and p not in trace.reached}
     # Running under no_grad, outside the optimizer, freezes a parameter too.
     frozen |= {
         p

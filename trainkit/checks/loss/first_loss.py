@@ -5,7 +5,7 @@ import math
 from trainkit.analysis import cures
 from trainkit.analysis.operations import BINARY, CLASSIFYING
 from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, check
-from trainkit.preflight import Lab, Results
+from trainkit.preflight import Lab, Note, Results
 
 _CONFIDENTLY_WRONG = 10.0  # nats above ln C: the right class gets e^-10 of its fair share
 
@@ -16,7 +16,7 @@ FIRST_LOSS_TOO_HIGH = Code(
     stage="verify_step",
     means="a classifier starts out confidently wrong, because its logits are far too large.",
     measured="with C classes, the first loss is over ln C + 10 and over 2 ln C. Losses with class weights, and logits "
-    "made of normalised vectors, are left out.",
+    "made of normalised vectors, are left out, as are phases.",
     fix="give the output layer, or the embedding tied to it, smaller initial weights, or normalise what reaches it.",
     limits="a trained model may be confidently wrong on new labels, and recover.",
     symptoms=(*POOR_FIT, *WEAK_GRADIENT, "exploding-gradient"),
@@ -30,6 +30,9 @@ def check_first_loss(lab: Lab) -> Results:
     """A first loss far below ln C is fine, since the model may be pretrained."""
     term = lab.first.main
     if term is None or term.name not in CLASSIFYING | BINARY or len(term.op.inputs) > 2:  # weights rescale it
+        return
+    if lab.phase_name:
+        yield Note("first loss skipped, as another phase may drive it up")
         return
     classes = 2 if term.name in BINARY else term.classes
     expected, layer = math.log(classes), term.predictor.nearest_layer()

@@ -17,7 +17,8 @@ LOSS_MAXIMISED = Code(
     severity="warning",
     stage="verify_step",
     means="training makes the loss worse.",
-    measured="one term is the whole loss, within 0.1%, and either it is negated or the optimizer has `maximize=True`.",
+    measured="one term is the whole loss, within 0.1%, and either it is negated or the optimizer has `maximize=True`. "
+    "A term that runs through another phase's parameters is left out.",
     fix="minimise the loss as it is.",
     limits="unlearning and adversarial attacks ascend on purpose.",
     symptoms=LOSS_SYMPTOMS,
@@ -44,6 +45,8 @@ def check_term_weights(lab: Lab) -> Results:
     weights = [term.weight for term in terms if term.weight]
     maximising = any(group.get("maximize") for group in lab.program.param_groups)
     main = lab.first.main
+    if main and any(op.leaf in lab.foreign for op in main.op.ancestors()):
+        main = None  # an adversary's loss is there to be made worse
     alone = main is not None and math.isclose(main.value * (main.weight or 0), lab.first.value, rel_tol=1e-3)
     if (
         main

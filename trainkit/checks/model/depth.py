@@ -59,6 +59,7 @@ def check_signal(lab: Lab) -> Results:
     """The signal is how much a layer's output differs between samples, which leaves the biases out."""
     trace = lab.first
     layers = [op for op in trace.layers[:-1] if op in trace.spreads]  # a head may start small on purpose
+    layers = [op for op in layers if not lab.is_foreign(op)]
     spreads = list(itertools.takewhile(bool, (trace.spreads[op] for op in layers)))  # up to the first that is 0
     if len(spreads) < 4:
         return

@@ -14,6 +14,7 @@ from trainkit.findings import POOR_FIT, Code, Finding, check
 from trainkit.preflight import Lab, Note, Results, changed, compare_outputs, observe_small_batch
 
 _MIN_SHARE = 0.1  # of the outputs must depend on another sample
+_STATISTICS = {"mean", "std", "var"}
 _SEQUENCE_LAYERS = {"multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
@@ -25,7 +26,8 @@ SAMPLES_MIXED = Code(
     measured="in eval mode, the even rows of a small batch are replaced, and then the odd ones. 10% of the outputs or "
     "more change both times, or change with another row than their target does. Attention, and `normalize` ahead of "
     "a matrix of pairwise scores, are also measured at their own output. That matrix itself, BatchNorm and mixup in "
-    "`step_fn` are left out. It must hold after a first pass too, since a layer may start from its first batch.",
+    "`step_fn` are left out, and in a phase the batch's mean or deviation. It must hold after a first pass too, since "
+    "a layer may start from its first batch.",
     fix="set `batch_first=True`, move axes with `transpose` before `view`, or correct a `dim` of 0.",
     limits="a model may compare the samples of a batch by design.",
     symptoms=(*POOR_FIT, "zero-gradient"),
@@ -53,6 +55,7 @@ def _after_a_pass(lab: Lab, batch: Batch) -> Lab:
     def reset() -> None:
         lab.reset()
         with suppress(Exception):  # training mode may refuse so few rows
+            lab.lead_up([batch])
             lab.step.forward(batch.copy())
 
     started = copy.copy(lab)
@@ -143,6 +146,8 @@ def _locate(lab: Lab, variants: list[Batch], output: Op, share: float) -> Findin
         return None
     # BatchNorm without running statistics, a quantiser that follows the batch's range, and mixup all mix on purpose.
     if mixer and (_pools_statistics(mixer) or (mixer.place.module is None and not mixer.learned)):
+        return None
+    if mixer and lab.phase_name and mixer.name in _STATISTICS:  # a critic may be shown how varied the batch is
         return None
     near = (mixer or output).ancestors()[: 8 if mixer else None]
     reshape = next((op for op in near if op.name in RESHAPES - {"squeeze", "unsqueeze"} and _moves_rows(op)), None)

@@ -2,7 +2,8 @@
 
 from trainkit.analysis import cures
 from trainkit.analysis.graph import Op, where_of
-from trainkit.analysis.operations import DROPOUTS
+from trainkit.analysis.operations import DROPOUTS, MOVES
+from trainkit.analysis.places import lies_in
 from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, check, listed
 from trainkit.preflight import Lab, Results
 
@@ -59,7 +60,7 @@ BATCHNORM_SHARED = Code(
     stage="model",
     means="one BatchNorm normalises the outputs of different layers, so its running statistics fit none.",
     measured="in one pass, the same statistics are updated after two different modules. Two views of the data that go "
-    "through one encoder are left out.",
+    "through one encoder are left out, as are real and generated samples that go through one critic.",
     fix="give each layer a BatchNorm of its own.",
     limits="the layers' outputs may be distributed alike.",
     symptoms=("validation-mismatch",),
@@ -96,7 +97,7 @@ def check_train_mode(lab: Lab) -> Results:
             where_of(*heavy),
             help=f"Use p={1 - _drop_rate(heavy[0]):.3g}.",
         )
-    norms = [op for op in ops if _tracks_statistics(op)]
+    norms = [op for op in ops if _tracks_statistics(op) and not lab.is_foreign(op)]
     # With momentum=None PyTorch averages evenly, which starts at 1.
     if high_momentum := [op for op in norms if 0.8 <= op.settings.get("momentum", 0.1) < 1]:
         momentum = high_momentum[0].settings["momentum"]
@@ -110,7 +111,7 @@ def check_train_mode(lab: Lab) -> Results:
     for op in norms:
         calls.setdefault(op.inputs[1], []).append(op)
     # Two views through one encoder are alike. The outputs of different layers are not.
-    if shared := [found[0] for found in calls.values() if len({_layer_before(op) for op in found}) > 1]:
+    if shared := [found[0] for found in calls.values() if len({_layer_before(lab, op) for op in found}) > 1]:
         yield BATCHNORM_SHARED.finding(
             f"{listed(op.place.module or 'A BatchNorm' for op in shared)} normalises the outputs of different "
             "layers, so its running statistics blend them and are wrong for each in eval mode.",
@@ -132,6 +133,16 @@ def _tracks_statistics(op: Op) -> bool:
     return op.name == "batch_norm" and bool(op.settings.get("training")) and len(buffers) >= 2
 
 
-def _layer_before(op: Op) -> str | None:
-    layer = op.nearest_layer()
-    return layer.place.module if layer else None
+def _layer_before(lab: Lab, op: Op) -> str | None:
+    """The nearest module with a weight matrix, whether it reads the batch or noise, unless it is another phase's."""
+    for source in op.inputs[0].ancestors():
+        # Under spectral normalisation the matrix is computed, in the layer's own call, from the parameter.
+        made_here = [part for part in source.inputs[1:] if _is_within(part, source)]
+        weights = [weight for part in (source, *made_here) for weight in part.weights if weight.ndim > 1]
+        if weights and source.name not in MOVES:
+            return source.place.module if lab.foreign.isdisjoint(weights) else None
+    return None
+
+
+def _is_within(part: Op, op: Op) -> bool:
+    return op.place.module is not None and lies_in(part.place.module or "", [op.place.module])

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from trainkit.analysis import cures
+from trainkit.analysis.places import lies_in
 from trainkit.analysis.units import LayerUnits, UnitCounter
 from trainkit.analysis.weights import looks_trained
 from trainkit.data import Batch
@@ -53,11 +54,15 @@ def check_units(lab: Lab) -> Results:
     with suppress(OutOfTime):
         for batch in map(Batch.copy, lab.probe_batches):
             size = lab.sampler.size(batch)
-            with lab.budget.spend("forward", size, essential=not samples), counter:
-                lab.step.forward(batch)
+            with lab.budget.spend(f"forward{lab.prefix}", size, essential=not samples):
+                lab.lead_up([batch])
+                with counter:
+                    lab.step.forward(batch)
             if (samples := samples + size) >= _MAX_SAMPLES:
                 break
-    layers = counter.layers()
+    # Another phase's layers are judged there, on all the input that they get.
+    foreign = lab.paths(lab.foreign)
+    layers = [layer for layer in counter.layers() if not lies_in(layer.name, foreign)]
     rows = [{"name": layer.name, "kind": layer.kind, "units": layer.units, "dead": layer.dead} for layer in layers]
     dead, units = sum(layer.dead for layer in layers), sum(layer.units for layer in layers)
     summary = f"{dead} of {units} units idle on {samples} samples" if layers else "no activation that can die"

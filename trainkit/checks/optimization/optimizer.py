@@ -31,9 +31,9 @@ NOT_IN_OPTIMIZER = Code(
     severity="warning",
     stage="verify_step",
     means="parameters of the model, `loss_fn` or `step_fn` get gradients but are never updated.",
-    measured="one backward pass gives them a gradient, and no optimizer holds them. If they are the model's, it is an "
-    "error when nothing in the optimizer gets a gradient, and `info` when they look trained. A teacher model, which "
-    "only makes targets or is a copy of other weights, is left out.",
+    measured="one backward pass gives them a gradient, and no optimizer of any phase holds them. If they are the "
+    "model's, it is an error when nothing in the optimizer gets a gradient, and `info` when they look trained. A "
+    "teacher model, which only makes targets or is a copy of other weights, is left out.",
     fix="give them to the optimizer or, to freeze them, call `requires_grad_(False)`.",
     limits="a second optimizer in a callback may update them.",
     symptoms=POOR_FIT,
@@ -64,13 +64,14 @@ OPTIMIZED_TWICE = Code(
 
 def check_optimizer(lab: Lab) -> Iterator[Finding]:
     optimized, used = set(lab.program.optimized), lab.first.uses
+    held = optimized | lab.foreign
     missed = [p for p in lab.names if p.grad is not None and p not in optimized]
-    hidden = {path: p for path, p in unregistered(lab.model).items() if p.grad is not None and p not in optimized}
+    hidden = {path: p for path, p in unregistered(lab.model).items() if p.grad is not None and p not in held}
     if hidden and not is_teacher(lab, list(hidden.values())):
         yield unregistered_finding(hidden)
     if missed:
         yield from _not_optimized(lab, missed, [p for p in optimized if p not in lab.names and p not in used])
-    known = {*lab.names, *optimized, *lab.model.buffers(), *unregistered(lab.model).values()}
+    known = {*lab.names, *held, *lab.model.buffers(), *unregistered(lab.model).values()}
     if outside := {p for p in used if isinstance(p, nn.Parameter) and p.requires_grad and p not in known}:
         yield from _outside_model(lab, set[Tensor](outside))
     if twice := [lab.names[p] for p, count in Counter(lab.program.optimized).items() if count > 1 and p in lab.names]:
@@ -93,8 +94,9 @@ def _not_optimized(lab: Lab, missed: list[Tensor], stale: list[Tensor]) -> Itera
             help="Build the optimizer last, after every change to the model.",
         )
     elif not is_teacher(lab, missed):
+        absent = "in no phase's optimizer" if lab.phase_name else "not in the optimizer"
         yield NOT_IN_OPTIMIZER.finding(
-            f"The parameters of {listed(names)} get gradients but are not in the optimizer, so they are never updated.",
+            f"The parameters of {listed(names)} get gradients but are {absent}, so they are never updated.",
             names,
             # Leaving a pretrained backbone out of the optimizer is a usual way to freeze it.
             severity=untrained_severity(lab, deliberate=bool(looks_trained(lab.owners(missed)))),

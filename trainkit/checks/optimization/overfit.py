@@ -11,7 +11,7 @@ from trainkit.checks.optimization.settings import diagnose
 from trainkit.data import Batch, length
 from trainkit.engine import accuracy, evaluating, to_floats
 from trainkit.findings import Code, Finding, SettingsError, check, listed
-from trainkit.preflight import Fit, Goal, Lab, Note, OutOfTime, Results, Row, fit
+from trainkit.preflight import Fit, Goal, Lab, Note, OutOfTime, Results, Row, fit, whole_program
 
 _SIZES = (1, 2, 4, 8, 16)
 _EPOCHS = 100
@@ -39,7 +39,11 @@ class Run(NamedTuple):
 
 
 @check("overfit sweep", cost=5)
+@whole_program
 def check_overfit(lab: Lab) -> Results:
+    if len(lab.phases) > 1:
+        yield Note("it needs one loss that should fall, and phases may work against each other", skipped=True)
+        return
     runs, out_of_time = [], False
     try:
         for run in sweep(lab, **lab.options):

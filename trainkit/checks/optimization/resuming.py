@@ -16,7 +16,7 @@ from trainkit.analysis.sandbox import step_objects
 from trainkit.data import IndexedSource, batches, fingerprint, has_values
 from trainkit.engine import NonFiniteError
 from trainkit.findings import check, listed
-from trainkit.preflight import Lab, Note, OutOfTime, Results
+from trainkit.preflight import Lab, Note, OutOfTime, Results, whole_program
 from trainkit.storage import optimizers, resume, store
 from trainkit.storage.resume import INEXACT_RESUME
 from trainkit.storage.state import TrainingState
@@ -28,6 +28,7 @@ _CALLED = "_opt_called"  # torch's mark on an optimizer, which rightly differs a
 
 
 @check("resume", cost=2)
+@whole_program
 def check_resume(lab: Lab) -> Results:
     causes = resume.obstacles(lab.step)
     if not causes and not _fetch_is_repeatable(lab):
@@ -58,9 +59,8 @@ def check_resume(lab: Lab) -> Results:
 def _replay(lab: Lab, explained: bool) -> dict[str, str]:
     """Why the steps after a load differ from those after the save, if they do."""
     size = 3 * sum(p.nbytes for p in lab.program.optimized)  # with the optimizer's moments
-    training = (
-        3 * _STEPS * lab.budget.estimate("step", lab.sampler.size(lab.probe_batches[0]))
-    )  # seconds, in three runs
+    rows = lab.sampler.size(lab.probe_batches[0])
+    training = 3 * _STEPS * lab.budget.estimate(f"step{lab.prefix}", rows)  # seconds, in three runs
     if training + size / _BYTES_A_SECOND > lab.budget.left:
         raise OutOfTime
     lab.reset()

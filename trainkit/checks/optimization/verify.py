@@ -1,6 +1,8 @@
 """verify_step: forward, loss, backward and update, each verified, and then the step after."""
 
+import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from torch import Tensor
 
@@ -10,16 +12,18 @@ from trainkit.analysis.sandbox import step_objects
 from trainkit.checks.data.inspection import explain_pass
 from trainkit.checks.gradients import cuts
 from trainkit.checks.optimization.optimizer import check_optimizer
+from trainkit.checks.optimization.phases import swapped_optimizers
 from trainkit.data import Batch, fingerprint, non_finite
 from trainkit.engine import NonFiniteError
 from trainkit.failure.exceptions import EXCEPTION
 from trainkit.failure.numerics import NON_FINITE_LOSS
-from trainkit.findings import FAILED_STEP, POOR_FIT, Code, Finding, StageStatus, check, listed
-from trainkit.preflight import Lab, Note, Results
+from trainkit.findings import FAILED_STEP, POOR_FIT, Code, Finding, Severity, StageStatus, check, listed
+from trainkit.preflight import Lab, Note, OutOfTime, Results
 
 _PHASES = ("forward", "loss", "backward", "update")
 _MAX_ACCUMULATED = 4  # batches; more of them show nothing new
 _MAX_WARNINGS = 3
+_MAX_SILENT_STEPS = 8  # an optimizer may only gather statistics at first, as a schedule-free RAdam does
 _NO_CHANGE = "the update changes no weight"
 
 
@@ -41,7 +45,7 @@ ZERO_LEARNING_RATE = Code(
     stage="verify_step",
     means="parameters with a gradient have a learning rate of 0 at every step.",
     measured="the scheduler is stepped through the run without training, and the group's rate never leaves 0. It is an "
-    "error if that holds for every group, and otherwise `info`.",
+    "error if that holds for every group, a warning if for all of one phase, and otherwise `info`.",
     fix="check the optimizer's `lr`, and the factor that the scheduler multiplies it by.",
     limits="your `step_fn` may set the rate. With a callback and no scheduler, the callback is taken to set it, and "
     "the stages that need an update are skipped.",
@@ -53,9 +57,9 @@ WEIGHTS_UNCHANGED = Code(
     severity="warning",
     stage="verify_step",
     means="there are gradients, but the optimizer does not step, or its steps round to nothing.",
-    measured="after one update, every parameter in the optimizer has the same checksum as before.",
+    measured="after nine updates, every parameter in the optimizer has the same checksum as before.",
     fix="raise the learning rate. Keep the weights in float32, and get speed from `precision=bf16`.",
-    limits="an optimizer may use its first steps only to gather statistics.",
+    limits="an optimizer may use even more of its first steps only to gather statistics.",
     symptoms=POOR_FIT,
 )
 
@@ -128,42 +132,54 @@ def _backward_and_update(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus,
         yield _kept_graph(lab, error, window[0]) or lab.explain_failure(window, error)
         return
     yield from _python_warnings(lab)
-    trainable = [parameter for parameter in program.parameters if parameter.requires_grad]
+    trainable = [p for p in program.parameters if p.requires_grad and p not in lab.foreign]
     with_gradient = [parameter for parameter in trainable if parameter.grad is not None]
     yield "backward", "passed", f"{len(with_gradient)} of {len(trainable)} tensors get gradients"
-    changed = {
-        parameter for parameter in program.optimized if fingerprint(parameter) != lab.initial_fingerprints[parameter]
-    }
+    if swapped := swapped_optimizers(lab):
+        yield "update", "failed", _NO_CHANGE
+        yield swapped
+        return
+    findings, changed = list(check_optimizer(lab)), _changed(lab)
+    if with_gradient and not changed and lab.rates.peak:
+        with suppress(Exception, OutOfTime):  # the second step's check explains an error
+            changed = next(filter(None, (_changed(lab) for _ in itertools.islice(steps, _MAX_SILENT_STEPS))), changed)
     yield "update", "passed", f"{len(changed)} change"
-    for finding in (*check_optimizer(lab), *_unchanged(lab, [p for p in program.optimized if p not in changed])):
+    for finding in (*findings, *_unchanged(lab, [p for p in program.optimized if p not in changed])):
         if finding.severity == "error":
             yield "update", "failed", _NO_CHANGE
         yield finding
-    if lab.blocker is None and (failure := _second_step(lab, window)):
+    # Only the last phase's step holds all of them.
+    if lab.blocker is None and lab is lab.whole.phases[-1] and (failure := _second_step(lab, window)):
         yield "backward", "failed", "the second step fails"
         yield failure
+
+
+def _changed(lab: Lab) -> set[Tensor]:
+    return {p for p in lab.program.optimized if fingerprint(p) != lab.initial_fingerprints[p]}
 
 
 def _unchanged(lab: Lab, unchanged: list[Tensor]) -> Iterator[Finding]:
     """A tiny gradient may round away. That is no fault unless the rate or the weights' precision is to blame."""
     with_gradient = [p for p in unchanged if p.grad is not None and p.grad.abs().sum() > 0]
-    groups = zip(lab.program.param_groups, lab.rates.peaks, strict=True)
+    groups = list(zip(lab.whole.program.param_groups, lab.rates.peaks, strict=True))
     zero_rate = {p for group, peak in groups if not peak and group.get("lr") is not None for p in group["params"]}
     nothing_moves = len(unchanged) == len(lab.program.optimized)
     names = lab.paths(p for p in with_gradient if p in zero_rate)
     if zero_rate.issuperset(lab.program.optimized) and lab.has_callbacks and not lab.program.schedulers:
         lab.blocker = "the learning rate is 0 until a callback sets it"
     elif zero_rate.intersection(with_gradient):
+        severity: Severity = "warning" if zero_rate.issuperset(lab.program.optimized) else "info"
         yield ZERO_LEARNING_RATE.finding(
             f"The learning rate of {listed(names) or 'the optimizer'} is 0 at every step, so nothing there can learn.",
             names,
-            severity="error" if zero_rate.issuperset(lab.program.optimized) else "info",
+            severity="error" if zero_rate.issuperset(lab.whole.program.optimized) else severity,
             help="Check the optimizer's lr, and the factor that the scheduler multiplies it by.",
         )
     elif with_gradient and nothing_moves:
+        rate = max(peak for group, peak in groups if not set(group["params"]).isdisjoint(with_gradient))
         dtype = str(with_gradient[0].dtype).removeprefix("torch.")
         yield WEIGHTS_UNCHANGED.finding(
-            f"The gradients are there, but an update at learning rate {lab.rates.peak:.3g} changes no weight: "
+            f"The gradients are there, but an update at learning rate {rate:.3g} changes no weight: "
             f"the optimizer does not step, or its steps round to nothing in {dtype}.",
             evidence={"optimizer": type(lab.program.optimizer).__name__, "clip_norm": lab.config.clip_norm},
             help="Raise the learning rate. Keep weights in float32, and get speed from precision=bf16.",

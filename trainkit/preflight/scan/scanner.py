@@ -4,7 +4,8 @@ import itertools
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +15,7 @@ from trainkit.analysis.roles import find_roles
 from trainkit.data import Source, class_names
 from trainkit.engine import Step
 from trainkit.findings import Finding, Severity, Stage, explain_away, first_line, rules
-from trainkit.preflight.results import Note, in_stage, stage_of, with_status
+from trainkit.preflight.results import Note, in_stage, named_by_loader, stage_of, with_status
 from trainkit.preflight.scan.bad_samples import Unloadable, split_name
 from trainkit.preflight.scan.reading import Reader
 from trainkit.preflight.scan.survey import Survey
@@ -32,7 +33,7 @@ class Watcher(Protocol):
 def scan_data(train: Source, val: Source | None, *, seconds: float, **options: Any) -> tuple[Stage, list[Finding]]:
     """The scan outside preflight, with the options of `Scan`."""
     started, scan = time.monotonic(), Scan(**options)
-    stage = stage_of("data scan", [scan.run(train, val, seconds)], started)
+    stage = stage_of("data scan", [scan.run(train, {"": val} if val else {}, seconds)], started)
     findings, _ = explain_away(in_stage(stage.name, scan.findings), lambda symptom, suspects: suspects[0])
     return with_status(stage, findings), findings
 
@@ -47,31 +48,46 @@ class Scan:
     def __init__(self, step: Step | None = None, classes: int | None = None, tolerate_bad: bool = False) -> None:
         self._step, self._classes = step, classes
         self._severity: Severity = "warning" if tolerate_bad else "error"
-        self._readers: list[Reader] = []
+        self._readers: dict[str, Reader] = {}  # by "train", "val" or such as "val/test"
         self._unfinished: list[str] = []
         self.findings: list[Finding] = []
 
-    def run(self, train: Source, val: Source | None, seconds: float) -> Note:
-        started = time.monotonic()
-        if val is not None and val.loader is train.loader:  # validating on the training loader is surely deliberate
-            val = None
+    def run(self, train: Source, vals: Mapping[str, Source], seconds: float) -> Note:
+        deadline = time.monotonic() + seconds
+        # Validating on the training loader is surely deliberate.
+        others = [prefix for prefix, val in vals.items() if val.loader is not train.loader]
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            train_survey = self._read(train, seconds * (1 if val is None else 0.7))  # the rest is for validation
-            val_survey = val and self._read(val, seconds - (time.monotonic() - started), train_survey)
-            for reads, surveys in (("training", [train_survey]), ("splits", [train_survey, val_survey])):
-                if all(survey and survey.ids for survey in surveys):
-                    for rule in rules("data scan", reads):
-                        self._run(rule.function, *surveys)
-        details: dict[str, Any] = {"coverage": {reader.source.split: _coverage(reader) for reader in self._readers}}
-        if train_survey is not None and (counts := _class_counts(train_survey)):
+            survey = self._read("train", train, seconds * (0.7 if others else 1))  # the rest is for validation
+            for number, prefix in enumerate(others):
+                self._read_validation(prefix, vals, (deadline - time.monotonic()) / (len(others) - number), survey)
+            if survey and survey.ids:
+                for rule in rules("data scan", "training"):
+                    self._run(rule.function, survey)
+        readers = self._readers
+        details: dict[str, Any] = {"coverage": {name: _coverage(reader) for name, reader in readers.items()}}
+        if survey is not None and (counts := _class_counts(survey)):
             details["class_counts"] = counts
-        cut_short = any(reader.limit == "time" for reader in self._readers) or not self._readers[0].read
-        summary = "; ".join([*map(_describe_coverage, self._readers), *self._unfinished])
+        cut_short = any(reader.limit == "time" for reader in readers.values()) or not readers["train"].read
+        summary = "; ".join([*itertools.starmap(_describe_coverage, readers.items()), *self._unfinished])
         return Note(summary, details, inconclusive=cut_short or bool(self._unfinished))
 
-    def _read(self, source: Source, seconds: float, train: Survey | None = None) -> Survey | None:
+    def _read_validation(self, prefix: str, vals: Mapping[str, Source], seconds: float, train: Survey | None) -> None:
+        start = len(self.findings)
+        survey = self._read(f"val/{prefix}".removesuffix("/"), vals[prefix], seconds, train)
+        compared = len(self.findings)
+        if train and train.ids and survey and survey.ids:
+            for rule in rules("data scan", "splits"):
+                self._run(rule.function, train, survey)
+        for number, finding in enumerate(self.findings[start:], start):
+            # One set of several may be the training data, and any but the first another distribution, on purpose.
+            is_training = finding.code == "validation-overlap" and _is_all(finding.evidence["share"], train)
+            if number >= compared and len(vals) > 1 and (is_training or prefix != next(iter(vals))):
+                finding = replace(finding, severity="info")
+            self.findings[number] = named_by_loader(finding, prefix)
+
+    def _read(self, name: str, source: Source, seconds: float, train: Survey | None = None) -> Survey | None:
         unloadable = Unloadable(source, self._severity)
-        self._readers.append(reader := Reader(source, seconds, unloadable.salvage))
+        self._readers[name] = reader = Reader(source, seconds, unloadable.salvage)
         batches, survey, watchers = iter(reader), None, list[Watcher]()
         if (first := next(batches, None)) is not None:
             roles = find_roles(first, self._step, self._classes, training=source.split == "train")
@@ -98,14 +114,21 @@ class Scan:
         return True
 
 
+def _is_all(share: float, train: Survey | None) -> bool:
+    """Whether this share of a set was found in training, as far as that was scanned."""
+    assert train is not None
+    return share >= 0.9 * min(1.0, train.reader.scanned / (train.reader.total or 1))
+
+
 def _coverage(reader: Reader) -> dict[str, Any]:
     total = reader.total if reader.total is not None or reader.limit else reader.scanned
     return {"scanned": reader.scanned, "total": total, "stopped by": reader.limit}
 
 
-def _describe_coverage(reader: Reader) -> str:
+def _describe_coverage(name: str, reader: Reader) -> str:
     scanned, total, limit = _coverage(reader).values()
-    samples = f"{split_name(reader.source)} samples"
+    loader = name.partition("/")[2]
+    samples = f"{split_name(reader.source)} samples{f' of {loader}' if loader else ''}"
     if total is None:
         text = f"the first {scanned:,} {samples}"
     else:

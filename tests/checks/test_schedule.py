@@ -1,0 +1,98 @@
+"""The dry run plays schedulers as training does, and its advice fits their cadence."""
+
+import pytest
+import torch
+from checks.programs import mlp, program, trainer
+from helpers import timm_schedulers
+from torch.optim import lr_scheduler as lr
+
+from trainkit import Trainer
+from trainkit.preflight.rates import Span, dry_run
+from trainkit.preflight.stages import run_preflight
+
+timm = timm_schedulers()
+
+
+def scheduled(make, every="step", kind=Trainer, **config):
+    """20 epochs of 8 steps."""
+    torch.manual_seed(0)
+    built = program(mlp())
+    built["scheduler"], built["val_loader"] = make(built["optimizer"]), built["train_loader"]
+    return trainer(built, kind, **{"max_steps": None, "epochs": 20, "schedule_every": every} | config)
+
+
+def judged(make, every="step", only=("schedule",)):
+    session = scheduled(make, every)._session
+    report = run_preflight(session.step, session.planned_steps(), only)
+    assert "could not run" not in str(report)
+    return report.findings
+
+
+CORRECT = [
+    (lambda o: lr.CosineAnnealingLR(o, 20), "epoch"),
+    (lambda o: lr.OneCycleLR(o, 0.01, total_steps=20), "epoch"),
+    (lambda o: lr.LambdaLR(o, lambda epoch: min(1, epoch / 3)), "epoch"),
+    (lambda o: [lr.LinearLR(o, 1e-8, total_iters=3), lr.ExponentialLR(o, 0.9)], "epoch"),
+    (lambda o: timm.CosineLRScheduler(o, 20, warmup_t=3), "step"),
+    (lambda o: timm.CosineLRScheduler(o, 160, warmup_t=10, t_in_epochs=False), "epoch"),
+    (lambda o: [timm.StepLRScheduler(o, 10, 0.5), lr.ExponentialLR(o, 0.99)], "step"),
+]
+
+
+@pytest.mark.parametrize(("make", "every"), CORRECT)
+def test_the_dry_run_gives_the_rates_of_training(make, every):
+    assert judged(make, every, ["verify_step", "schedule"]) == []
+    (course,) = dry_run(scheduled(make, every)._session.step, Span(8, 160), 1).courses
+    run = scheduled(make, every)
+    run.fit()
+    assert course.curve[: course.total] == run.history["lr"][:: 8 if course.by_epoch else 1]
+
+
+@pytest.mark.parametrize(
+    "make", [lr.ReduceLROnPlateau, lambda o: timm.PlateauLRScheduler(o, warmup_t=3, warmup_lr_init=0, mode="min")]
+)
+def test_a_plateau_schedule(make):
+    assert judged(make, only=["verify_step", "schedule"]) == []
+
+
+@pytest.mark.parametrize(
+    ("make", "every", "code", "advice"),
+    [
+        (lambda o: lr.StepLR(o, 5), "step", "schedule-decays-early", "schedule_every=epoch"),
+        (lambda o: lr.CosineAnnealingLR(o, 20), "step", "schedule-rebounds", "schedule_every=epoch"),
+        (lambda o: timm.CosineLRScheduler(o, 20, t_in_epochs=False), "step", "schedule-decays-early", "t_in_epochs"),
+        (lambda o: lr.CosineAnnealingLR(o, 160), "epoch", "schedule-too-slow", "schedule_every=step"),
+        (lambda o: lr.OneCycleLR(o, 0.01, total_steps=160), "epoch", "schedule-too-slow", "schedule_every=step"),
+        (lambda o: timm.CosineLRScheduler(o, 160), "step", "schedule-too-slow", "t_in_epochs=False"),
+        (lambda o: lr.LinearLR(o, 1e-3, total_iters=500), "epoch", "warm-up-too-long", "not in updates"),
+        (lambda o: lr.CosineAnnealingLR(o, 5), "epoch", "schedule-rebounds", "all 20 epochs"),
+        (lambda o: lr.OneCycleLR(o, 0.01, total_steps=10), "epoch", "schedule-fails", "20 epochs"),
+    ],
+)
+def test_the_advice_fits_the_cadence(make, every, code, advice):
+    (finding,) = judged(make, every)
+    assert finding.code == code and finding.severity != "info" and advice in finding.help
+
+
+def test_a_short_trial_of_a_long_schedule():
+    assert [f.severity for f in judged(lambda o: lr.CosineAnnealingLR(o, 100), "epoch")] == ["info"]
+
+
+def test_the_second_optimizers_schedule():
+    model = mlp()
+    optimizers = [torch.optim.Adam(model[0].parameters()), torch.optim.SGD(model[2].parameters(), 0.1)]
+    built = program(model, optimizer=optimizers, scheduler=lr.StepLR(optimizers[1], 2))
+    (finding,) = run_preflight(trainer(built)._session.step, (8, 200), ["schedule"]).findings
+    assert finding.code == "schedule-decays-early" and finding.message.startswith("SGD: ")
+
+
+@pytest.mark.parametrize(("make", "every"), [CORRECT[1], CORRECT[4], CORRECT[5], CORRECT[6]])
+def test_a_resumed_schedule_goes_on_from_its_place(make, every):
+    scheduled(make, every, max_steps=21, run_dir="run").fit()
+    resumed = scheduled(make, every, resume="run")
+    with resumed._session.opened():
+        (course,) = dry_run(resumed._session.step, Span(8, 160, 21, 2), 1).courses
+    straight = scheduled(make, every)
+    straight.fit()
+    rates = straight.history["lr"]
+    assert course.curve[: course.total] == (rates[16::8] if course.by_epoch else rates[21:])
