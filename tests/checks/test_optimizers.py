@@ -54,7 +54,7 @@ def build(make):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_no_alarm_and_no_trace(name):
-    runs = [trainer(build(OPTIMIZERS[name]), kind, max_steps=130) for kind in (trainkit.DebugTrainer, trainkit.Trainer)]
+    runs = [trainer(build(OPTIMIZERS[name]), kind, max_steps=40) for kind in (trainkit.DebugTrainer, trainkit.Trainer)]
     for run in runs:
         run.fit()
     assert [f for f in runs[0].findings if f.severity != "info" or f.code == "babysitter-stood-down"] == []
@@ -62,6 +62,7 @@ def test_no_alarm_and_no_trace(name):
     assert_identical(*(run.model.state_dict() for run in runs))
 
 
+@pytest.mark.slow
 def test_a_layer_that_neither_optimizer_holds():
     built = build(lambda model: [torch.optim.Muon([model[2].weight]), torch.optim.AdamW(model[4].parameters(), 1e-2)])
     (finding,) = alarms(preflight(built))

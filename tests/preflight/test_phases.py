@@ -90,6 +90,12 @@ def test_the_second_phase_fails_on_the_short_batch():
     assert alarms(preflight(gan(g=g, data=blobs(count=133))))[0].evidence["phase"] == "g"
 
 
+def test_a_bad_sample_is_one_finding():
+    built = adversaries.autoencoder()
+    built["train_loader"].dataset.tensors[0][5, 0] = torch.nan
+    assert only("non-finite-sample", built).samples == [5]
+
+
 def test_a_phase_cannot_be_validated():
     finding = only("exception", adversaries.wgan_gp() | {"val_loader": loader(blobs(count=32)[:1])})
     assert finding.evidence["phase"] == "d"

@@ -61,7 +61,7 @@ def _goes_away(lab: Lab, finders: Mapping[int, Finder], symptom: Finding, causes
         return program
 
     cured = split(Lab(lab.whole.step.alone(phases=start_cured().phases), lab.span, start_cured, lab.budget))
-    cured.sampled, cured.adds_metrics = lab.sampled, lab.adds_metrics
+    cured.sampled, cured.adds_metrics = lab.whole.sampled, lab.adds_metrics
     if lab is not lab.whole:
         cured = cured.phases[lab.whole.phases.index(lab)]
     if symptom.stage != "overfit sweep":  # some checks are only as severe as the sweep's verdict

@@ -32,7 +32,7 @@ class PhaseLab(Lab):
     def __init__(self, whole: Lab, number: int) -> None:
         vars(self).update(vars(whole))
         every = whole.program.phases
-        self.phases, self.prefix = [self], every[number].prefix
+        self.phases, self.prefix, self._number = [self], every[number].prefix, number
         self.step = whole.step.alone(phases=[every[number]], metrics={})
         self.program = self.step.program
         self.scratch = whole.scratch.alone(phases=every[: number + 1])
@@ -43,7 +43,10 @@ class PhaseLab(Lab):
 
     @cached_property
     def sampled(self) -> tuple[list[Batch], Batch | None]:
-        return self.whole.sampled
+        """Less those on which an earlier phase fails, as long as any are left."""
+        (batches, last), earlier = self.whole.sampled, self.whole.phases[: self._number]
+        failed = {id(trace.batch) for phase in earlier for trace in phase.passes if trace.error}
+        return [batch for batch in batches if id(batch) not in failed] or batches, last
 
     @cached_property
     def rates(self) -> Rates:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainkit.data import Source, map_leaves, tensors
+from trainkit.analysis.roles import try_step
+from trainkit.data import Batch, Source, map_leaves, tensors
 from trainkit.engine import Measured, Step, evaluate, evaluating, following
 from trainkit.engine.scores import MetricError, Scores, on_cpu
 from trainkit.engine.tally import Tally
@@ -125,7 +126,8 @@ def _try(lab: Lab, source: Source, few: bool) -> _Trial | None:
             # An untrained model may predict one class only, so the metric must fail on other predictions too.
             again = _score(lab.step, name, metric, list(map(_made_up, pairs)))[1]
             is_general = again is not None and not isinstance(error.__cause__, ArithmeticError)
-            certain = is_general and (is_whole or in_update or isinstance(error.__cause__, _IN_THE_CODE))
+            in_the_code = isinstance(error.__cause__, _IN_THE_CODE) or pairs[0].target is None
+            certain = is_general and (is_whole or in_update or in_the_code)
             findings.append(_metric_finding(name, error, pairs[0], certain))
     return _Trial(list(dict.fromkeys(names)), findings, is_whole)
 
@@ -149,6 +151,8 @@ def _measure(lab: Lab, source: Source, few: bool) -> tuple[list[list[Measured]],
     with suppress(OutOfTime), evaluating(lab.model):
         for batch in batches:
             with lab.budget.spend("validation", sampler.size(batch), essential=not measured):
+                if _spoils_device(step, batch):
+                    return [], False
                 try:
                     phases = evaluate(step, batch.copy())
                 except Exception:
@@ -158,6 +162,11 @@ def _measure(lab: Lab, source: Source, few: bool) -> tuple[list[list[Measured]],
             if kept > _MAX_BYTES:
                 break
     return measured, len(measured) == total
+
+
+def _spoils_device(step: Step, batch: Batch) -> bool:
+    """An index that is out of range leaves a GPU unusable, so a traced pass, which stops ahead of it, goes first."""
+    return step.device.type != "cpu" and "IndexError" in (try_step(step, batch, False, backward=False)[1] or "")
 
 
 def _without_device(measured: Measured, keep: bool) -> Measured:

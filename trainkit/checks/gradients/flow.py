@@ -91,7 +91,8 @@ def check_flow(lab: Lab) -> Results:
     trainable = [gradient for gradient in best.values() if gradient.status != "frozen"]
     flowing = sum(gradient.status in ("ok", "exploding") for gradient in trainable)
     yield Note(f"gradients reach {flowing} of {len(trainable)} trainable tensors", {"parameters": rows})
-    if lab.phase_name and not lab.first.value and not flowing:  # as an adversary does that joins later
+    is_idle = not lab.first.value and not any(p.grad is not None and p.grad.any() for p in lab.program.optimized)
+    if lab.phase_name and is_idle and not flowing:  # as an adversary is that joins later
         yield Note("its loss is 0 so far", inconclusive=True)
         return
     # Several phases may hold a parameter, and then one that trains it is enough.
