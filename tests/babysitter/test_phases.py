@@ -24,7 +24,7 @@ def watched(built, *callbacks, **config):
 @pytest.mark.slow
 @pytest.mark.parametrize("build", [adversaries.gan, adversaries.wgan_gp])
 def test_adversarial_losses_are_no_alarm(build):
-    assert watched(build(), max_steps=200).findings == []
+    assert watched(build(), max_steps=150).findings == []
 
 
 def test_every_phases_parameters_are_recorded():

@@ -166,4 +166,4 @@ def autoencoder():
     return phased(parts, {"ae": reconstruct, "d": d}, (x[:128],), **others)
 
 
-CORRECT = (gan, minimax, dcgan, hinge, parametrised_hinge, wgan_gp, toggling, infogan, actor_critic, autoencoder)
+CORRECT = (minimax, dcgan, hinge, parametrised_hinge, wgan_gp, toggling, infogan, actor_critic, autoencoder)

@@ -3,10 +3,11 @@
 import pytest
 import schedulefree
 import torch
-from checks.programs import alarms, blobs, loader, mlp, preflight, program, trainer
+from checks.programs import blobs, loader, mlp, program, trainer
 from helpers import assert_identical
 
 import trainkit
+from trainkit.preflight.stages import run_preflight
 
 
 class SAM(torch.optim.Optimizer):
@@ -62,8 +63,7 @@ def test_no_alarm_and_no_trace(name):
     assert_identical(*(run.model.state_dict() for run in runs))
 
 
-@pytest.mark.slow
 def test_a_layer_that_neither_optimizer_holds():
     built = build(lambda model: [torch.optim.Muon([model[2].weight]), torch.optim.AdamW(model[4].parameters(), 1e-2)])
-    (finding,) = alarms(preflight(built))
+    (finding,) = run_preflight(trainer(built)._session.step, only=["verify_step"]).findings
     assert (finding.code, finding.where) == ("not-in-optimizer", ["0", "2.bias"])

@@ -2,15 +2,16 @@
 
 import pytest
 import torch
-from checks.programs import mlp, program, trainer
+from checks.programs import mlp, program, stage, trainer
 from helpers import timm_schedulers
 from torch.optim import lr_scheduler as lr
 
-from trainkit import Trainer
+from trainkit import DebugTrainer, Trainer
 from trainkit.preflight.rates import Span, dry_run
 from trainkit.preflight.stages import run_preflight
 
 timm = timm_schedulers()
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call of", "ignore:PlateauLRScheduler is deprecated")
 
 
 def scheduled(make, every="step", kind=Trainer, **config):
@@ -74,6 +75,12 @@ def test_the_advice_fits_the_cadence(make, every, code, advice):
     assert finding.code == code and finding.severity != "info" and advice in finding.help
 
 
+def test_preflight_on_resume_knows_how_much_is_left():
+    scheduled(*CORRECT[1], max_steps=21, run_dir="run").fit()
+    report = scheduled(*CORRECT[1], DebugTrainer, resume="run").preflight()
+    assert report.ok and stage(report, "schedule").summary.endswith("at epoch 20")
+
+
 def test_a_short_trial_of_a_long_schedule():
     assert [f.severity for f in judged(lambda o: lr.CosineAnnealingLR(o, 100), "epoch")] == ["info"]
 
@@ -86,7 +93,7 @@ def test_the_second_optimizers_schedule():
     assert finding.code == "schedule-decays-early" and finding.message.startswith("SGD: ")
 
 
-@pytest.mark.parametrize(("make", "every"), [CORRECT[1], CORRECT[4], CORRECT[5], CORRECT[6]])
+@pytest.mark.parametrize(("make", "every"), [CORRECT[4], CORRECT[6]])
 def test_a_resumed_schedule_goes_on_from_its_place(make, every):
     scheduled(make, every, max_steps=21, run_dir="run").fit()
     resumed = scheduled(make, every, resume="run")

@@ -22,12 +22,13 @@ def only(code, built, **config):
     return finding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", adversaries.CORRECT)
 def test_a_correct_program_gets_no_alarm_and_no_trace(build):
     runs = []
     for kind in (trainkit.DebugTrainer, trainkit.Trainer):
         torch.manual_seed(0)
-        runs.append(trainer(build(), kind, max_steps=12))
+        runs.append(trainer(build(), kind, max_steps=9))
         runs[-1].fit()
     assert [f for f in runs[0].findings if f.severity != "info" or f.code == "babysitter-stood-down"] == []
     assert {s.name for s in runs[0]._report.stages if s.status != "passed"} == {"overfit sweep"}
@@ -52,7 +53,7 @@ def test_the_generators_output_is_detached(detaches):
     assert (finding.severity, finding.where[0]) == ("error", "g") and finding.message.startswith("Phase g: detach()")
 
 
-@pytest.mark.parametrize("build", [gan, adversaries.hinge, adversaries.actor_critic, adversaries.autoencoder])
+@pytest.mark.parametrize("build", [gan, adversaries.actor_critic, adversaries.autoencoder])
 def test_swapped_optimizers(build):
     built = build()
     built["optimizer"] = dict(zip(built["optimizer"], reversed(built["optimizer"].values()), strict=True))

@@ -47,8 +47,6 @@ class Curve:
     noise_at_best: float = 0.0
     levels: Trend = field(default_factory=list)
     peak_rate: float = 0.0
-    peak_since: int = 0  # the step at which the rate last rose to a new peak
-    is_phase: bool = False  # then it has no losses, since an adversary's may rightly do anything
     rate_jump: list[float] = field(default_factory=list)  # step, the peak until then, the new rate
 
     def add(self, step: int, loss: float | None, norm: float, rate: float) -> None:
@@ -57,8 +55,7 @@ class Curve:
         self.rates.append(rate)
         if rate >= 3 * self.peak_rate > 0:  # no warm-up or warm restart triples the peak in one step
             self.rate_jump = [step, self.peak_rate, rate]
-        if rate > self.peak_rate:
-            self.peak_rate, self.peak_since = rate, step
+        self.peak_rate = max(self.peak_rate, rate)
         if loss is not None:
             self.losses.append(loss)
             if len(self.losses) <= 5:

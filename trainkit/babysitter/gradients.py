@@ -90,8 +90,8 @@ class Explosion:
         now, usual = median(curve.norms[-2 * BLOCK :]), max([self.first, *self.sound])
         threshold = max(_EXPLOSION_FACTOR * usual, _EXPLOSION_NORM)
         if now <= threshold:
-            # A growing gradient is healthy only while the loss keeps falling, which a phase's need not.
-            if now < usual or curve.level <= curve.best or curve.is_phase:
+            # A growing gradient is healthy only while the loss keeps falling, if there is a loss that should.
+            if now < usual or curve.level <= curve.best or not curve.losses:
                 self.sound, self.sound_at = [*self.sound[-2:], now], run.step
             return None
         steps_ago = next((i for i, norm in enumerate(reversed(curve.norms)) if norm <= 10 * usual), None)

@@ -17,7 +17,7 @@ class PhaseWatch:
     """`prefix` is that of the phase's metrics. One with a name may be an adversary's, so its loss is not judged."""
 
     def __init__(self, prefix: str) -> None:
-        self.prefix, self.curve, self.validation = prefix, Curve(is_phase=bool(prefix)), ValidationGap()
+        self.prefix, self.curve, self.validation = prefix, Curve(), ValidationGap()
         self._jumps, self._divergence = Jumps(), Divergence()
         # Causes come before their symptoms, since only the first finding about a problem is a warning.
         self._alerts = (

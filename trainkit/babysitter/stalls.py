@@ -11,6 +11,7 @@ from trainkit.callbacks import Run
 from trainkit.findings import Code, Finding
 
 _FLAT_STEPS = 500  # before this, a flat loss is no plateau
+_RESPONSE_STEPS = 50  # that the loss is given to respond to a higher rate
 _MAX_UPDATE, _MIN_UPDATE = 0.5, 1e-6  # of an update, relative to the weights
 _DECAYED_SHARE = 0.25  # of a layer's first norm
 _NEGLIGIBLE_RATE = 1e-3  # of the peak learning rate
@@ -23,7 +24,7 @@ LOSS_PLATEAU = Code(
     means="the loss has stopped falling. It is always `info`.",
     measured="the loss is stuck (after 100 steps it is hardly below its first value, and is not falling). Or, after "
     "500 steps, the smoothed loss has stayed within 1% (or a quarter of its noise) for the latter half of the run. A "
-    "loss between 0 and a twentieth of the starting loss counts as converged.",
+    "loss between 0 and a twentieth of the starting loss counts as converged. It is not judged during a warm-up.",
     fix="if it never fell, see whether `trainkit.overfit` can fit a few samples. Otherwise try a lower learning rate.",
     limits="the model may have converged, and some tasks stay flat for a long time before they are learned.",
 )
@@ -134,7 +135,8 @@ class BadSettings:
 @dataclass
 class Plateau:
     def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
-        if warms_up_by_epochs(run, curve, weights):
+        rate_has_risen = curve.peak_rate == curve.rates[-1] > min(curve.rates[-_RESPONSE_STEPS:])
+        if rate_has_risen or warms_up_by_epochs(run, curve, weights):
             return None
         if curve.is_stuck:
             start = f"step {_stuck_since(curve)}" if curve.has_regressed else "its first steps"
@@ -200,7 +202,7 @@ class VanishedRate:
 def warms_up_by_epochs(run: Run, curve: Curve, weights: Sequence[Weight]) -> bool:
     """Whether a scheduler holds the rate far below its base, for no longer than an epoch so far, with more to come."""
     epoch = run.steps_per_epoch or math.inf
-    is_recent = run.epoch == 1 or run.step - curve.peak_since < epoch
+    is_recent = run.epoch == 1 or (bool(curve.rate_jump) and run.step - curve.rate_jump[0] < epoch)
     goes_on = run.total_steps is None or run.steps_per_epoch is None or run.total_steps > epoch
     is_held_down = any(curve.peak_rate < w.setting("initial_lr") / 2 for w in weights)
     return is_held_down and is_recent and goes_on and curve.rates[-1] >= curve.peak_rate
