@@ -78,10 +78,3 @@ def assert_same_run(left, right):
     assert_identical(*states)
     logs = [[(r["step"], r["loss"], r["lr"]) for r in lines(run, "metrics.jsonl")] for run in (left, right)]
     assert logs[0] == logs[1]
-
-
-def timm_schedulers():
-    """`timm.scheduler`, without the rest of timm, which needs torchvision."""
-    if "timm" not in sys.modules:
-        sys.modules["timm"] = importlib.util.module_from_spec(importlib.util.find_spec("timm"))
-    return importlib.import_module("timm.scheduler")
