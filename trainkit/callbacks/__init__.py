@@ -99,7 +99,7 @@ class Run:
             outlet.text(name, text.encode(errors="replace").decode(), self.step if step is None else int(step))
 
     def rerun(self, within: AbstractContextManager[Any] | None = None) -> bool:
-        """Repeats the forward pass of this step's first batch, in each phase, inside `within`, and leaves no trace of it.
+        """Repeats each phase's forward pass on this step's first batch, inside `within`, and leaves no trace of it.
 
         Register hooks in `within`, or what they collect is undone too.
         Returns False where it cannot: on several ranks the user's step may hold a collective.
