@@ -1,24 +1,42 @@
-"""Turns a dataset's uint8 images into a model's inputs."""
+"""Turns the `data` settings into uint8 images, and those into a model's inputs."""
 
 from __future__ import annotations
 
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from trainkit import Config
 from trainkit.recipes.drawn_shapes import DrawnShapes
-from trainkit.recipes.image_folder import ImageFolder
+from trainkit.recipes.image_folder import ImageFolder, read_splits
+from trainkit.recipes.limits import check_whole
 
 Images: TypeAlias = DrawnShapes | ImageFolder
+
+
+def load_images(cfg: Config) -> tuple[Images, Images]:
+    """The training and validation images of `data.root`, or else drawn shapes."""
+    for key, least in (("batch_size", 1), ("workers", 0), ("size", 8)):
+        check_whole(f"data.{key}", cfg.data[key], least)
+    if cfg.data.root is None:
+        return DrawnShapes("train", 2409, cfg.data.size), DrawnShapes("val", 600, cfg.data.size)
+    root = Path(str(cfg.data.root)).expanduser().absolute()
+    cfg.data.root = str(root)  # as the run saves it, so that it resumes from any folder
+    train, val = read_splits(root, cfg.data.size)
+    if cfg.on_failure == "stop" and cfg.replay is None:
+        train.check(skip=set(cfg.skip_samples))
+        val.check()
+    return train, val
 
 
 class Standardised(Dataset[tuple[Tensor, int]]):
     """Floats of mean 0 and deviation 1, moved at random by up to `shift` pixels each way."""
 
-    def __init__(self, images: Images, mean: float, deviation: float, shift: int = 0) -> None:
+    def __init__(self, images: Images, mean: float | Tensor, deviation: float | Tensor, shift: int = 0) -> None:
         self.images, self.classes = images, images.classes
         self.mean, self.deviation, self.shift = mean, deviation, shift
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from trainkit import Config, SettingsError
-from trainkit.recipes.drawn_shapes import DrawnShapes
-from trainkit.recipes.image_folder import read_splits
-from trainkit.recipes.images import Images, Standardised, pixel_statistics
+from trainkit.recipes.images import Standardised, load_images, pixel_statistics
+from trainkit.recipes.limits import check_positive
 from trainkit.recipes.planted_bugs import plant
 
 
@@ -39,18 +37,6 @@ def build(cfg: Config) -> dict[str, Any]:
     }
 
 
-def load_images(cfg: Config) -> tuple[Images, Images]:
-    if cfg.data.root is None:
-        return DrawnShapes("train", 2409, cfg.data.size), DrawnShapes("val", 600, cfg.data.size)
-    root = Path(str(cfg.data.root)).expanduser().absolute()
-    cfg.data.root = str(root)  # as the run saves it, so that it resumes from any folder
-    train, val = read_splits(root, cfg.data.size)
-    if cfg.on_failure == "stop" and cfg.replay is None:
-        train.check(skip=set(cfg.skip_samples))
-        val.check()
-    return train, val
-
-
 def small_cnn(classes: int, dropout: float) -> nn.Sequential:
     def block(inputs: int, outputs: int) -> nn.Sequential:
         conv = nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False)
@@ -69,10 +55,6 @@ def small_cnn(classes: int, dropout: float) -> nn.Sequential:
 
 
 def check_settings(cfg: Config) -> None:
-    for key, least in (("batch_size", 1), ("workers", 0), ("size", 8)):
-        if not isinstance(cfg.data[key], int) or cfg.data[key] < least:
-            raise SettingsError(f"data.{key}={cfg.data[key]}: expected a whole number, {least} or more")
-    if cfg.optim.lr is None or cfg.optim.lr <= 0:
-        raise SettingsError(f"optim.lr={cfg.optim.lr}: expected more than 0")
+    check_positive("optim.lr", cfg.optim.lr)
     if cfg.model.dropout is None or not 0 <= cfg.model.dropout < 1:
         raise SettingsError(f"model.dropout={cfg.model.dropout}: expected 0 or more, and less than 1")

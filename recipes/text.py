@@ -1,7 +1,8 @@
-"""Fine-tunes a Hugging Face causal language model on your text file."""
+"""Fine-tunes a Hugging Face causal language model on your text, or on prompts and answers."""
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,46 +10,84 @@ import torch
 from torch.utils.data import DataLoader, StackDataset
 
 from trainkit import Config, SettingsError
+from trainkit.recipes import answers, pair_file
+from trainkit.recipes.exports import AlsoExport
+from trainkit.recipes.extras import require
+from trainkit.recipes.limits import check_whole
 
 MOST_BYTES = 1_000_000_000  # the tokens are held in memory
 
 
 def build(cfg: Config) -> dict[str, Any]:
     if cfg.data.file is None:
-        raise SettingsError("recipe=text needs data.file, a UTF-8 text file")
+        raise SettingsError("recipe=text needs data.file: UTF-8 text, or a .jsonl file of prompts and answers")
     cfg.data.file = str(Path(str(cfg.data.file)).absolute())  # so that the run resumes from any folder
-    try:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-    except ImportError:
-        raise SettingsError("recipe=text needs transformers: install trainkit with its [text] extra") from None
+    if cfg.model.lora is not None:  # before any download
+        check_whole("model.lora", cfg.model.lora, 1)
+        require("peft", "model.lora", extra="lora")
+    transformers = require("transformers", "recipe=text", extra="text")
 
-    blocks = read_blocks(Path(cfg.data.file), AutoTokenizer.from_pretrained(cfg.model.name), cfg.data.length)
-    held_out = min(max(len(blocks) // 20, 1), 256)
-    model = AutoModelForCausalLM.from_pretrained(cfg.model.name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model.name)
+    data = load_data(cfg, tokenizer)
+    model = transformers.AutoModelForCausalLM.from_pretrained(cfg.model.name, dtype=torch.float32)
     model.config.use_cache = False
     if cfg.data.length > (positions := getattr(model.config, "max_position_embeddings", cfg.data.length)):
         raise SettingsError(f"data.length={cfg.data.length}, but {cfg.model.name} has {positions} positions")
-    optimizer = torch.optim.AdamW(model.parameters(), lr=cfg.optim.lr)
-
-    def loader(tokens: Any, shuffle: bool) -> DataLoader[Any]:
-        return DataLoader(StackDataset(input_ids=tokens, labels=tokens), cfg.data.batch_size, shuffle)
-
-    # With no loss_fn the trainer calls model(**batch). The model shifts the labels and returns its loss.
-    return {
+    if cfg.model.lora is not None:
+        model = with_lora(model, cfg)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=cfg.optim.lr)
+    return data | {
         "model": model,
         "optimizer": optimizer,
         "scheduler": torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=cfg.optim.warmup),
-        "train_loader": loader(blocks[:-held_out], shuffle=True),
-        "val_loader": loader(blocks[-held_out:], shuffle=False),
+        "callbacks": [AlsoExport(tokenizer.save_pretrained)] if cfg.export else [],
+    }
+
+
+def with_lora(model: Any, cfg: Config) -> Any:
+    """Freezes the model, and adds an adapter to each linear layer but the last."""
+    import peft
+
+    rank = cfg.model.lora
+    cfg.checkpoint.trainable_only = True
+    if Path(cfg.model.name).is_dir():  # a resume and the exported adapter must find the base from any folder
+        cfg.model.name = model.name_or_path = str(Path(cfg.model.name).absolute())
+    transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())  # as GPT-2's weights are
+    adapter = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed
+    )
+    return peft.get_peft_model(model, adapter)
+
+
+def load_data(cfg: Config, tokenizer: Any) -> dict[str, Any]:
+    """The loaders, and the loss if it is not the model's own."""
+    path = Path(cfg.data.file)
+    if cfg.data.length < 2:
+        raise SettingsError(f"data.length={cfg.data.length}: expected 2 or more")
+    if path.stat().st_size > MOST_BYTES:
+        raise SettingsError(f"{path} is over 1 GB; copy this recipe and stream it instead")
+    loader = partial(DataLoader, batch_size=cfg.data.batch_size)
+    if path.suffix.lower() in pair_file.SUFFIXES:
+        train, val = answers.read_splits(path, tokenizer, cfg.data.length)
+        pad = partial(answers.pad, token=tokenizer.eos_token_id)  # any token will do, and not all have a pad token
+        return {
+            "train_loader": loader(train, shuffle=True, collate_fn=pad),
+            "val_loader": loader(val, collate_fn=pad),
+            "step_fn": answers.score,
+            "metrics": {"exact_match": answers.exact_match},
+        }
+    blocks = read_blocks(path, tokenizer, cfg.data.length)
+    held_out = min(max(len(blocks) // 20, 1), 256)
+    first, last = blocks[:-held_out], blocks[-held_out:]
+    # With no step_fn the trainer calls model(**batch). The model shifts the labels and returns its loss.
+    return {
+        "train_loader": loader(StackDataset(input_ids=first, labels=first), shuffle=True),
+        "val_loader": loader(StackDataset(input_ids=last, labels=last)),
     }
 
 
 def read_blocks(path: Path, tokenizer: Any, length: int) -> torch.Tensor:
     """The file's tokens, cut into rows of `length`."""
-    if length < 2:
-        raise SettingsError(f"data.length={length}: expected 2 or more")
-    if path.stat().st_size > MOST_BYTES:
-        raise SettingsError(f"{path} is over 1 GB; copy this recipe and stream it instead")
     parts = [torch.empty(0, dtype=torch.long)]
     try:
         with path.open(encoding="utf-8-sig") as file:
