@@ -30,6 +30,7 @@ def build(cfg: Config) -> dict[str, Any]:
         model = transformers.AutoModelForImageClassification.from_pretrained(
             cfg.model.name,
             dtype=torch.float32,
+            num_labels=len(train_images.classes),  # timm's models do not count the names
             id2label=dict(enumerate(train_images.classes)),
             label2id={name: label for label, name in enumerate(train_images.classes)},
             ignore_mismatched_sizes=True,

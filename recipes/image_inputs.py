@@ -29,6 +29,13 @@ def read_inputs(processor: Any) -> Inputs:
 
 def write_inputs(inputs: Inputs, folder: Path) -> None:
     """An image processor that does what training did. The model's own may crop, or resize otherwise."""
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    if "pretrained_cfg" in config:  # a timm model's is made from this
+        size = [3, inputs.size, inputs.size]
+        config["pretrained_cfg"] |= {"input_size": size, "crop_pct": 1.0, "crop_mode": "squash"}
+        config["pretrained_cfg"] |= {"test_input_size": size, "test_crop_pct": 1.0, "interpolation": "bilinear"}
+        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+        return
     settings = {
         "image_processor_type": "ViTImageProcessor",
         "do_convert_rgb": True,

@@ -76,7 +76,7 @@ def load_data(cfg: Config, tokenizer: Any) -> dict[str, Any]:
             "step_fn": answers.score,
             "metrics": {"exact_match": answers.exact_match},
         }
-    blocks = read_blocks(path, tokenizer, cfg.data.length)
+    blocks: Any = read_blocks(path, tokenizer, cfg.data.length)
     held_out = min(max(len(blocks) // 20, 1), 256)
     first, last = blocks[:-held_out], blocks[-held_out:]
     # With no step_fn the trainer calls model(**batch). The model shifts the labels and returns its loss.

@@ -25,7 +25,7 @@ from trainkit.recipes.answers import held_out
 from trainkit.recipes.pair_file import Pair, read_pairs
 from trainkit.storage.history import History
 
-DIGITS = ["recipe=finetune", "data.size=56", "epochs=3"]
+DIGITS = ["recipe=finetune", "data.size=56", "epochs=2"]
 DATES = ["recipe=text", "model.lora=8", "optim.lr=5e-4", "data.batch_size=8", "max_steps=150"]
 
 
@@ -54,7 +54,8 @@ def write_dates(path: Path) -> None:
 
 def train(run: Path, *settings: str) -> History:
     command = [sys.executable, "-m", "trainkit.run", f"run_dir={run}", "export=pretrained", *settings]
-    subprocess.run(command, check=True)
+    if code := subprocess.run(command, check=False).returncode:
+        sys.exit(code)
     newest = max(run.glob("checkpoints/step-*"))
     for name, folder in (("A checkpoint", newest), ("The export", run / "export")):
         print(f"{name} has {sum(file.stat().st_size for file in folder.iterdir()) / 1e6:.1f} MB.")
@@ -69,7 +70,8 @@ def digits(folder: Path, settings: list[str]) -> None:
         print(name, *(f"{value:.3f}" for value in history[name]))
     classify = transformers.pipeline("image-classification", str(folder / "run" / "export"), device="cpu")
     files = sorted(root.glob("val/*/*.png"))
-    right = sum(classify(str(file))[0]["label"] == file.parent.name for file in files)
+    answers = classify([str(file) for file in files], batch_size=32)
+    right = sum(answer[0]["label"] == file.parent.name for answer, file in zip(answers, files, strict=True))
     print(f"The export, in a pipeline, gets {right} of {len(files)} right: {right / len(files):.3f}")
 
 
