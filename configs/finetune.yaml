@@ -14,6 +14,6 @@ model:
   name: facebook/dinov2-small  # a Transformers or timm model on the Hugging Face hub, or a folder
 
 optim:
-  lr: 2.0e-5  # AdamW's learning rate for the pretrained layers; a ResNet wants about 3e-4
+  lr: 2.0e-5  # AdamW's learning rate for the pretrained layers; timm's resnet18.a1_in1k wants about 2e-3
   head_lr: 1.0e-3  # and for the new last layer
   warmup: 20  # steps to reach them; they then fall as 1 / sqrt(step)
