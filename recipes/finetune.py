@@ -38,6 +38,7 @@ def build(cfg: Config) -> dict[str, Any]:
     except ImportError:  # Transformers loads timm's models through timm
         require("timm", f"model.name={cfg.model.name}", extra="timm")
         raise
+    vars(model.config).pop("label_names", None)  # a timm model would export these old names in place of ours
     if cfg.data.size != inputs.size:
         check_size(model, cfg, inputs.size)
 
