@@ -96,6 +96,7 @@ class Samples:
         noise = torch.randn(64, NOISE, generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
             pictures = (run.model(noise.to(next(run.model.parameters()).device)).cpu() + 1) / 2
+        run.log_image("generated", pictures)
         grid = torch.cat([torch.cat(list(row), dim=2) for row in pictures.split(8)], dim=1)
         Image.fromarray((grid * 255).round().byte().permute(1, 2, 0).numpy()).save(run.run_dir / "generated.png")
 
