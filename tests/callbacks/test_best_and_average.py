@@ -65,6 +65,13 @@ def test_a_resume_from_any_step_into_any_folder_has_that_steps_best(step, traina
     assert len(fit([Scripted()], resume="elsewhere", max_steps=10).history) == 7
 
 
+def test_the_best_of_a_closing_validation_is_not_lost_on_a_resume():
+    fit([scripted := Scripted()], max_steps=4, run_dir="run", best={"metric": "val/cost"})
+    fit([scripted], max_steps=6, resume="run")
+    assert_identical(best("run"), dict(scripted.seen[6]))
+    assert_identical(load_file("run/earlier/best-step-4.safetensors"), dict(scripted.seen[4]))
+
+
 def test_a_stopped_run_that_is_requeued_stays_stopped():
     for _ in range(2):
         assert len(fit([Scripted()], max_steps=10, run_dir="run", resume="auto", **EARLY).history) == 7

@@ -66,6 +66,14 @@ def test_it_learns_with_a_clean_preflight_and_resumes_exactly(tiny):
     assert rows[-1]["val/loss"] < rows[0]["loss"] - 2
 
 
+def test_a_stored_run_that_read_json_lines_as_text_goes_on_so(tiny):
+    Path("my.jsonl").write_text(TEXT, encoding="utf-8")
+    assert text(tiny, "data.file=my.jsonl", "data.pairs=false", "run_dir=run", "max_steps=1") == 0
+    stored = Path("run/config.yaml")
+    stored.write_text(stored.read_text().replace("  pairs: false\n", ""))
+    assert "pairs:" not in stored.read_text() and main(["resume=run", "max_steps=2"]) == 0
+
+
 def test_a_file_from_windows_gives_the_same_tokens(tiny):
     Path("clean.txt").write_bytes(TEXT.encode())
     Path("windows.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from trainkit.callbacks import Run
 from trainkit.callbacks.average import WeightAverager
@@ -14,6 +16,8 @@ from trainkit.engine.following import AVERAGED
 from trainkit.findings import logger
 from trainkit.storage import weights
 from trainkit.storage.run_folder import BEST
+
+_STEP = "step"  # in the file's metadata
 
 
 @dataclass
@@ -46,6 +50,8 @@ class BestWeightsKeeper:
             self._path = run.run_dir / BEST
             if self._is_guess:
                 logger.warning("A lower %s counts as better. Set best.mode to min or max.", self._record.metric)
+            if run.total_steps is None or run.step < run.total_steps:  # or else that validation comes again
+                self._set_aside_unrecorded(self._path, run.step)
             if loaded is not None:
                 frozen = dict(run.model.named_parameters(remove_duplicate=False))
                 tensors = {name: frozen[name] for name in loaded["left_out"]} | loaded["tensors"]
@@ -62,7 +68,7 @@ class BestWeightsKeeper:
             with self._average.applied(run.model) if self._average else nullcontext():
                 state = run.model.state_dict()  # on every rank, since it may be a collective
                 if self._path is not None:
-                    weights.write(state, self._path)
+                    weights.write(state, self._path, {_STEP: str(run.step)})
             record.value, record.step, record.waited = value, run.step, 0
         if self._patience is not None and record.waited >= self._patience and not run.stopping:
             logger.info("Stopping: %s has not improved in %d validations.", record.metric, record.waited)
@@ -83,3 +89,12 @@ class BestWeightsKeeper:
         saved = _Record(**state["record"])
         if (saved.metric, saved.mode) == (self._record.metric, self._record.mode):  # or else it starts afresh
             self._record, self._loaded = saved, state["weights"]
+
+    def _set_aside_unrecorded(self, path: Path, step: int) -> None:
+        """A run's closing validation comes after its last checkpoint, so the weights that won it are in no state."""
+        with suppress(OSError, SafetensorError):
+            if weights.mapped(path, without=())["metadata"].get(_STEP) == str(step) != str(self._record.step):
+                kept = path.parent / "earlier" / f"best-step-{step}.safetensors"
+                kept.parent.mkdir(exist_ok=True)
+                path.replace(kept)
+                logger.info("The best weights of the validation that ended the run are kept as %s", kept)
