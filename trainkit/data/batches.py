@@ -83,6 +83,8 @@ def row_count(batch: Any) -> int:
 def take_rows(batch: Any, rows: Sequence[int], count: int | None = None) -> Any:
     """A batch of the given rows, which may repeat. Fields that are not `count` long are kept whole."""
     count = count or row_count(batch)
+    if _lists_samples(batch, count):
+        return type(batch)(type(field)(clone(field[row]) for row in rows) for field in batch)
 
     def take(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -92,6 +94,13 @@ def take_rows(batch: Any, rows: Sequence[int], count: int | None = None) -> Any:
         return leaf
 
     return map_leaves(take, batch)
+
+
+def _lists_samples(batch: Any, count: int) -> bool:
+    """Whether each field is a list with an entry for each sample, as `tuple(zip(*samples))` leaves a detector's."""
+    if type(batch) not in (list, tuple) or not all(type(f) in (list, tuple) and len(f) == count for f in batch):
+        return False
+    return not all(tensor.shape[:1] == (count,) for tensor in tensors(batch).values())
 
 
 def _is_column(values: Sequence[Any]) -> bool:

@@ -11,6 +11,7 @@ from trainkit.analysis.graph import Op
 from trainkit.analysis.memory import read_memory
 from trainkit.data import IndexedSource, take_rows, tensors
 from trainkit.failure import blame, numerics
+from trainkit.failure.attempt import Attempt
 from trainkit.failure.differences import climb
 from trainkit.failure.inquiry import FIX_SAMPLE_HINT, Inquiry
 from trainkit.findings import FAILED_STEP, Code, Finding
@@ -104,7 +105,7 @@ def cause(inquiry: Inquiry) -> Finding:
         return found
     inquiry.search_for_samples()
     if not inquiry.rows:
-        return symptom(inquiry)
+        return _only_in_eval_mode(inquiry) or symptom(inquiry)
     message = f"{inquiry.sample_names} made the {inquiry.failure.activity} pass raise {inquiry.failure.headline}"
     return inquiry.finding(EXCEPTION, message, FIX_SAMPLE_HINT)
 
@@ -135,6 +136,37 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, RuntimeError) and ("can't allocate memory" in str(error) or "out of memory" in str(error)):
         return True
     return isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def _only_in_eval_mode(inquiry: Inquiry) -> Finding | None:
+    if not inquiry.attempt.validating or not (inside := _outputs_by_mode(inquiry)):
+        return None
+    in_training, in_eval = inside
+    message = (
+        f"in eval mode the model returns a {in_eval}, where in training it returns a {in_training}, "
+        f"so validation raises {inquiry.failure.headline}"
+    )
+    hint = (
+        'A detector gives no loss in eval mode. When not model.training, return {"prediction": ..., "target": ...} '
+        "from a step_fn, and score those with metrics."
+    )
+    return inquiry.finding(EXCEPTION, message, hint)
+
+
+def _outputs_by_mode(inquiry: Inquiry) -> list[str] | None:
+    """The types that the model returns in training and in eval mode, if they differ and only the first works."""
+    types: list[str] = []
+    model, attempt = inquiry.step.program.model, inquiry.attempt
+    for validating in (False, True):
+        seen: list[str] = []
+        attempt.reset()
+        # Through the base class, since a scripted model refuses hooks, and yet calls them.
+        with torch.nn.Module.register_forward_hook(model, lambda *call, seen=seen: seen.append(type(call[2]).__name__)):
+            fails = Attempt(inquiry.step, lambda: None, validating)([inquiry.batch]) is not None
+        if fails != validating or not seen:
+            return None
+        types.append(seen[0])
+    return types if len(set(types)) > 1 else None
 
 
 def _passes_with_small_weights(inquiry: Inquiry) -> bool:

@@ -18,7 +18,7 @@ DUPLICATE_SAMPLES = Code(
     stage="data scan",
     means="some training samples have the same input as another. It is always `info`.",
     measured="by a hash of each input, and reported from 1% of the samples. A sample that the sampler draws twice "
-    "counts once.",
+    "counts once. It is not tried where a field's rows may be time steps, channels or a graph's nodes.",
     fix="remove the copies, unless they come from oversampling or few inputs are possible.",
     limits="random augmentation hides duplicates.",
     about_learning=False,
@@ -57,7 +57,7 @@ def duplicates(survey: Survey) -> Results:
     count = len(survey.unique_positions)
     copies = len({repr(index) for index in survey.ids}) if survey.ids[:1] != [None] else count
     copies -= len(set(survey.digests))
-    if len(groups) < 2 or copies < max(1, _MIN_DUPLICATES * count):
+    if len(groups) < 2 or not survey.rows_are_samples or copies < max(1, _MIN_DUPLICATES * count):
         return
     repeated = [group for group in groups.values() if len(group) > 1]
     samples = survey.indices_at(position for group in repeated for position in group[1:])

@@ -1,5 +1,6 @@
 """Samples whose shape or dtype gets through the collate function, and then breaks the step."""
 
+import re
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -33,11 +34,14 @@ class Shapes:
             return
         odd = self._odd_forms()
         good = [form for form, _ in self._counts.most_common() if form not in odd]
-        if not odd or not good or (usual := _sample_forms(source, self._batches[good[0]][0])[0][1]) is None:
+        sound = [form for each in good if odd for _, form in _sample_forms(source, self._batches[each][0]) if form]
+        if not sound:
             return
+        usual, varies = sound[0], len(set(sound)) > 1
         forms = [pair for form in odd for batch in self._batches[form] for pair in _sample_forms(source, batch)]
-        # If no sample is flagged, the batch's size is to blame.
-        if flagged := [(index, form) for index, form in forms if form not in (usual, None)]:
+        # If no sample is flagged, the batch's size is to blame. Where sound samples differ in length, a length is not.
+        known = {_kind(form) if varies else form for form in sound}
+        if flagged := [(i, form) for i, form in forms if form and (_kind(form) if varies else form) not in known]:
             found, expected = dict(flagged[0][1] or ()), dict(usual)
             field = next(name for name in expected | found if found.get(name) != expected.get(name))
             yield misshapen_finding(
@@ -65,6 +69,11 @@ def watch_shapes(survey: Survey) -> list[Shapes]:
 def _sample_forms(source: IndexedSource, batch: Batch) -> list[tuple[Any, Form | None]]:
     fetched = ((index, source.fetch([index], batch.epoch, batch.number)) for index in batch.indices or ())
     return [(index, None if one.error else _form(one.data)) for index, one in fetched]
+
+
+def _kind(form: Form) -> Form:
+    """Without the sizes."""
+    return tuple((name, re.sub(r"(?<=[\[ ])\d+", "", text)) for name, text in form)
 
 
 def _form(data: Any) -> Form:

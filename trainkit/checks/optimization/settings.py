@@ -12,6 +12,7 @@ from trainkit.preflight import LONGEST_WARM_UP, Fit, Goal, Lab, OutOfTime, fit
 _STEPS, _SAMPLES = 100, 64  # of one trial
 _FIT_PROGRESS = 0.5  # the progress (see `Goal.progress`) at which a trial counts as fitting, and stops
 _MIN_PROGRESS = 0.2  # with less progress than this, other settings are tried
+_LARGEST_RATE = 10
 
 
 LEARNING_RATE_TOO_HIGH = Code(
@@ -20,8 +21,8 @@ LEARNING_RATE_TOO_HIGH = Code(
     stage="overfit sweep",
     means="the model learns at a lower rate, and not at yours.",
     measured="a trial of up to 100 steps on a few real batches fails at your rate, and fits at a tenth or a hundredth "
-    "of it. Rates down to 1e-4 of yours are tried while the loss still diverges. It is `info` if your warm-up is "
-    "longer than 30 steps.",
+    "of it. Rates down to 1e-4 of yours are tried while the loss still diverges. If yours is over 10, 0.1 to 1e-4 "
+    "are tried instead. It is `info` if your warm-up is longer than 30 steps.",
     fix="lower the learning rate to the one in the message, or less.",
     limits="a large rate may start slowly and do well in a long run.",
     symptoms=("exploding-gradient", "gradient-exploded", "loss-diverged", "units-died"),
@@ -109,7 +110,9 @@ def _try_lower_settings(lab: Lab, baseline: Fit, trial: Callable[..., Fit], shru
                 help="Lower weight_decay. About 1e-4 is usual for SGD and Adam, and 1e-2 for AdamW.",
             )
         ]
-    for factor in (1e-1, 1e-2, 1e-3, 1e-4) if rate else ():
+    is_absurd = rate > _LARGEST_RATE  # then any fraction of it may be too, and kill every unit without diverging
+    factors = [usual / rate for usual in (1e-1, 1e-2, 1e-3, 1e-4)] if is_absurd else [1e-1, 1e-2, 1e-3, 1e-4]
+    for factor in factors if rate else ():
         better = trial(factor)
         if better.verdict == "fits":
             shortened = lab.rates.warm_up > LONGEST_WARM_UP
@@ -124,7 +127,7 @@ def _try_lower_settings(lab: Lab, baseline: Fit, trial: Callable[..., Fit], shru
                     help=f"Lower the learning rate to {rate * factor:.3g} or less.",
                 )
             ]
-        if better.verdict != "diverges" and factor < 0.1:
+        if better.verdict != "diverges" and factor < 0.1 and not is_absurd:
             break
     return []
 

@@ -1,6 +1,6 @@
 """What the scan remembers of a split: a few numbers for each sample, and sketches of the first thousand."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cached_property
 from typing import Any, Self
 
@@ -33,6 +33,7 @@ class Survey:
         self.digests: list[int] = []  # of its inputs
         self.extents: dict[str, list[Array]] = defaultdict(list)  # each input's least and greatest value
         self._targets: list[Array] = []
+        self._first_rows, self._sizes = first, Counter[int]()
         padded = [] if keeps_row_order(self.source) else self.inputs
         # Both splits must strip the same padding value, or equal samples would get different digests.
         self._padding: dict[str, int] = train._padding if train else {n: _padding(first.fields[n]) for n in padded}
@@ -41,6 +42,7 @@ class Survey:
         inputs = {name: rows.fields.get(name, np.empty(0)) for name in self.inputs}
         if not all(map(rows.has_rows, inputs.values())):
             return
+        self._sizes[rows.size] += 1
         self.ids += rows.ids or [None] * rows.size
         self.numbers += [rows.batch.number] * rows.size
         contents = []
@@ -56,6 +58,16 @@ class Survey:
             values = self.target.of(rows.fields)
             if rows.has_rows(values) and values.size <= _WIDEST_TARGET * rows.size:
                 self._targets.append(values.reshape(rows.size, -1).astype(np.float64))
+
+    @property
+    def rows_are_samples(self) -> bool:
+        """They may instead be time steps, one sample's channels, or a graph's nodes."""
+        first = self._first_rows
+        if isinstance(self.source, IndexedSource) and self.source.order.batched:
+            return first.ids is not None
+        # Nobody says how many samples there are, but all fields have as many, and so do all batches but the last.
+        are_even = self._sizes.total() - max(self._sizes.values(), default=0) <= 1
+        return are_even and all(first.has_rows(array) for array in first.fields.values() if array.ndim > 1)
 
     @cached_property
     def targets(self) -> Array | None:
