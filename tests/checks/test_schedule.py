@@ -82,7 +82,7 @@ def test_preflight_on_resume_knows_how_much_is_left():
 
 
 def test_a_short_trial_of_a_long_schedule():
-    assert [f.severity for f in judged(lambda o: lr.CosineAnnealingLR(o, 100), "epoch")] == ["info"]
+    assert not judged(lambda o: lr.CosineAnnealingLR(o, 100), "epoch")
 
 
 def test_the_second_optimizers_schedule():

@@ -84,12 +84,15 @@ class BadSettings:
     first_norms: dict[str, float] = field(default_factory=dict)
     typical_update: float = 0.0  # update / weight of the median layer, at its highest so far
     largest_update: float = 0.0  # the same, of any layer
+    its_rate: float = 0.0  # that layer's learning rate then, if the layers' rates differ
 
     def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
         matrices = [w for w in weights if w.is_matrix and w.group and math.isfinite(w.update_to_weight)]
         if matrices:
             updates = [w.update_to_weight for w in matrices]
             self.typical_update = max(self.typical_update, median(updates))
+            if max(updates) > self.largest_update and len({w.setting("lr") for w in weights if w.group}) > 1:
+                self.its_rate = matrices[updates.index(max(updates))].setting("lr")
             self.largest_update = max(self.largest_update, *updates)
             self.first_norms = self.first_norms or {w.name: w.norm for w in matrices}
         return self._decayed(curve, matrices) or (self._wrong_rate(run, curve, matrices) if curve.is_stuck else None)
@@ -115,7 +118,7 @@ class BadSettings:
         began, state = _stuck_since(curve), _describe_stuck_loss(curve)
         if self.typical_update > _MAX_UPDATE:
             return UPDATES_TOO_LARGE.finding(
-                f"{state}: the learning rate ({curve.peak_rate:.3g}) is too high. One update "
+                f"{state}: the learning rate ({self.its_rate or curve.peak_rate:.3g}) is too high. One update "
                 f"changed a typical layer by {self.typical_update:.0%} of its size.",
                 step=began,
                 evidence={"update_to_weight": self.typical_update, "threshold": _MAX_UPDATE},

@@ -17,20 +17,25 @@ BEST = "best.metric"
 _LOWER = re.compile(r"loss|err(or)?\d*|distance|r?m[sa]p?e|[wc]er|perplexity|ppl|nll|fid|ece|brier|lpips|cost", re.I)
 _HIGHER = re.compile(
     r"(acc|accuracy|top|m?ap|precision|recall|hits?|ndcg|bleu|rouge)\d*l?|f1|fbeta|auc|auroc|auprc|sensitivity|"
-    r"specificity|m?iou|dice|jaccard|psnr|ssim|r2|mcc|kappa|pearsonr?|spearmanr?|corr|mrr|em|match|reward|score",
+    r"specificity|m?iou|dice|jaccard|psnr|ssim|r2|mcc|kappa|pearsonr?|spearmanr?|corr|mrr|em|match|reward",
     re.I,
 )
 
 
 def best_mode(config: Config, program: Program) -> str | None:
-    """`best.mode`, or else what the metric says of itself, or else what its name suggests, if anything."""
-    if config.best.mode is not None:
-        return config.best.mode
-    name = config.best.metric or ""
+    return config.best.mode or direction(config.best.metric or "", program)
+
+
+def direction(name: str, program: Program) -> str | None:
+    """Whether `min` or `max` is better: as the metric says of itself, or else as its name suggests, if it does."""
     for own, metric in _with_members(program.metrics):
         if f"/{own}/" in f"{name}/" and isinstance(higher := getattr(metric, "higher_is_better", None), bool):
             return "max" if higher else "min"
+    for start in (*program.vals, *(phase.prefix for phase in program.phases)):
+        name = name.replace(f"/{start}", "/", 1)  # whose names say nothing of the metric
     words = [*re.findall(r"[A-Z][a-z]+", name), *re.findall(r"[A-Za-z0-9]+", name)]
+    if any(word.lower() in ("neg", "negative", "minus") for word in words):
+        return None
     if any(_LOWER.fullmatch(word) for word in words):
         return "min"
     return "max" if any(_HIGHER.fullmatch(word) for word in words) else None

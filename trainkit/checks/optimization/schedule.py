@@ -61,8 +61,8 @@ SCHEDULE_TOO_SLOW = Code(
     severity="warning",
     stage="schedule",
     means="a scheduler that steps once per epoch has its periods in updates, so the run sees only its beginning.",
-    measured="the rate does not fall to half of its peak within the run, but would if it stepped after every update. "
-    "It is a warning if it would then reach its lowest within 5% of the run's end, and otherwise `info`.",
+    measured="the rate does not fall to half of its peak within the run, but would if it stepped after every update, "
+    "and would then reach its lowest within 5% of the run's end.",
     fix="give the periods in epochs, or set `schedule_every=step`.",
     limits="the run may be a short trial of a long one.",
 )
@@ -160,14 +160,14 @@ def _too_slow(lab: Lab, course: Course, epochs: int, where: list[str]) -> list[F
     if halved is None or not epochs < halved < steps:
         return []
     lowest = curve.index(min(curve[top:]), top)
-    fits_steps = abs(lowest - steps) <= 0.05 * steps
+    if abs(lowest - steps) > 0.05 * steps:  # a slow decay may be meant
+        return []
     setting = "t_in_epochs=False" if any(map(is_timms, course.schedulers)) else "schedule_every=step"
     return [
         SCHEDULE_TOO_SLOW.finding(
-            f"The scheduler steps once per epoch, but its periods {'are' if fits_steps else 'may be'} given in "
+            "The scheduler steps once per epoch, but its periods are given in "
             f"updates: the rate would fall to half of its peak only after {halved} epochs, and the run has {epochs}.",
             where,
-            severity="warning" if fits_steps else "info",
             evidence={"steps of the run": steps, "last rate": curve[epochs - 1], "peak": curve[top]},
             help=f"Give its periods in epochs, or set {setting}.",
         )

@@ -214,12 +214,16 @@ def _kept_graph(lab: Lab, error: Exception, batch: Batch) -> Finding | None:
     ]
     if not holders or not any(sign in str(error) for sign in signs) or lab.attempt([batch]) is not None:
         return None
+    if len(lab.whole.phases) > 1 and lab.config.accumulate > 1 and lab is not lab.whole.phases[0]:
+        hint = "If it comes from an earlier phase, compute it again in this one, or set accumulate=1."
+    else:
+        hint = "Store it as tensor.detach(), which keeps the values and drops their history."
     return STATE_NOT_DETACHED.finding(
         f"{listed(holders)} is kept from one batch to the next without being detached, so the second backward "
         "pass runs into the graph of the first.",
         holders,
         evidence={"error": str(error).partition(".")[0]},
-        help="Store it as tensor.detach(), which keeps the values and drops their history.",
+        help=hint,
     )
 
 
