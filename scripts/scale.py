@@ -132,14 +132,12 @@ def checkpoint(megabytes: int) -> str:
             stack.close()
             saves.append(stack.enter_context(cost()))
 
-        trainer(Trainer, Points(96), model, hook=around_the_save, checkpoint={"every": 2}, run_dir="run").fit()
+        policy = {"every": 2, "background": False}  # scripts/saving.py has the pause, with and without
+        trainer(Trainer, Points(96), model, hook=around_the_save, checkpoint=policy, run_dir="run").fit()
     with cost() as loaded:
         trainer(Trainer, Points(96), model, resume="run", max_steps=3).fit()
     plain, saving = saves[:2]
-    return (
-        f"pause {saving['s'] - plain['s']:.2f} s, peak {max(saving['MB'] - plain['MB'], 0):.0f} MB above a plain "
-        f"step's, resume {loaded['s']:.2f} s"
-    )
+    return f"peak {max(saving['MB'] - plain['MB'], 0):.0f} MB above a plain step's, resume {loaded['s']:.2f} s"
 
 
 def replay(step: int) -> str:

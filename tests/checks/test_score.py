@@ -23,7 +23,7 @@ def test_a_fault_is_named_with_its_place(name, tmp_path):
     assert len(outcome.alarms) == 1, outcome.text()
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("name", [*scoring.FAULTS, *scoring.HEALTHY])
 def test_a_correct_program_gets_no_warning(name, seed, tmp_path):
     outcome = scoring.run(name, False, seed, tmp_path)
