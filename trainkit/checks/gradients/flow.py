@@ -1,14 +1,17 @@
 """check_flow: which trainable parameters get no gradient, or a useless one, and why."""
 
 import itertools
+import math
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from torch import Tensor, nn
 
 from trainkit.analysis.gradients import EXPLODING, VANISHING, Gradient, measure_gradients
+from trainkit.analysis.observation import Observation
 from trainkit.analysis.weights import looks_trained
 from trainkit.checks.gradients import cuts
 from trainkit.data import fingerprint
@@ -108,6 +111,7 @@ def check_flow(lab: Lab) -> Results:
     used = {p for trace in lab.observations for p in trace.uses}
     yield from _never_called(lab, [p for p in no_gradient if p not in used])
     yield from _cut_off(lab, [p for p in no_gradient if p in used])
+    yield from _only_penalised(lab, [p for p in best if p in optimized and p.ndim > 1 and best[p].status != "none"])
     yield from _always_zero(lab, zero, best)
     weights = [p for p in lab.first.uses if p in best and p.ndim > 1 and p.requires_grad]
     if weights and first[weights[0]].status == best[weights[0]].status == "vanishing":
@@ -185,6 +189,28 @@ def _never_called(lab: Lab, parameters: list[Tensor]) -> Iterator[Finding]:
             evidence={"batches tried": len(lab.observations)},
             help="Call them in forward, or remove them.",
         )
+
+
+def _only_penalised(lab: Lab, weights: list[Tensor]) -> Iterator[Finding]:
+    """Layers that are cut off from the loss, though a penalty on their weights gives them a gradient."""
+    if lab.phase_name:  # a critic's penalty may well cover the generator
+        return
+    first, taught = lab.first, set[Tensor]().union(*map(_taught_by_data, lab.observations))
+    suspects = [weight for weight in weights if weight in first.reached and weight not in taught]
+    penalised = [p for p in suspects if any(op.fields and op in first.upstream for op in first.uses[p])]
+    if penalised and cuts.find_cut(first, penalised):
+        for finding in _cut_off(lab, penalised):
+            yield replace(finding, message=finding.message.replace("no gradient", "only a penalty's gradient"))
+
+
+def _taught_by_data(trace: Observation) -> set[Tensor]:
+    """The parameters whose gradient passes through values of the samples, and not only through sums of the loss."""
+    passed = {op for op in trace.loss.ancestors(trained=True) if op.fields and math.prod(op.shape) > 1}
+    for op in reversed(trace.ops):
+        if op in passed:
+            passed.update(source for source in op.inputs if source.requires_grad)
+    direct = (op for op in trace.loss.ancestors(trained=True) if op.is_layer)
+    return {op.leaf for op in passed if op.leaf is not None} | {weight for op in direct for weight in op.weights}
 
 
 def _cut_off(lab: Lab, parameters: list[Tensor]) -> Iterator[Finding]:

@@ -1,17 +1,20 @@
 """The prediction that really enters each loss function, against what that function expects."""
 
 import math
+from typing import Any
 
 from torch import Tensor
 
 from trainkit.analysis import cures
+from trainkit.analysis.graph import Op, where_of
+from trainkit.analysis.observation import Observation
 from trainkit.analysis.operations import BINARY, CASTS, CLASSIFYING, CONVOLUTIONS, DROPOUTS, MOVES, REGRESSING, RESHAPES
+from trainkit.analysis.properties import CLAMPS, RECTIFIERS, normalised_scores, rectifies
 from trainkit.analysis.terms import Term
 from trainkit.checks.loss.common import LOSS_SYMPTOMS, TOLERANCE, each_term, term_details, within
 from trainkit.findings import FAILED_STEP, Code, Finding, check
 from trainkit.preflight import Lab, Note, Results
 
-_RECTIFIERS = {"relu", "leaky_relu", "gelu", "silu", "elu", "selu", "softplus", "mish", "hardswish"}
 _TO_PROBABILITIES = {"sigmoid", "softmax", "hardsigmoid"}
 _SQUASHES = _TO_PROBABILITIES | {"tanh"}
 _LOG_PROBABILITIES = {"nll_loss", "kl_div", "ctc_loss"}
@@ -77,12 +80,12 @@ ACTIVATION_ON_LOGITS = Code(
     severity="warning",
     stage="verify_step",
     means="an activation or dropout after the last layer distorts the logits.",
-    measured="where raw logits are due, the last operation is a rectifier such as ReLU or GELU, `tanh`, or active "
-    "dropout.",
+    measured="where raw logits are due, the last operation is a rectifier such as ReLU, GELU or a clamp at 0, `tanh`, "
+    "or active dropout. Ahead of the `log_softmax` of a loss that is written by hand, only a rectifier counts.",
     fix="remove the activation or the dropout, and pass raw logits.",
     limits="some published models end in a ReLU, and still train.",
     symptoms=(*LOSS_SYMPTOMS, "dead-units"),
-    cure=cures.skip({*_RECTIFIERS, *DROPOUTS, "tanh"}),
+    cure=cures.skip({*RECTIFIERS, *CLAMPS, *DROPOUTS, "tanh"}),
 )
 
 NOT_LOG_PROBABILITIES = Code(
@@ -116,6 +119,7 @@ def check_predictions(lab: Lab) -> Results:
     yield from each_term(lab, _swapped, _class_axis, _activation_on_logits, _normalisation)
     if not lab.first.loss_calls and lab.first.error is None:
         yield Note("a custom loss")
+        yield from _in_custom_loss(lab.first)
 
 
 def _swapped(term: Term) -> Finding | None:
@@ -167,15 +171,35 @@ def _activation_on_logits(term: Term) -> Finding | None:
     name = last.name
     if term.name == "cross_entropy" and _are_probabilities(term.prediction, term.class_axis):
         name = "softmax"  # however it was written
+    return _judge_activation(last, name, applied, term.name, term_details(term, last))
+
+
+def _in_custom_loss(trace: Observation) -> list[Finding]:
+    """The same, where log-probabilities of the last layer's scores go into a loss that is written by hand."""
+    for op in reversed(trace.ops):
+        if op.is_layer and op in trace.upstream:
+            break
+        if op in trace.upstream and op.requires_grad and (scores := normalised_scores(op)):
+            last = scores.origin()
+            # A policy may bound its scores on purpose, so here only what no loss could want counts.
+            if (last.name == "softmax" or rectifies(last)) and last.inputs[0].origin().is_layer:
+                details = {"where": where_of(last, last.nearest_layer(), op)}
+                return [
+                    found for found in [_judge_activation(last, last.name, "softmax", "the loss", details)] if found
+                ]
+    return []
+
+
+def _judge_activation(last: Op, name: str, applied: str, loss: str, details: dict[str, Any]) -> Finding | None:
     if name in _TO_PROBABILITIES or (name == "log_softmax" and applied == "sigmoid"):
         again = "again" if name == applied else "on top"
         return ACTIVATION_TWICE.finding(
-            f"The model applies {name}, and {term.name} applies {applied} {again}, so the scores are squeezed "
+            f"The model applies {name}, and {loss} applies {applied} {again}, so the scores are squeezed "
             "into a narrow range and the loss cannot fall far.",
             help=f"Remove the {name}, and pass raw logits.",
-            **term_details(term, last),
+            **details,
         )
-    if name in _RECTIFIERS:
+    if rectifies(last):
         effect = "clips the negative logits, and a class whose logit goes negative stops learning"
     elif name == "tanh":
         effect = "confines the logits to -1 to 1"
@@ -185,8 +209,8 @@ def _activation_on_logits(term: Term) -> Finding | None:
         return None
     return ACTIVATION_ON_LOGITS.finding(
         f"A {name} after the last layer {effect}.",
-        help=f"Remove the {name}: {term.name} needs the last layer's raw output.",
-        **term_details(term, last),
+        help=f"Remove the {name}: {loss} needs the last layer's raw output.",
+        **details,
     )
 
 

@@ -3,13 +3,14 @@
 import copy
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from torch import Tensor
 
 from trainkit.analysis.graph import Op, where_of
 from trainkit.analysis.observation import Observation
 from trainkit.analysis.operations import RESHAPES
-from trainkit.data import Batch, take_rows, tensors
+from trainkit.data import Batch, map_leaves, take_rows, tensors
 from trainkit.findings import POOR_FIT, Code, Finding, check
 from trainkit.preflight import Lab, Note, Results, changed, compare_outputs, observe_small_batch
 
@@ -66,11 +67,11 @@ def _after_a_pass(lab: Lab, batch: Batch) -> Lab:
 def _swap_rows(lab: Lab, base: Observation, essential: bool = False) -> Results:
     """Replaces the even rows, and then the odd ones. An output that changes both times depends on two samples."""
     batch, count = base.batch, lab.sampler.size(base.batch)
-    if base.error or any(len(t) != count for t in tensors(batch.data).values() if t.ndim):
+    if base.error or any(_sample_axis(t, count) is None for t in tensors(batch.data).values() if t.ndim):
         yield Note("samples cannot be told apart")
         return
     orders = [[(row + 1) % count if row % 2 == parity else row for row in range(count)] for parity in (0, 1)]
-    variants = [batch._replace(data=take_rows(batch.data, order, count)) for order in orders]
+    variants = [batch._replace(data=_reordered(batch.data, order)) for order in orders]
     passes = [base, *(lab.observe(variant, in_eval=True, essential=essential, whole=True) for variant in variants)]
     output, share = _measure_mixing(lab, passes, count) or (None, 0.0)
     suspect = output if share >= _MIN_SHARE else _hidden_mixer(base, count)
@@ -78,6 +79,18 @@ def _swap_rows(lab: Lab, base: Observation, essential: bool = False) -> Results:
         yield finding
     elif output and share < _MIN_SHARE:
         yield Note("samples stay apart")
+
+
+def _sample_axis(field: Tensor, count: int) -> int | None:
+    """The first, or the second where time comes first."""
+    return 0 if len(field) == count else 1 if field.shape[1:2] == (count,) and not field.is_sparse else None
+
+
+def _reordered(data: Any, order: list[int]) -> Any:
+    def time_first(leaf: Any) -> Any:
+        return leaf[:, order] if isinstance(leaf, Tensor) and leaf.ndim and _sample_axis(leaf, len(order)) else leaf
+
+    return map_leaves(time_first, take_rows(data, order, len(order)))
 
 
 def _measure_mixing(lab: Lab, passes: list[Observation], count: int) -> tuple[Op, float] | None:

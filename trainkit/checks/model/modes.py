@@ -4,6 +4,7 @@ from trainkit.analysis import cures
 from trainkit.analysis.graph import Op, where_of
 from trainkit.analysis.operations import DROPOUTS, MOVES
 from trainkit.analysis.places import lies_in
+from trainkit.analysis.properties import drops_by_hand
 from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Code, check, listed
 from trainkit.preflight import Lab, Results
 
@@ -25,7 +26,7 @@ DROPOUT_IN_EVAL = Code(
     stage="model",
     means="dropout stays on in eval mode, so the same input gives different predictions.",
     measured="in an eval pass, a dropout inside the model is active, or `scaled_dot_product_attention` has a "
-    "`dropout_p` above 0.",
+    "`dropout_p` above 0. Or learned values are multiplied by a random mask, and scaled up.",
     fix="use an `nn.Dropout` made in `__init__`, or pass `training=self.training`. Give attention `dropout_p=0` in "
     "eval mode.",
     limits="Monte Carlo dropout stays on by design.",
@@ -79,6 +80,14 @@ def check_eval_mode(lab: Lab) -> Results:
             evidence={"line": dropping[0].place.source, "rate": _drop_rate(dropping[0])},
             help="Use an nn.Dropout made in __init__, or pass training=self.training. "
             "Attention needs dropout_p=0 in eval.",
+        )
+    elif masking := [op for op in inside if drops_by_hand(op, inside)]:
+        yield DROPOUT_IN_EVAL.finding(
+            "A dropout that is written by hand stays active in eval mode, so the same input gives different "
+            "predictions.",
+            where_of(*masking),
+            evidence={"line": masking[0].place.source},
+            help="Return the input as it is, unless self.training.",
         )
     if updating := [op for op in inside if _tracks_statistics(op)]:
         yield BATCHNORM_IN_EVAL.finding(
