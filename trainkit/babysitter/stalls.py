@@ -8,6 +8,7 @@ from statistics import median
 from trainkit.babysitter.curve import Curve, last_below, values_since
 from trainkit.babysitter.records import Weight
 from trainkit.callbacks import Run
+from trainkit.engine import learning_rates
 from trainkit.findings import Code, Finding
 
 _FLAT_STEPS = 500  # before this, a flat loss is no plateau
@@ -84,15 +85,12 @@ class BadSettings:
     first_norms: dict[str, float] = field(default_factory=dict)
     typical_update: float = 0.0  # update / weight of the median layer, at its highest so far
     largest_update: float = 0.0  # the same, of any layer
-    its_rate: float = 0.0  # that layer's learning rate then, if the layers' rates differ
 
     def on_look(self, run: Run, curve: Curve, weights: Sequence[Weight]) -> Finding | None:
         matrices = [w for w in weights if w.is_matrix and w.group and math.isfinite(w.update_to_weight)]
         if matrices:
             updates = [w.update_to_weight for w in matrices]
             self.typical_update = max(self.typical_update, median(updates))
-            if max(updates) > self.largest_update and len({w.setting("lr") for w in weights if w.group}) > 1:
-                self.its_rate = matrices[updates.index(max(updates))].setting("lr")
             self.largest_update = max(self.largest_update, *updates)
             self.first_norms = self.first_norms or {w.name: w.norm for w in matrices}
         return self._decayed(curve, matrices) or (self._wrong_rate(run, curve, matrices) if curve.is_stuck else None)
@@ -117,8 +115,11 @@ class BadSettings:
     def _wrong_rate(self, run: Run, curve: Curve, matrices: Sequence[Weight]) -> Finding | None:
         began, state = _stuck_since(curve), _describe_stuck_loss(curve)
         if self.typical_update > _MAX_UPDATE:
+            rates = [w.setting("lr") for w in matrices]  # the curve has only the first group's
+            groups = [group for optimizer in run.optimizers for group in optimizer.param_groups]
+            rate = max(rates) if rates and len(set(learning_rates(groups))) > 1 else curve.peak_rate
             return UPDATES_TOO_LARGE.finding(
-                f"{state}: the learning rate ({self.its_rate or curve.peak_rate:.3g}) is too high. One update "
+                f"{state}: the learning rate ({rate:.3g}) is too high. One update "
                 f"changed a typical layer by {self.typical_update:.0%} of its size.",
                 step=began,
                 evidence={"update_to_weight": self.typical_update, "threshold": _MAX_UPDATE},

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError
 
 from trainkit.callbacks import Run
 from trainkit.callbacks.average import WeightAverager
@@ -15,9 +13,8 @@ from trainkit.config import BestConfig
 from trainkit.engine.following import AVERAGED
 from trainkit.findings import logger
 from trainkit.storage import weights
-from trainkit.storage.run_folder import BEST
-
-_STEP = "step"  # in the file's metadata
+from trainkit.storage.history import read_lines
+from trainkit.storage.run_folder import BEST, METRICS
 
 
 @dataclass
@@ -61,14 +58,14 @@ class BestWeightsKeeper:
         record = self._record
         if (value := metrics.get(record.metric)) is None or run.step == record.seen:
             return
-        record.seen, sign = run.step, 1 if record.mode == "max" else -1
-        if math.isnan(value) or (record.value is not None and sign * value <= sign * record.value):
+        record.seen = run.step
+        if not self._is_gain(value):
             record.waited += 1
         else:
             with self._average.applied(run.model) if self._average else nullcontext():
                 state = run.model.state_dict()  # on every rank, since it may be a collective
                 if self._path is not None:
-                    weights.write(state, self._path, {_STEP: str(run.step)})
+                    weights.write(state, self._path)
             record.value, record.step, record.waited = value, run.step, 0
         if self._patience is not None and record.waited >= self._patience and not run.stopping:
             logger.info("Stopping: %s has not improved in %d validations.", record.metric, record.waited)
@@ -92,9 +89,15 @@ class BestWeightsKeeper:
 
     def _set_aside_unrecorded(self, path: Path, step: int) -> None:
         """A run's closing validation comes after its last checkpoint, so the weights that won it are in no state."""
-        with suppress(OSError, SafetensorError):
-            if weights.mapped(path, without=())["metadata"].get(_STEP) == str(step) != str(self._record.step):
-                kept = path.parent / "earlier" / f"best-step-{step}.safetensors"
-                kept.parent.mkdir(exist_ok=True)
-                path.replace(kept)
-                logger.info("The best weights of the validation that ended the run are kept as %s", kept)
+        kept = path.parent / "earlier" / f"best-step-{step}.safetensors"
+        if not path.exists() or kept.exists() or self._record.seen == step:
+            return
+        rows = (row for row in read_lines(path.parent / METRICS) if row["step"] == step)
+        if (value := next(rows, {}).get(self._record.metric)) is not None and self._is_gain(value):
+            kept.parent.mkdir(exist_ok=True)
+            path.replace(kept)
+            logger.info("The best weights of the validation that ended the run are kept as %s", kept)
+
+    def _is_gain(self, value: float) -> bool:
+        best, sign = self._record.value, 1 if self._record.mode == "max" else -1
+        return not math.isnan(value) and (best is None or sign * value > sign * best)

@@ -26,7 +26,7 @@ class Packed(TypedDict):
     left_out: list[str]
 
 
-def write(state: Mapping[str, Any], path: Path, notes: Mapping[str, str] | None = None) -> None:
+def write(state: Mapping[str, Any], path: Path) -> None:
     """An entry that safetensors cannot hold is stored as its parts, such as `edges.indices` and `edges.values`."""
     encoder, tensors, descriptions = codec.Encoder(), dict[str, Tensor](), {}
 
@@ -40,8 +40,7 @@ def write(state: Mapping[str, Any], path: Path, notes: Mapping[str, str] | None 
             tensors[name] = value
         else:
             descriptions[name] = with_keys(node, store_part, name)
-    described = {_DESCRIPTIONS: json.dumps(descriptions)} if descriptions else {}
-    write_packed(tensors, {**described, **(notes or {})}, path)
+    write_packed(tensors, {_DESCRIPTIONS: json.dumps(descriptions)} if descriptions else {}, path)
 
 
 def write_packed(tensors: Mapping[str, Tensor], metadata: Mapping[str, str], path: Path) -> None:
