@@ -100,7 +100,7 @@ def _trainer(found: recipe.Recipe, config: Config) -> Trainer:
     from trainkit.parallel.ranks import join
     from trainkit.trainer import Trainer
 
-    join()  # first, so that the recipe may ask for its rank
+    join(config.device)  # first, so that the recipe may ask for its rank
     seed_everything(config.seed or 0)
     try:
         arguments = found.build(config, inspect.signature(Trainer).parameters.keys() - {"config"})

@@ -54,7 +54,7 @@ class Trainer:
         config: Config | Mapping[str, Any] | None = None,
         metrics: Mapping[str, Any] | None = None,
     ) -> None:
-        ranks = join()
+        ranks = join(settings.device_of(config))
         self.config = config = ranks.on_main(lambda: settings.from_python(config))
         config.seed = ranks.on_main(torch.initial_seed) if config.seed is None else config.seed
         if config.on_failure == "pdb" and not ranks.is_alone:

@@ -115,7 +115,6 @@ def test_ranks_stay_identical_with_sparse_lazy_and_differently_seeded_layers():
 @pytest.mark.parametrize(
     ("env", "phrase"),
     [
-        ({"ACCELERATE_USE_FSDP": "true"}, "FSDP is not supported"),
         ({"ACCELERATE_USE_DEEPSPEED": "true"}, "DeepSpeed is not supported"),
         ({"SLURM_STEP_NUM_TASKS": 2}, "know nothing of each other"),
     ],

@@ -95,6 +95,10 @@ class Config:
     schedule_metric: str | None = _setting(None, "the metric that a plateau schedule follows")
     export: Literal["pretrained"] | None = _setting(None, "pretrained also writes save_pretrained's folder")
     trackers: list[str] = _setting([], "Accelerate's trackers, such as [wandb,mlflow]")
+    device: str = _setting("auto", "auto, cpu, cuda, cuda:1, mps, or another device of torch's")
+    parallel: Literal["ddp", "fsdp"] = _setting("ddp", "ddp: each rank holds the model; fsdp: each holds a shard")
+
+    _is_resolved = False  # whether it has been merged with the launcher's choices
 
     def to_dict(self) -> dict[str, Any]:
         return _plain(self)

@@ -11,7 +11,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainkit.config import RECIPE_SECTIONS, SECTIONS, Config, Section, flatten
+from trainkit.config import RECIPE_SECTIONS, SECTIONS, Config, Section, flatten, launcher
 from trainkit.config.values import RawText, convert, convert_like, expand_home, infer, parse_yaml, unquoted
 from trainkit.findings import SettingsError, nearest
 
@@ -23,9 +23,7 @@ _MAX_VALUES = 200_000
 _LIMITS = ("max_steps", "epochs")
 _PATHS = ("recipe", "run_dir", "resume", "replay")
 _HEADINGS = (*RECIPE_SECTIONS, *SECTIONS)  # a YAML file may leave these empty
-_NOT_INHERITED = ("run_dir", "resume", "resume_step", "replay", "refetch", "explain", "checks.on_resume")
-# Our settings that `accelerate launch` also has, and the environment variables in which it passes them.
-_LAUNCHER = {"precision": "ACCELERATE_MIXED_PRECISION", "accumulate": "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"}
+_NOT_INHERITED = ("run_dir", "resume", "resume_step", "replay", "refetch", "explain", "checks.on_resume", "device")
 
 
 @cache
@@ -119,14 +117,15 @@ def holds_settings(folder: Path) -> bool:
 
 
 def resolve(given: Layer, *, saved: Layer | None = None, recipe: Layer | None = None) -> Config:
-    """Merges the layers. From lowest priority to highest: defaults, `recipe`, the launcher, `saved`, `given`."""
-    launcher = {key: RawText(os.environ[name]) for key, name in _LAUNCHER.items() if name in os.environ}
-    launcher = {
-        key: value for key, value in launcher.items() if value not in ("no", "1")
-    }  # "no" and "1" are its defaults
+    """Merges the layers. From lowest priority to highest: defaults, `recipe`, the launcher, `saved`, `given`.
+
+    Most of the launcher's choices are about this launch and not the run, so they replace the saved ones.
+    """
+    asked = launcher.choices()
+    saved = {key: value for key, value in (saved or {}).items() if key not in asked or key in launcher.YIELDING}
     declared = {k: infer(v) for k, v in (recipe or {}).items() if k.split(".")[0] in RECIPE_SECTIONS}
     merged = dict(flatten(Config().to_dict()))
-    for layer in (recipe or {}, launcher, saved or {}, given):
+    for layer in (recipe or {}, asked, saved, given):
         filled = {key: item for key, item in layer.items() if key not in _HEADINGS or infer(item) is not None}
         for key in filled:
             _refuse_unknown(key, declared if layer is given else {})
@@ -136,15 +135,17 @@ def resolve(given: Layer, *, saved: Layer | None = None, recipe: Layer | None = 
         values["checks.on_resume"] = True
     if values["resume_step"] is not None and values["resume"] is None:
         raise SettingsError("resume_step needs resume=RUN")
-    values["weighting"] = values["weighting"] or lookup(saved or {}, "weighting") or "count"
+    values["weighting"] = values["weighting"] or lookup(saved, "weighting") or "count"
     nested = _nest(values)
     nested |= {name: Section(nested.get(name)) for name in RECIPE_SECTIONS}
     nested |= {name: section(**nested[name]) for name, section in SECTIONS.items()}
-    return Config(**nested)
+    config = Config(**nested)
+    config._is_resolved = True
+    return config
 
 
-def from_python(config: Config | Mapping[str, Any] | None) -> Config:
-    """A checked Config from the trainer's `config` argument. A mapping inherits from the run it resumes."""
+def from_argument(config: Config | Mapping[str, Any] | None) -> Layer:
+    """The trainer's `config` argument as a layer."""
     if OmegaConf.is_config(config):
         config = OmegaConf.to_container(config, resolve=True)  # type: ignore[assignment]
     if not isinstance(config, Config | Mapping | None):
@@ -152,11 +153,27 @@ def from_python(config: Config | Mapping[str, Any] | None) -> Config:
     given = dict(flatten(config.to_dict() if isinstance(config, Config) else config or {}))
     if given.get("seed") is None:
         given.pop("seed", None)
+    if isinstance(config, Config) and not config._is_resolved:
+        for key in launcher.choices().keys() - launcher.YIELDING:
+            if given[key] == schema()[key][0].default:
+                del given[key]
+    return given
+
+
+def from_python(config: Config | Mapping[str, Any] | None) -> Config:
+    """A checked Config from the trainer's `config` argument. A mapping inherits from the run it resumes."""
+    given = from_argument(config)
     folder = resumed_folder(given)
     resolved = resolve(given, saved=from_saved(folder) if folder else None)
     if isinstance(config, Config):
         resolved.checks.on_resume = config.checks.on_resume
     return resolved
+
+
+def device_of(config: Config | Mapping[str, Any] | None) -> str:
+    """The `device` in the trainer's `config` argument. The ranks need it to meet, before they share the rest."""
+    given = from_argument(config)
+    return lookup(given, "device") if "device" in given else "auto"
 
 
 def to_yaml(config: Config) -> str:

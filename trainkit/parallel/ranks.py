@@ -11,17 +11,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
+from accelerate.utils import get_distributed_backend, get_torch_accelerator_backend, is_torch_xla_available
 
+from trainkit.config import launcher
 from trainkit.findings import SettingsError
+from trainkit.parallel import devices
 
 T = TypeVar("T")
-
-_UNSUPPORTED = {
-    "ACCELERATE_USE_FSDP": "FSDP",
-    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
-    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
-    "ACCELERATE_USE_PARALLELISM_CONFIG": "tensor and context parallelism",
-}
 
 
 class Ranks:
@@ -64,9 +60,7 @@ class ProcessGroup(Ranks):
     def __init__(self, device: torch.device, rank: int, size: int) -> None:
         self.device, self.rank, self.size = device, rank, size
         self.is_main, self.is_alone = rank == 0, False
-        # Small messages go through a CPU group: they cost no GPU synchronisation, and ranks may
-        # wait there for a slow preflight or checkpoint without tripping the gradients' time-out.
-        self.group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+        self.group = _side_group()
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
@@ -98,47 +92,83 @@ class ProcessGroup(Ranks):
             raise problem
         return result
 
-    def leave(self) -> None:
-        # Without this, a rank that exits first can abort one that is still in a collective.
-        if self.in_lockstep and dist.is_initialized():
-            with suppress(RuntimeError):  # another rank is gone
-                dist.monitored_barrier(self.group, timeout=timedelta(seconds=10))
-                dist.destroy_process_group()
+
+_joined: dict[torch.device, Ranks] = {}
 
 
-def join() -> Ranks:
-    """This process's place in the launch. A launch that would train wrongly is put right or refused."""
-    for variable, backend in _UNSUPPORTED.items():
-        if os.environ.get(variable, "").lower() in ("true", "1"):
-            raise SettingsError(f"{backend} is not supported yet; launch with DDP instead")
+def join(device: str = "auto") -> Ranks:
+    """This process's place in the launch, on the device that the setting names.
+
+    A launch that would train wrongly is put right or refused.
+    """
+    launcher.refuse_unsupported()
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "WORLD_SIZE" not in os.environ:
         raise SettingsError(
             "srun started several tasks that know nothing of each other; start torchrun from srun, "
             "or set WORLD_SIZE=1 if they are separate runs"
         )
-    return _join()
+    wanted = None if device.strip().lower() == "auto" else devices.named(device)
+    state = _start(wanted)
+    is_alone = state.num_processes == 1
+    if wanted is None:
+        own = devices.CPU if state.device.type == "cpu" else state.device
+    else:
+        own = devices.take(wanted, -1 if is_alone else state.local_process_index)
+    if is_alone:
+        return _joined.setdefault(own, Ranks(own))
+    ranks = _joined.get(own) or ProcessGroup(own, state.process_index, state.num_processes)
+    if wanted is not None and wanted.index is not None and ranks.anywhere(wanted.index != state.local_process_index):
+        raise SettingsError(
+            f"device={device} would put several ranks on one device; set device={wanted.type}, which gives each its "
+            "own, and choose among them with the launcher's --gpu_ids"
+        )
+    if own not in _joined and own != state.device and not own.type == state.device.type == "cpu":
+        _require_collectives(own)
+    return _joined.setdefault(own, ranks)
 
 
-@cache
-def _join() -> Ranks:
-    # Without `cpu`, a launch with no GPU gives several "main" processes that never synchronise.
-    cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
-    expected = int(os.environ.get("WORLD_SIZE", 1))
+def _start(wanted: torch.device | None) -> PartialState:
+    """Accelerate's state. The first call makes it, with the process group."""
+    if is_torch_xla_available():  # Accelerate would take it, whatever the device
+        raise SettingsError(f"{devices.NO_XLA}; set USE_TORCH_XLA=0 to train without it")
     owns_group = not dist.is_initialized()
-    if not owns_group:
-        expected = dist.get_world_size()
-    state = PartialState(cpu=cpu or (expected > 1 and not torch.cuda.is_available()))
-    if state.distributed_type.value not in ("NO", "MULTI_CPU", "MULTI_GPU"):
-        raise SettingsError(f"the Accelerate back end {state.distributed_type.value} is not supported yet")
+    expected = int(os.environ.get("WORLD_SIZE", 1)) if owns_group else dist.get_world_size()
+    kind = get_torch_accelerator_backend()[0] if wanted is None else wanted.type
+    # Without `cpu`, a launch on a device with no back end of its own gives "main" processes that never synchronise.
+    needs_gloo = get_distributed_backend(kind) is None if expected > 1 else kind == "cpu" and "LOCAL_RANK" in os.environ
+    state = PartialState(cpu=needs_gloo or (launcher.is_on("ACCELERATE_USE_CPU") and wanted in (None, devices.CPU)))
+    if state.distributed_type.value in ("DEEPSPEED", "MEGATRON_LM"):  # an Accelerator's plugin chose it
+        raise SettingsError(f"the Accelerate back end {state.distributed_type.value} is not supported")
     if state.num_processes != expected:
         raise SettingsError(
             f"{expected} processes were launched, but Accelerate joined {state.num_processes}; "
             "create the trainer before any Accelerator, and launch with torchrun or accelerate launch"
         )
-    device = torch.device("cpu") if state.device.type == "cpu" else state.device
-    if state.num_processes == 1:
-        return Ranks(device)
-    ranks = ProcessGroup(device, state.process_index, state.num_processes)
-    if owns_group:
-        atexit.register(ranks.leave)
-    return ranks
+    if owns_group and state.num_processes > 1:
+        atexit.register(_leave)
+    return state
+
+
+def _require_collectives(device: torch.device) -> None:
+    try:
+        dist.all_reduce(torch.zeros(1, device=device))
+    except RuntimeError as error:
+        raise SettingsError(
+            f"device={device.type}: the ranks were joined over {dist.get_backend()}, which cannot send its tensors "
+            f"({str(error).splitlines()[0]})"
+        ) from None
+
+
+@cache
+def _side_group() -> dist.ProcessGroup:
+    # Small messages go through a CPU group: they cost no GPU synchronisation, and ranks may
+    # wait there for a slow preflight or checkpoint without tripping the gradients' time-out.
+    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+
+
+def _leave() -> None:
+    # Without this, a rank that exits first can abort one that is still in a collective.
+    if dist.is_initialized() and _joined and all(ranks.in_lockstep for ranks in _joined.values()):
+        with suppress(RuntimeError):  # another rank is gone
+            dist.monitored_barrier(_side_group(), timeout=timedelta(seconds=10))
+            dist.destroy_process_group()

@@ -13,6 +13,7 @@ from trainkit.config import Config, settings
 from trainkit.data import StreamSource, deterministic_kernels, fingerprint, generators_kept
 from trainkit.engine import NonFiniteError, Step, materialise
 from trainkit.findings import Finding, Journal, SettingsError, console, logger
+from trainkit.parallel import devices
 from trainkit.storage import resume, run_folder, weights
 from trainkit.storage.background import Writer
 from trainkit.storage.metrics import MetricsLog
@@ -70,6 +71,7 @@ class Session:
         config = self.config
         with (
             console.verbosity(config.verbose, self.ranks.is_main),
+            devices.selected(self.ranks.device),
             generators_kept(self.ranks.device),
             deterministic_kernels(config.deterministic),
             torch.enable_grad(),
