@@ -1,0 +1,64 @@
+"""What FSDP would get wrong in silence, and shows only while the model runs."""
+
+from trainkit.findings import Code, Finding
+
+BLOCKS_DIFFER = Code(
+    "blocks-differ",
+    severity="error",
+    stage="verify_step",
+    means="with `parallel=fsdp`, the ranks do not call the same blocks in the same order. FSDP would hang, or compute "
+    "with a mixture of two blocks' weights. Layer drop, experts that are sharded one by one, and a callback that "
+    "calls the model on one rank all do that.",
+    measured="preflight compares the blocks that two batches of one step call. In training, a rank asks the others "
+    "before it calls a block, in the first steps and wherever it leaves the order that they have agreed on. They "
+    "answer with another block, or not within a fifth of `stall_after`. The step ends before its update.",
+    fix="set `fsdp.wrap` to a class that every rank calls, and that holds the part that is chosen or skipped. In a "
+    "callback, call the model on every rank, or inside `run.with_whole_model`.",
+    limits="all ranks may be about to call a new block, and one may only be slow. Raise `stall_after` then.",
+    about_learning=False,
+)
+
+CANNOT_SHARD = Code(
+    "cannot-shard",
+    severity="error",
+    stage="failure",
+    means="with `parallel=fsdp`, the program does something to its weights that would be lost.",
+    measured="in the first steps, a weight that was gathered for a pass differs from its shards afterwards. Or a "
+    "callback has replaced a sharded parameter, or a later step is the first to use a block's weights outside it.",
+    fix="change weights in place, in a callback, and keep what a forward pass updates in a buffer. Or use DDP.",
+    limits="a pass that first writes to a weight after the first steps is missed.",
+    about_learning=False,
+)
+
+
+class ShardingError(RuntimeError):
+    """Running the step again on one rank would not show its cause, so it brings its own finding."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(f"{finding.message} {finding.help}")
+        self.finding = finding
+
+
+def blocks_differ(message: str, where: list[str]) -> Finding:
+    return BLOCKS_DIFFER.finding(
+        f"{message} Under FSDP every rank must call the same blocks, in the same order.",
+        where,
+        help="Set fsdp.wrap to a class that every rank calls, and that holds the part that is chosen or skipped.",
+    )
+
+
+def written_in_pass(name: str) -> ShardingError:
+    message = f"The forward pass writes to {name}. Under FSDP it has only a copy, so the change would be lost."
+    hint = "Make the change in a callback's on_step, or keep that tensor in a buffer."
+    return ShardingError(CANNOT_SHARD.finding(message, [name], help=hint))
+
+
+def replaced(name: str) -> ShardingError:
+    message = f"{name} was replaced or removed after the model was sharded, and FSDP would go on with the old one."
+    return ShardingError(CANNOT_SHARD.finding(message, [name], help="Change its values in place, with copy_."))
+
+
+def used_late() -> ShardingError:
+    message = "The step uses a block's weights outside that block, and did not do so in its first steps."
+    hint = "Use them from the first step on, if only with a factor of zero."
+    return ShardingError(CANNOT_SHARD.finding(message, help=hint))

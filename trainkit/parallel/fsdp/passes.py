@@ -1,0 +1,172 @@
+"""Runs a pass on the sharded model, and watches it for what FSDP would get wrong."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Variable
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trainkit.parallel import sharding
+from trainkit.parallel.fsdp import errors
+from trainkit.parallel.fsdp.model import ShardedModel
+from trainkit.parallel.fsdp.on_demand import GatherOnDemand
+from trainkit.parallel.fsdp.order import Order
+
+_CAREFUL_PASSES = 3  # of each objective, in training and in evaluation
+
+
+class Passes:
+    def __init__(self, sharded: ShardedModel, order: Order) -> None:
+        self._sharded, self._order = sharded, order
+        self.used: set[Tensor] = set()  # the sharded parameters that a backward pass on this rank has reached
+        self._followed: set[Tensor] = set()  # their gathered twins, which have a hook to say so
+        self._counts: dict[tuple[Any, bool], int] = {}
+        self._is_running = self._is_careful = self._needs_demand = False
+        self._outside: list[ExitStack] = []
+        self._owned = {unit: self._parameters_of(unit) for unit in (*sharded.blocks.values(), sharded.root)}
+        for path, block in sharded.blocks.items():
+            # torch's own hooks communicate, so those that must come before them are prepended.
+            block.register_forward_pre_hook(_eager(self._before_block, path), prepend=True)
+            block.register_forward_pre_hook(_eager(self._follow_gradients))
+            block.register_forward_hook(_eager(self._after_block, path), prepend=True)
+        in_blocks = {module for block in sharded.blocks.values() for module in block.modules()}
+        for path, module in sharded.model.named_modules():
+            if module not in in_blocks and (module._parameters or not path):
+                module.register_forward_pre_hook(_eager(self._before_call, path), prepend=True)
+                module.register_forward_hook(_eager(self._after_call), always_call=True)
+        sharded.note_hooks()
+
+    def run(self, work: Callable[[], Any], kind: Any) -> Any:
+        """`work` gives an Outcome, or without gradients anything. `kind` tells one objective from another."""
+        key = kind, torch.is_grad_enabled()
+        count = self._counts[key] = self._counts.get(key, 0) + 1
+        self._is_careful = self._order.always_asks = count <= _CAREFUL_PASSES
+        results = []
+
+        def forward() -> Tensor | None:
+            self._follow_gradients(self._sharded.root)
+            with self._on_demand() if self._is_careful or self._needs_demand else nullcontext():
+                results.append(_with_late_use_named(work))
+            self._check_unchanged(self._sharded.root)
+            self._order.reach("ends its forward pass")
+            return self._marked(results[0].loss) if torch.is_grad_enabled() else None
+
+        with self._running(str(key)):
+            self._order.reach("begins a pass")
+            loss = self._sharded.root(forward)
+        outcome = results.pop()
+        return outcome if loss is None else outcome._replace(loss=loss)
+
+    def reset(self) -> None:
+        """After a pass that was cut short."""
+        self._sharded.root.reset_iter_state()
+
+    @contextmanager
+    def _running(self, kind: str) -> Iterator[None]:
+        self._order.begin(kind)
+        self._is_running = True
+        try:
+            yield
+        except BaseException:
+            self.reset()
+            raise
+        finally:
+            self._is_running = False
+        if not torch.is_grad_enabled():
+            self._sharded.reshard()
+
+    @contextmanager
+    def _on_demand(self, remember: bool = True) -> Iterator[None]:
+        with GatherOnDemand(self._sharded.names, self._order, self.used) as mode:
+            yield
+        self._needs_demand |= remember and bool(mode.gathered)
+        if self._is_careful:
+            for parameter, copy in mode.gathered.items():
+                self._compare(parameter, copy)
+
+    def _marked(self, loss: Tensor) -> Tensor:
+        """Its hook comes before torch's, and so the ranks agree that backward is over before the last reduction."""
+        if not loss.requires_grad:
+            return loss
+        loss, finish = loss.clone(), partial(self._order.reach, "ends its backward pass")
+        loss.register_hook(lambda _: Variable._execution_engine.queue_callback(finish))
+        return loss
+
+    def _before_block(self, path: str, *_: Any) -> None:
+        self._order.reach("calls", path)
+
+    def _after_block(self, path: str, block: nn.Module, _: Any, output: Any) -> Any:
+        self._check_unchanged(block)
+        # A view of a weight is freed with it, and a write to any view would drop the hook that gathers for backward.
+        if any(map(_is_view, tree_leaves(output))):
+            output = tree_map_only(Tensor, lambda tensor: tensor.clone() if _is_view(tensor) else tensor, output)
+        if graded := [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]:
+            reach = partial(self._order.reach, "goes backward through", path)
+            torch.autograd.graph.register_multi_grad_hook(graded, lambda _: reach(), mode="any")
+        return output
+
+    def _follow_gradients(self, unit: nn.Module, *_: Any) -> None:
+        for parameter, gathered in self._gathered(unit):
+            if gathered.requires_grad and gathered not in self._followed:
+                self._followed.add(gathered)
+                gathered.register_post_accumulate_grad_hook(partial(self._note_use, parameter))
+
+    def _note_use(self, parameter: Tensor, _: Tensor) -> None:
+        self.used.add(parameter)
+
+    def _check_unchanged(self, unit: nn.Module) -> None:
+        for parameter, gathered in self._gathered(unit) if self._is_careful else ():
+            self._compare(parameter, gathered)
+
+    def _compare(self, parameter: Tensor, gathered: Tensor) -> None:
+        with torch._C.DisableTorchFunction():
+            rows = gathered.detach()[sharding.own_rows(parameter)]
+            if not rows.isclose(sharding.local(parameter).view_as(rows), 0, 0, equal_nan=True).all():
+                raise errors.written_in_pass(self._sharded.names[parameter])
+
+    def _gathered(self, unit: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each of a running unit's sharded parameters, with the whole one that torch has put in its place."""
+        return ((parameter, getattr(*self._sharded.slots[parameter][0])) for parameter in self._owned[unit])
+
+    def _parameters_of(self, unit: nn.Module) -> list[Tensor]:
+        others = (block for block in self._sharded.blocks.values() if unit is self._sharded.root)
+        taken = {parameter for block in others for parameter in block.parameters()}
+        return [p for p in unit.parameters() if p in self._sharded.slots and p not in taken]
+
+    def _before_call(self, path: str, *_: Any) -> None:
+        """A callback, or the user after `fit`, calls the model as if it were whole."""
+        if self._is_running and not self._outside:
+            return
+        self._outside.append(stack := ExitStack())
+        if not self._is_running and torch._C._current_graph_task_id() < 0:  # or else checkpointing runs it again
+            self._order.begin_outside_a_step(path)
+            stack.enter_context(self._running(f"outside {path}"))
+            stack.enter_context(self._on_demand(remember=False))
+
+    def _after_call(self, *_: Any) -> None:
+        if self._outside:
+            self._outside.pop().close()
+
+
+def _eager(hook: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+    return torch.compiler.disable(lambda *others: hook(*arguments, *others))
+
+
+def _is_view(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value._base is not None or isinstance(value, nn.Parameter))
+
+
+def _with_late_use_named(work: Callable[[], Any]) -> Any:
+    try:
+        outcome = work()
+    except RuntimeError as error:
+        if "mixed torch.Tensor and DTensor" in str(error):
+            raise errors.used_late() from error
+        raise
+    if sharding.is_sharded(getattr(outcome, "loss", None)):
+        raise errors.used_late()
+    return outcome
