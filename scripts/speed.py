@@ -1,8 +1,8 @@
 """Time per step as a multiple of a bare PyTorch loop, beside other trainers. See docs/benchmarks.md.
 
-    python scripts/speed.py [--models mlp cnn] [--rounds 9] [--only Trainer ...] [--parts]
+    python scripts/speed.py [--models mlp cnn] [--rounds 9] [--only Trainer ...] [--parts] [--ranks 2]
 
-With a GPU, `--models resnet18 gpt2` measures those in bf16.
+On several ranks, the bare loop is plain DDP. With a GPU, `--models resnet18 gpt2` measures those in bf16.
 """
 
 import argparse
@@ -10,25 +10,32 @@ import contextlib
 import io
 import itertools
 import logging
+import os
+import socket
 import statistics
+import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import trainkit
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
 BATCH, EPOCH, TURNS = 32, 1000, 20
+SAMPLES = BATCH * EPOCH * RANKS
 
 
 class Logits(nn.Module):
@@ -63,7 +70,7 @@ def make(name: str) -> tuple[nn.Module, Tensor, Tensor]:
 
 class Repeated(TensorDataset):
     def __len__(self) -> int:
-        return BATCH * EPOCH
+        return SAMPLES
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         return super().__getitem__(index % 1024)
@@ -86,11 +93,18 @@ class Job:
         self.model = model.to(DEVICE)
         self.optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
         plain = self.name == "mlp-tensors"  # trainkit fetches a plain TensorDataset faster than its loader does
-        dataset = TensorDataset(*(t[torch.arange(BATCH * EPOCH) % 1024] for t in data)) if plain else Repeated(*data)
+        dataset = TensorDataset(*(t[torch.arange(SAMPLES) % 1024] for t in data)) if plain else Repeated(*data)
         self.loader = DataLoader(dataset, BATCH, shuffle=True)
         self.bf16 = DEVICE.type == "cuda"
         self.turn = self.steps // TURNS
         self.batches = itertools.chain.from_iterable(itertools.repeat(self.loader))
+
+    def spread(self) -> None:
+        """Makes `update` and `batches` those of a plain DDP loop. The trainers do this in their own ways."""
+        if RANKS > 1:
+            self.model, dataset = nn.parallel.DistributedDataParallel(self.model), self.loader.dataset
+            loader = DataLoader(dataset, BATCH, sampler=DistributedSampler(dataset))
+            self.batches = itertools.chain.from_iterable(itertools.repeat(loader))
 
     def loss(self, batch: Any, model: Any = None) -> Tensor:
         with torch.autocast(DEVICE.type, torch.bfloat16) if self.bf16 else contextlib.nullcontext():
@@ -103,14 +117,19 @@ class Job:
         self.optimizer.step()
         return loss
 
-    def tick(self) -> None:
+    def train(self, steps: int) -> None:
+        for batch in itertools.islice(self.batches, steps):
+            self.update(batch)
+            self.tick()
+
+    def tick(self, *_: Any) -> None:
         self.done += 1
         if self.done % self.turn == 0:
             self.turns.append(now() - self.began)
             if self.rival is not None:
                 with torch.autograd.set_detect_anomaly(False), torch.enable_grad():
                     self.rival.began = now()
-                    bare(self.rival, self.turn)
+                    self.rival.train(self.turn)
             self.began = now()
 
     def seconds_per_step(self) -> float:
@@ -123,10 +142,9 @@ def now() -> float:
     return time.perf_counter()
 
 
-def bare(job: Job, steps: int | None = None) -> None:
-    for batch in itertools.islice(job.batches, steps or job.steps):
-        job.update(batch)
-        job.tick()
+def bare(job: Job) -> None:
+    job.spread()
+    job.train(job.steps)
 
 
 def anomaly(job: Job) -> None:
@@ -137,7 +155,7 @@ def anomaly(job: Job) -> None:
 def accelerate(job: Job) -> None:
     from accelerate import Accelerator
 
-    accelerator = Accelerator()
+    accelerator = Accelerator(cpu=RANKS > 1 and DEVICE.type == "cpu")
     model, optimizer, loader = accelerator.prepare(job.model, job.optimizer, job.loader)
     for _, batch in zip(range(job.steps), loader, strict=False):
         optimizer.zero_grad()
@@ -168,7 +186,8 @@ def lightning(job: Job, logs: bool) -> None:
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     quiet = {"enable_checkpointing": False, "enable_model_summary": False, "default_root_dir": job.folder}
-    trainer = lightning.Trainer(max_steps=job.steps, devices=1, logger=logs, enable_progress_bar=logs, **quiet)
+    spread = {"devices": RANKS, "strategy": "ddp" if RANKS > 1 else "auto"}
+    trainer = lightning.Trainer(max_steps=job.steps, logger=logs, enable_progress_bar=logs, **spread, **quiet)
     trainer.fit(Module(), job.loader)
 
 
@@ -198,19 +217,26 @@ def ignite(job: Job) -> None:
 
     engine = Engine(lambda _, batch: job.update(batch).item())
     engine.add_event_handler(Events.ITERATION_COMPLETED, TerminateOnNan())
-    engine.add_event_handler(Events.ITERATION_COMPLETED, job.tick)
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: job.tick())
     engine.run(job.loader, epoch_length=job.steps)
 
 
-def ours(job: Job, kind: Any) -> None:
+def ours(job: Job, kind: Any, by_callback: bool = RANKS == 1) -> None:
     class Tick:
         def on_step(self, *_: Any) -> None:
             job.tick()
 
+    class TickInOptimizer:
+        """On several ranks, an `on_step` costs a collective."""
+
+        def on_start(self, _: Any) -> None:
+            job.optimizer.register_step_post_hook(job.tick)
+
     # The labels are random, so preflight has much to say. Its time and the report's are outside the ticks.
     config = {"max_steps": job.steps, "run_dir": job.folder, "report": False, "checks": {"budget": 2}}
     config["precision"] = "bf16" if job.bf16 else "no"
-    kind(job.model, job.optimizer, job.loader, F.cross_entropy, callbacks=[Tick()], config=config).fit()
+    callbacks = [Tick() if by_callback else TickInOptimizer()]
+    kind(job.model, job.optimizer, job.loader, F.cross_entropy, callbacks=callbacks, config=config).fit()
 
 
 CONTENDERS: dict[str, Callable[[Job], None]] = {
@@ -223,6 +249,12 @@ CONTENDERS: dict[str, Callable[[Job], None]] = {
     "Transformers Trainer": transformers,
     "Ignite, TerminateOnNan": ignite,
     "detect_anomaly": anomaly,
+}
+ON_RANKS: dict[str, Callable[[Job], None]] = {
+    "plain DDP again (noise)": bare,
+    **{name: CONTENDERS[name] for name in ("Trainer", "DebugTrainer")},
+    "Trainer with a callback": partial(ours, kind=trainkit.Trainer, by_callback=True),
+    **{name: CONTENDERS[name] for name in ("plain Accelerate loop", "Lightning")},
 }
 
 
@@ -253,32 +285,68 @@ class Terminal(io.StringIO):
 def measure(contender: Callable[[Job], None], model: str) -> tuple[float, float]:
     """The seconds per step of the contender, and of the bare loop."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        steps = EPOCH if model.startswith("mlp") else 200
+        steps = (EPOCH if model.startswith("mlp") else 200) // min(RANKS, 2)
+        if RANKS > 1:  # the ranks share the first one's folder
+            dist.broadcast_object_list(shared := [folder])
+            folder = shared[0]
         rival = Job(model, steps, folder)
+        rival.spread()
         job = Job(model, steps, folder, rival)
         with contextlib.redirect_stdout(Terminal()), contextlib.redirect_stderr(Terminal()):
             contender(job)
+        if RANKS > 1:
+            dist.barrier()
         return job.seconds_per_step(), rival.seconds_per_step()
 
 
-def main() -> None:
-    parser, on_cpu = argparse.ArgumentParser(description=__doc__), ["mlp", "mlp-tensors", "cnn"]
-    parser.add_argument("--models", nargs="+", default=on_cpu, choices=[*on_cpu, "resnet18", "gpt2"])
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--only", nargs="+", default=list(CONTENDERS), choices=list(CONTENDERS))
-    parser.add_argument("--parts", action="store_true", help="also time the Trainer without each of its parts")
-    options = parser.parse_args()
+def compare(options: argparse.Namespace) -> None:
     torch.set_num_threads(1)
-    chosen = {name: CONTENDERS[name] for name in options.only}
+    known = CONTENDERS if RANKS == 1 else ON_RANKS
+    chosen = {name: known[name] for name in options.only or known}
     if options.parts:
         chosen |= {f"Trainer without {name}": partial(without, functions=part) for name, part in PARTS.items()}
-    for model in options.models:
+    for model in options.models or (["mlp", "mlp-tensors", "cnn"] if RANKS == 1 else ["mlp", "cnn"]):
         rounds = [[measure(contender, model) for contender in chosen.values()] for _ in range(options.rounds)]
         baseline = statistics.median(bare for _, bare in itertools.chain(*rounds))
-        print(f"\n{model} on {DEVICE}, bare {baseline * 1e3:.2f} ms a step: median (quartiles)")
+        loop = "bare" if RANKS == 1 else f"plain DDP on {RANKS} ranks"
+        lines = [f"\n{model} on {DEVICE}, {loop} {baseline * 1e3:.2f} ms a step: median (quartiles)"]
         for name, pairs in zip(chosen, zip(*rounds, strict=True), strict=True):
             low, median, high = statistics.quantiles([own / bare for own, bare in pairs], method="inclusive")
-            print(f"  {name:<38}{median:.3f}  ({low:.3f} to {high:.3f})", flush=True)
+            lines.append(f"  {name:<38}{median:.3f}  ({low:.3f} to {high:.3f})")
+        if RANKS == 1 or dist.get_rank() == 0:
+            print(*lines, sep="\n", flush=True)
+
+
+def compare_as_rank(rank: int, options: argparse.Namespace) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    if DEVICE.type == "cuda":
+        torch.cuda.set_device(rank)
+    dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", timeout=timedelta(minutes=5))
+    compare(options)
+    dist.destroy_process_group()
+
+
+def launch(options: argparse.Namespace) -> None:
+    """The ranks run on this machine, and meet on its loopback interface."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
+    os.environ.update(WORLD_SIZE=str(options.ranks), LOCAL_WORLD_SIZE=str(options.ranks), OMP_NUM_THREADS="1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.multiprocessing.spawn(compare_as_rank, (options,), options.ranks)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=["mlp", "mlp-tensors", "cnn", "resnet18", "gpt2"])
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", nargs="+", choices=list(CONTENDERS | ON_RANKS))
+    parser.add_argument("--parts", action="store_true", help="also time the Trainer without each of its parts")
+    parser.add_argument("--ranks", type=int, default=1, help="start this many processes, and compare with plain DDP")
+    options = parser.parse_args()
+    if strays := set(options.only or ()) - set(CONTENDERS if options.ranks == 1 else ON_RANKS):
+        parser.error(f"{', '.join(sorted(strays))} cannot be timed with --ranks {options.ranks}")
+    (compare if options.ranks == 1 else launch)(options)
 
 
 if __name__ == "__main__":

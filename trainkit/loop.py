@@ -13,7 +13,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from trainkit.callbacks.built_in import BuiltIn
-from trainkit.callbacks.hooks import collect_hooks, make_run, may_change_gradients
+from trainkit.callbacks.hooks import collect_hooks, make_run, may_change_gradients, may_steer
 from trainkit.callbacks.seeding import seeded_hooks
 from trainkit.data import Position, Window
 from trainkit.engine import BadStep, StopSignals
@@ -36,6 +36,9 @@ class Loop:
         self.built_in = collect_hooks(callbacks.around(guard.monitor, guard.display, *filter(None, [session.metrics])))
         self.hooks = seeded_hooks(callbacks.users, self.step)
         self.changes_gradients = may_change_gradients(callbacks.users)
+        # What a callback decides comes too late to travel with the gradients. It may be on one rank only.
+        steers = not session.ranks.is_alone and may_steer(callbacks.users, self.config.checks.strict)
+        self.agrees_each_step, self.strategy.flags = session.ranks.anywhere(steers), self.flags
         self.occasions = Occasions(self, callbacks.average)
 
     def run(self) -> None:
@@ -101,7 +104,7 @@ class Loop:
         progress.step += updated
         ends_epoch = window.after.epoch > progress.position.epoch
         due = (updated and progress.step % every == 0) if every else ends_epoch
-        progress.position, progress.unfinished = window.after, {}
+        progress.position, progress.unfinished, progress.stopped = window.after, {}, False
         progress.validation_due = due and bool(self.program.vals)
         if ends_epoch:
             self.step.activity = "between"
@@ -122,28 +125,23 @@ class Loop:
 
     def between_steps(self, updated: bool, ends_epoch: bool) -> bool:
         """Validates, saves and stops when it is time to, on all ranks together. Returns whether to go on."""
-        policy, progress, session, view = self.config.checkpoint, self.progress, self.session, self.view
+        progress, every = self.progress, self.config.checkpoint.every
+        scheduled = bool(updated and every and progress.step % every == 0)
+        is_routine = updated and not (scheduled or ends_epoch or progress.validation_due or self.at_limit())
+        if is_routine and not (self.agrees_each_step or self.strategy.has_news()):
+            return True
         if progress.validation_due:
             self.occasions.validate(scheduled=True)
         if ends_epoch:
             self.occasions.end_epoch()
-        if policy.every:
-            due = updated and progress.step % policy.every == 0
-        else:
-            due = time.monotonic() - session.saved_at > policy.minutes * 60
-        due = due or view.saving or session.writer.error is not None  # the next save raises that error
-        flags = due, self.signals.received, view.stopping, bool(session.journal.fatal)
-        saving, signal, stopping, fatal = self.strategy.agree(*flags)
-        progress.stopped, view.saving = bool(stopping), False
-        if stopping or self.at_limit():
-            return False
-        if saving or signal or fatal:
-            path = self.occasions.save(wait=bool(signal or fatal))
-            if fatal:
-                self.guard.stop_if_fatal()
-            if signal:
-                self.guard.interrupt(signal, path)
-        return True
+        return self.occasions.save_or_stop(scheduled)
+
+    def flags(self) -> tuple[bool, int, bool, bool]:
+        """This rank's reasons to interrupt training: to save, a signal, to stop, and an error that was reported."""
+        policy, session = self.config.checkpoint, self.session
+        overdue = not policy.every and time.monotonic() - session.saved_at > policy.minutes * 60
+        saving = overdue or self.view.saving or session.writer.error is not None  # the next save raises that error
+        return saving, self.signals.received, self.view.stopping, bool(session.journal.fatal)
 
     def at_limit(self) -> bool:
         return self.progress.step >= self.max_steps or self.progress.position.epoch >= self.epochs

@@ -65,6 +65,20 @@ class Occasions:
             reseed(self._step.seed, "on_epoch_end", self._view.epoch, 0, self._step.device)
             self._loop.call("on_epoch_end")
 
+    def save_or_stop(self, scheduled: bool) -> bool:
+        """Does what any rank's flags ask for, and saves if a checkpoint is `scheduled`. Returns whether to go on."""
+        saving, signal, stopping, fatal = self._step.strategy.agree(*self._loop.flags())
+        self._progress.stopped, self._view.saving = bool(stopping), False
+        if stopping or self._loop.at_limit():
+            return False
+        if scheduled or saving or signal or fatal:
+            path = self.save(wait=bool(signal or fatal))
+            if fatal:
+                self._guard.stop_if_fatal()
+            if signal:
+                self._guard.interrupt(signal, path)
+        return True
+
     def save(self, wait: bool = True) -> Path:
         self._monitor.idle(saving=True)
         return self._session.save(wait)

@@ -320,22 +320,19 @@ def fit_checkpointed_later(segment, gathers=False):
         scores = segment(model[1:], hidden) if next(calls) == 2 + dist.get_rank() else model[1:](hidden)
         return F.cross_entropy(scores, batch[1]) + (sum(differentiable.all_gather(scores)).mean() if gathers else 0)
 
-    (trainer := make(step, rows(96), epochs=1, run_dir=None if segment != OwnCheckpoint.apply else "run")).fit()
+    (trainer := make(step, rows(96), epochs=1)).fit()
     return flat(trainer)
 
 
 def late_checkpoints():
     for gathers in (False, True):
         expected = fit_checkpointed_later(lambda layers, x: layers(x), gathers)
-        assert fit_checkpointed_later(partial(checkpoint, use_reentrant=True), gathers) == pytest.approx(expected)
-    with pytest.raises(TrainingFailure):
-        fit_checkpointed_later(OwnCheckpoint.apply)
+        for segment in (partial(checkpoint, use_reentrant=True), OwnCheckpoint.apply):
+            assert fit_checkpointed_later(segment, gathers) == pytest.approx(expected)
 
 
-def test_reentrant_checkpointing_may_begin_later_on_one_rank_and_another_librarys_is_named():
+def test_any_librarys_reentrant_checkpointing_may_begin_later_on_one_rank():
     on_ranks(2, late_checkpoints)
-    [error] = findings("run", "error")
-    assert "reentrant checkpointing" in error["message"] and "torch.utils.checkpoint" in error["help"]
 
 
 class Noise:

@@ -116,7 +116,7 @@ def _lab_for(run: Run, kept: list[Batch]) -> Iterator[Lab | None]:
 
 
 class _NoBackward(TorchFunctionMode):
-    """DDP notes which parameters any backward pass reaches, and that would change the next update."""
+    """On several ranks the experiments keep to forward passes, since all the others wait for them."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (torch.Tensor.backward, torch.autograd.backward):

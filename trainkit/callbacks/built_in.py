@@ -6,7 +6,7 @@ from typing import Any
 
 from trainkit.callbacks.average import WeightAverager
 from trainkit.callbacks.best import BestWeightsKeeper
-from trainkit.callbacks.hooks import collect_hooks
+from trainkit.callbacks.hooks import collect_hooks, is_babysitters
 from trainkit.config import Config
 from trainkit.engine import Program, following
 from trainkit.storage.session import Session
@@ -16,7 +16,7 @@ class BuiltIn:
     def __init__(self, users: Sequence[Any], config: Config, program: Program) -> None:
         self.users = users
         adders = collect_hooks(users)["on_validation"]
-        if all(getattr(hook, "__module__", "").startswith("trainkit.babysitter") for hook in adders):
+        if all(map(is_babysitters, adders)):
             following.check_names(config, program)
         self.average = None if config.ema is None else WeightAverager(config.ema)
         mode = following.best_mode(config, program)

@@ -106,6 +106,16 @@ def may_change_gradients(callbacks: Sequence[Any]) -> bool:
     return any(hasattr(c, "before_update") and getattr(c, "changes_gradients", True) for c in callbacks)
 
 
+def may_steer(callbacks: Sequence[Any], strict: bool) -> bool:
+    """Whether a hook that runs in every step may stop the run or change it. The Babysitter only warns."""
+    hooks = [getattr(c, hook) for c in callbacks for hook in ("before_update", "on_step") if has_hook(c, hook)]
+    return any(strict or not is_babysitters(hook) for hook in hooks)
+
+
+def is_babysitters(hook: Callable[..., None]) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("trainkit.babysitter")
+
+
 def make_run(session: Session) -> Run:
     program, progress = session.program, session.state.progress
     # A validation that is left over from before a resume belongs to the epoch that it ends.

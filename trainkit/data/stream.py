@@ -17,6 +17,7 @@ from trainkit.data.reuse import ReuseGuard
 from trainkit.data.shards import Comparison, Summary, begin_differently
 from trainkit.data.source import Batch, Position, Source, Window
 from trainkit.findings import SettingsError, first_line, logger
+from trainkit.parallel.messages import gather_alike
 from trainkit.parallel.ranks import Ranks
 
 
@@ -82,15 +83,17 @@ class StreamSource(Source):
         queue = _Queue(self._reader, self._reuse, self._open(start, saved), final_mark)
         was_sharded = start.batch > 0 and len(start.mark or ()) > 1
         sharded = ranks > 1 and (was_sharded or begin_differently(self.ranks, queue.first()))
-        comparison = Comparison()
+        comparison, has_states = Comparison(), False
         while True:
             share = accumulate if sharded else accumulate * ranks
             group, report = queue.look(share)
             reports = [report]
             if sharded:
-                reports = self.ranks.gather(report)
+                is_plain = _is_stateless(report.mark)
+                reports = self.ranks.gather(report) if has_states else gather_alike(self.ranks, report, is_plain)
+                has_states = not all(_is_stateless(report.mark) for report in reports)
             elif ranks > 1:
-                reports = self.ranks.gather(report._replace(mark=None, summary=comparison.summary(group)))
+                reports = gather_alike(self.ranks, report._replace(mark=None, summary=comparison.summary(group)))
             self._raise_if_dead(reports, queue)
             if ranks > 1 and not sharded and _differ(comparison, reports, group):
                 sharded = True
@@ -200,6 +203,10 @@ class _Queue:
 def _differ(comparison: Comparison, reports: list[_Report], group: list[Batch]) -> bool:
     ends_differ = len({report.more for report in reports}) > 1
     return ends_differ or comparison.differ([report.summary or [] for report in reports], group)
+
+
+def _is_stateless(mark: Any) -> bool:
+    return mark is None or mark[1] is None
 
 
 def _has_ended(mark: Any) -> bool:

@@ -20,6 +20,7 @@ from trainkit.data import Batch, IndexedSource, Source, take_rows
 from trainkit.engine.counting import sample_count
 from trainkit.findings import Code
 from trainkit.parallel import collectives
+from trainkit.parallel.messages import gather_alike
 
 if TYPE_CHECKING:
     from trainkit.engine.step import Step
@@ -59,7 +60,7 @@ def turns(step: Step, batches: Sequence[Batch], source: Source, listen: bool) ->
     if strategy.ranks.is_alone:
         yield from map(Turn, batches)
         return
-    reports = strategy.ranks.gather(([sample_count(b, source) for b in batches], strategy.gathers_samples))
+    reports = gather_alike(strategy.ranks, ([sample_count(b, source) for b in batches], strategy.gathers_samples))
     strategy.gathers_samples = any(gathers for _, gathers in reports)
     rounds = list(zip_longest(*(counts for counts, _ in reports)))
     listen = listen or any(len(set(counts)) > 1 for counts in rounds)

@@ -114,7 +114,7 @@ class Step:
         return step
 
     def backward(self, batches: Sequence[Batch], size: int, ends_epoch: bool) -> tuple[list[Totals], Any, float]:
-        """Leaves the mean gradients, unscaled. Returns each rank's totals, the means of all, and the norm."""
+        """Leaves the mean gradients, unscaled. Returns the totals, by rank if unsound, their means and the norm."""
         self.zero_grad()
         weights = (ByCount if size > 1 and self.by_count else Weights)(self, self.phase)
         if any(batch.error is not None for batch in batches):
@@ -132,10 +132,8 @@ class Step:
             (self.scaler.scale(loss) if self.scaler else loss).backward()
         if isinstance(weights, ByCount) and not weights.is_agreed:
             weights.agree()
-        self.strategy.end_backward()
-        if self.scaler:
-            loss_scale.unscale(self.scaler, self.phase.optimizers, self.device)
-        shares, norm = weights.shares(self.strategy.grad_norm(self._gradients()))
+        sums, norm = self.strategy.average(weights.measured, self._unscaled_norm)
+        shares, norm = weights.shares(norm) if sums is None else ([Totals(sums)], norm)
         totals, norm = Totals.merged(shares), self._norm() if norm == math.inf else norm
         if isinstance(weights, ByCount) and (count := totals["loss"][1]) != size:  # which only now is known
             weights.scale_gradients(size / count)
@@ -155,6 +153,11 @@ class Step:
     def _gradients(self) -> list[Tensor]:
         groups = (group for optimizer in self.phase.optimizers for group in optimizer.param_groups)
         return [grad for group in groups for parameter in group["params"] if (grad := parameter.grad) is not None]
+
+    def _unscaled_norm(self) -> Tensor | float:
+        if self.scaler:
+            loss_scale.unscale(self.scaler, self.phase.optimizers, self.device)
+        return self.strategy.grad_norm(self._gradients())
 
     def _norm(self) -> float:
         norm = float(self.strategy.grad_norm(grads := self._gradients()))

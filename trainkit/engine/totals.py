@@ -13,6 +13,7 @@ from trainkit.engine.targets import GIVEN
 if TYPE_CHECKING:
     from trainkit.data import Batch
     from trainkit.engine import Outcome, Phase, Step
+    from trainkit.parallel.strategy import Measurement
 
 
 class Totals(dict[str, tuple[float, float]]):
@@ -41,7 +42,7 @@ class Weights:
 
     def __init__(self, step: Step, phase: Phase) -> None:
         self._step, self._phase = step, phase
-        self._measured: list[tuple[str, Any, Any]] = []  # a name, a value and its weight
+        self.measured: list[Measurement] = []
 
     def phase_for(self, batch: Batch) -> Phase:
         return self._phase
@@ -51,18 +52,18 @@ class Weights:
         weight = 1 if share else 0
         if self._step.by_count:  # a lone batch needs no count
             outcome.metrics.pop(GIVEN, None)
-        self._measured += [(name, value, weight) for name, value in (("loss", outcome.loss), *outcome.metrics.items())]
+        self.measured += [(name, value, weight) for name, value in (("loss", outcome.loss), *outcome.metrics.items())]
         return weight
 
     def reject(self) -> None:
         """A NaN loss makes every rank drop the step."""
-        self._measured.append(("loss", float("nan"), 1))
+        self.measured.append(("loss", float("nan"), 1))
 
     def shares(self, norm: Any) -> tuple[list[Totals], float]:
         """Each rank's totals, and the gradients' norm. This is the step's one wait for the accelerator."""
-        *numbers, norm = to_floats([*(value for _, value, _ in self._measured), norm])
+        *numbers, norm = to_floats([*(value for _, value, _ in self.measured), norm])
         own = Totals()
-        for (name, _, weight), number in zip(self._measured, numbers, strict=True):
+        for (name, _, weight), number in zip(self.measured, numbers, strict=True):
             own.add(name, number * weight, weight)
         return self._step.strategy.gather(own), norm
 

@@ -88,7 +88,7 @@ class ByCount(Weights):
         weight = self._in_units(kind, count)
         # A metric is taken to be a mean over the loss's targets, if those are plain labels.
         of_metrics = count if kind in (targets.TARGETS, targets.SUM) else self._samples * share
-        self._measured += [("loss", outcome.loss, weight), *((n, v, of_metrics) for n, v in outcome.metrics.items())]
+        self.measured += [("loss", outcome.loss, weight), *((n, v, of_metrics) for n, v in outcome.metrics.items())]
         return weight
 
     def agree(self) -> None:
@@ -125,12 +125,12 @@ class ByCount(Weights):
         """Changes the weight of all the batches so far."""
         if factor != 1:
             self.scale_gradients(factor)
-            self._measured = [(n, value, w * factor if n == "loss" else w) for n, value, w in self._measured]
+            self.measured = [(n, value, w * factor if n == "loss" else w) for n, value, w in self.measured]
 
     def shares(self, norm: Any) -> tuple[list[Totals], float]:
-        *numbers, norm = to_floats([*(number for _, *pair in self._measured for number in pair), norm])
+        *numbers, norm = to_floats([*(number for _, *pair in self.measured for number in pair), norm])
         own, batches, self._step.weightless = Totals(), iter(self._numbers), []
-        for (name, _, _), value, weight in zip(self._measured, numbers[::2], numbers[1::2], strict=True):
+        for (name, _, _), value, weight in zip(self.measured, numbers[::2], numbers[1::2], strict=True):
             batch = next(batches, -1) if name == "loss" else None
             if weight:
                 own.add(name, value * weight, weight)

@@ -121,11 +121,6 @@ def symptom(inquiry: Inquiry) -> Finding:
         inquiry.evidence |= {"error": failure.headline, "memory": str(read_memory())}
         hint = "It crashed, or the system killed it for its memory. Replay without workers to see where."
         return inquiry.finding(WORKER_DIED, "a worker of the loader died.", hint)
-    if "mark a variable ready only once" in str(failure.error):
-        inquiry.evidence["error"] = failure.headline
-        message = "the backward pass starts another, as reentrant checkpointing does, and DDP cannot follow it."
-        hint = "Checkpoint with torch.utils.checkpoint, or have this kind on from the first step, when it is noticed."
-        return inquiry.finding(EXCEPTION, message, hint)
     if failure.activity == "update":
         inquiry.evidence["blame"] = "no sample is to blame: the loss and gradients were fine"
     hint = "Mend the line that raised, or what it was given."

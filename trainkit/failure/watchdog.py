@@ -21,7 +21,8 @@ from trainkit.storage.session import Session
 _PEER_GRACE_SECONDS = 3.0  # time for another rank's exit to raise an ordinary error in this one
 _WAITING = "waiting for the other ranks"
 _COLLECTIVE_PATHS = (f"torch{os.sep}distributed", f"nn{os.sep}parallel")
-_BLOCKING_FUNCTIONS = ("_engine_run_backward", "to_floats")  # where the gradients' all-reduce is waited for
+# Where the gradients' all-reduce is waited for.
+_BLOCKING_FUNCTIONS = ("_engine_run_backward", "to_floats", "wait_for_ranks", "_fetch_notes")
 
 
 STALLED_STEP = Code(

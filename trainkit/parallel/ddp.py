@@ -1,31 +1,46 @@
 """Data parallelism: every rank holds the whole model, and gradients are averaged.
 
-DDP wraps the whole objective, not only the model. The user's step_fn then gets their own model, and may call any
-of its methods or layers without skipping the averaging.
+Nothing is wrapped around the model, so a step_fn may call any of its methods or layers. A healthy step sends its
+gradients, and with them a note of its loss, its metrics and its flags. Only a raised flag leads to more messages.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainkit.findings import SettingsError
 from trainkit.parallel import collectives
 from trainkit.parallel.batch_norm import synchronised_on_cpu
 from trainkit.parallel.blank_memory import ZeroedMemory
+from trainkit.parallel.buckets import BUCKET_BYTES
 from trainkit.parallel.buffers import SharedBuffers
+from trainkit.parallel.notes import Notes
 from trainkit.parallel.ranks import ProcessGroup, Ranks
-from trainkit.parallel.reentry import ReentryProbe, noticing_checkpoints
-from trainkit.parallel.strategy import Strategy, T
+from trainkit.parallel.reducer import Reducer
+from trainkit.parallel.replicas import Replicas
+from trainkit.parallel.strategy import Measurement, Strategy, Sums, T
 
 if TYPE_CHECKING:
     from trainkit.engine import Objective, Program
+
+
+class _Flags(NamedTuple):
+    """What a rank can tell the others in its note. After these comes a flag for each parameter that it has used."""
+
+    new_parameters: bool
+    sent_too_soon: bool
+    new_metrics: bool
+    new_buffers: bool
+    news: bool  # for the loop, such as a signal
 
 
 class DDP(Strategy):
@@ -35,39 +50,17 @@ class DDP(Strategy):
 
     def __init__(self, ranks: Ranks, model: nn.Module) -> None:
         super().__init__(ranks)
-        self._model, self._buffers = model, SharedBuffers(model, ranks)
+        self._model, self._buffers, self._notes = model, SharedBuffers(model, ranks), Notes(ranks.device)
         self._wrapped = ExitStack()
-        self._reentrant = False  # whether a backward pass starts others, as reentrant activation checkpointing does
-        self._averaged = False  # in this step
-        self._checkpointed = False  # in this forward pass
+        self._overlaps, self._has_news = True, False
 
     def wrap(self, program: Program) -> None:
         self.unwrap()
-        self._program = program
-        # A phase may freeze the others' parameters for its turn, and DDP follows only those that are trainable now.
-        toggled = [
-            p for p in program.optimized if len(program.phases) > 1 and p.is_floating_point() and not p.requires_grad
-        ]
-        for parameter in toggled:
-            parameter.requires_grad_(True)
-        try:
-            self._wrap(program)
-        finally:
-            for parameter in toggled:
-                parameter.requires_grad_(False)
-
-    def _wrap(self, program: Program) -> None:
-        self._trained = {parameter: parameter.shape for parameter in program.parameters if parameter.requires_grad}
-        # Looking for unused parameters also stops DDP from reordering its buckets after the first
-        # step, which on three or more ranks would change the sums' rounding after a resume.
-        root = _Root(program, self.ranks.device, self._after_forward)
-        self._wrapper = _Wrapper(root, find_unused_parameters=True)
-        self._wrapped.callback(self._wrapper._remove_autograd_hooks)
+        self._program, self._replicas = program, Replicas(program, self.ranks)
+        self._reducer = Reducer(self._replicas.dense, self._replicas.sparse, self.ranks)
+        self._wrapped.callback(self._reducer.close)
         self._wrapped.enter_context(synchronised_on_cpu(self._model))
-        self._wrapped.enter_context(noticing_checkpoints(self._note_checkpoint))
-        self._first_step: ReentryProbe | None = ReentryProbe(root.parameters(), root.anchor)
-        self._probed = 0  # phases
-        self._wrapped.callback(self._first_step.close)
+        self._unseen_phases = len(program.phases)  # which may turn out to hold collectives
         self.share_buffers(self._model)
 
     def unwrap(self) -> None:
@@ -80,42 +73,71 @@ class DDP(Strategy):
 
     def begin_step(self, batches: int, accumulate: int, ends_epoch: bool) -> bool:
         self._buffers.broadcast()
-        self._averaged = False
-        may_be_uneven = ends_epoch or batches < accumulate * self.ranks.size
-        return self.holds_collectives or self._first_step is not None or may_be_uneven
+        if self.holds_collectives and self._reducer.overlaps:
+            self._reducer.group = _own_group(dist.group.WORLD)
+        is_first, self._unseen_phases = self._unseen_phases > 0, self._unseen_phases - 1
+        return self.holds_collectives or is_first or ends_epoch or batches < accumulate * self.ranks.size
 
     def forward(self, objective: Objective, model: Any, data: Any, last: bool) -> Any:
-        if not torch.is_grad_enabled():  # in validation, ranks have unequal shares
+        if not torch.is_grad_enabled():
             return objective(model, data)
-        self._averaged = last and not self._reentrant and self._first_step is None
-        self._wrapper.require_backward_grad_sync, self._checkpointed = self._averaged, False
-        return self._wrapper(objective, model, data)
-
-    def _note_checkpoint(self) -> None:
-        self._checkpointed = True
-
-    def _after_forward(self) -> None:
-        """The last moment to keep DDP out of the backward pass."""
-        if self._averaged:
-            # The step's own collectives must come in the same order among DDP's on all ranks.
-            late = self.ranks.anywhere(self._checkpointed) if self.holds_collectives else self._checkpointed
-            self._wrapper.require_backward_grad_sync = self._averaged = not late
+        with _compiled_by_bucket():
+            outcome = objective(model, data)
+        if last and self._overlaps:
+            self._reducer.overlap_next_pass()
+        return outcome
 
     def end_backward(self) -> None:
-        self._probed += 1
-        if self._first_step is not None and self._probed >= len(self._program.phases):
-            self._reentrant, self._first_step = any(self.ranks.gather(self._first_step.close())), None
-        if not self._averaged:
-            self._wrapper.require_backward_grad_sync = True
-            self._wrapper(None, None, None).backward()
+        self.average((), float)
+
+    def average(self, measured: Sequence[Measurement], norm: Callable[[], Tensor | float]) -> tuple[Sums | None, float]:
+        flags, sums, total_norm = self._try_to_average(measured, norm)
+        while flags.new_parameters or flags.sent_too_soon:
+            self._overlaps &= not flags.sent_too_soon
+            if flags.new_parameters:
+                self.wrap(self._program)
+            flags, sums, total_norm = self._try_to_average(measured, norm)
+        self._has_news = flags.news
+        if flags.new_buffers:
+            self._buffers.compare()
+        if flags.new_metrics:
+            self._notes.make_room(self.ranks.gather(list(dict.fromkeys(name for name, _, _ in measured))))
+            return None, total_norm
+        total, weight = sums.get("loss", (0, 0))
+        return sums if weight and math.isfinite(total + total_norm) else None, total_norm
+
+    def _try_to_average(
+        self, measured: Sequence[Measurement], norm: Callable[[], Tensor | float]
+    ) -> tuple[_Flags, Sums, float]:
+        """The flags come back only with the norm, so that the host waits once. If they say so, the mean is undone."""
+        reducer, count = self._reducer, len(_Flags._fields)
+        grads = [parameter.grad for parameter in reducer.parameters]
+        own = _Flags(
+            self._replicas.are_outdated(),
+            reducer.sent_too_soon(),
+            not self._notes.have_room_for(measured),
+            self._buffers.have_changed(),
+            any(self.flags()),
+        )
+        note = self._notes.write(measured, [*own, *(grad is not None for grad in grads)])
+        notes = reducer.finish(note, keep=not own.new_parameters)
+        sums, raised, total_norm = self._notes.read(notes, 0.0 if own.new_parameters else norm())
+        flags = _Flags(*map(bool, raised[:count]))
+        for parameter, grad, is_used in zip(reducer.parameters, grads, raised[count:], strict=False):
+            if flags.new_parameters or flags.sent_too_soon or not is_used:
+                parameter.grad = grad
+        return flags, sums, total_norm
+
+    def has_news(self) -> bool:
+        return self._has_news
 
     def gather(self, totals: T) -> list[T]:
         return self.ranks.gather(totals)
 
     def agree(self, *flags: int) -> Sequence[int]:
-        # DDP averages only the parameters that were trainable when it was set up, in the shapes that they had.
-        unknown = any(p.requires_grad and self._trained.get(p) != p.shape for p in self._program.parameters)
-        rewrap, compare, *agreed = self.ranks.greatest(unknown, self._buffers.have_changed(), *flags)
+        rewrap, compare, *agreed = self.ranks.greatest(
+            self._replicas.are_outdated(), self._buffers.have_changed(), *flags
+        )
         if rewrap:
             self.wrap(self._program)
         elif compare:
@@ -147,48 +169,21 @@ class DDP(Strategy):
         self.units = state.get("units", {})
 
 
-class _Wrapper(DistributedDataParallel):
-    def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
-        """torch refuses SyncBatchNorm on the CPU here."""
+@cache
+def _own_group(world: Any) -> Any:
+    """For a step with collectives in its backward pass, among which each rank's buckets may leave at another place."""
+    return dist.new_group()
 
 
-class _Root(nn.Module):
-    """Holds every parameter of the program, and runs an objective as its forward pass."""
-
-    def __init__(self, program: Program, device: torch.device, after_forward: Callable[[], None]) -> None:
-        super().__init__()
-        self._after_forward = after_forward
-        model, parameters = program.model, program.parameters
-        if not all(isinstance(parameter, nn.Parameter) for parameter in parameters):
-            raise SettingsError("on several ranks, every tensor in the optimizer must be an nn.Parameter")
-        self.model, inside = model, set(model.parameters())
-        self.outside = nn.ParameterList(parameter for parameter in parameters if parameter not in inside)
-        # Always in the graph, so that a rank with no batch can still join the all-reduce.
-        self.anchor = nn.Parameter(torch.zeros((), device=device))
-        self.unused = nn.Parameter(torch.zeros((), device=device))  # or DDP warns that it finds none
-        self._sparse = [
-            module.weight
-            for module in model.modules()
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad
-        ]
-
-    def named_buffers(self, *_: Any, **__: Any) -> Iterator[tuple[str, Tensor]]:
-        return iter(())  # hidden from DDP, since SharedBuffers sends them
-
-    def forward(self, objective: Objective | None, model: Any, data: Any) -> Any:
-        self.anchor.grad = None
-        for weight in self._sparse:  # DDP needs a sparse gradient from every rank, even an empty one
-            if weight.grad is None:
-                rows = torch.empty(1, 0, dtype=torch.long, device=weight.device)
-                weight.grad = torch.sparse_coo_tensor(rows, weight.new_empty(0, weight.shape[1]), weight.shape)
-        if objective is None:
-            return self.anchor * 0
-        outcome = objective(model, data)
-        self._after_forward()
-        # Only the loss may lead DDP to parameters: one that a metric alone uses gets no gradient.
-        metrics = {name: v.detach() if isinstance(v, Tensor) else v for name, v in outcome.metrics.items()}
-        loss = outcome.loss + self.anchor * 0 if outcome.loss.requires_grad else outcome.loss
-        return outcome._replace(loss=loss, metrics=metrics, output=None, target=None)
+@contextmanager
+def _compiled_by_bucket() -> Iterator[None]:
+    """Has torch.compile cut its graph as it does for torch's DDP, or all gradients would come at the pass's end."""
+    wrapper: Any = DistributedDataParallel
+    outer, wrapper._active_ddp_module = wrapper._active_ddp_module, SimpleNamespace(bucket_bytes_cap=BUCKET_BYTES)
+    try:
+        yield
+    finally:
+        wrapper._active_ddp_module = outer
 
 
 @contextmanager

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from trainkit.engine import Objective, Outcome, Program
 
 T = TypeVar("T")
+Measurement = tuple[str, Any, Any]  # of one batch: the loss's or a metric's name, its value and its weight
+Sums = dict[str, tuple[float, float]]  # for each name, a weighted sum and the sum of its weights
 
 
 class Strategy:
@@ -24,6 +26,7 @@ class Strategy:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.units: dict[str, dict[str, float]] = {}  # for each phase, the counts that ranks weigh their batches in
+        self.flags: Callable[[], Sequence[int]] = tuple  # what the loop would ask the ranks to `agree` on just now
 
     def wrap(self, program: Program) -> None:
         """From now on, gradients are averaged over the ranks."""
@@ -46,12 +49,21 @@ class Strategy:
     def end_backward(self) -> None:
         """Averages the gradients, unless the last backward pass has done so."""
 
+    def average(self, measured: Sequence[Measurement], norm: Callable[[], Any]) -> tuple[Sums | None, Any]:
+        """`end_backward`, then `norm()`. Also gives all ranks' sums, if they came along and the step is sound."""
+        self.end_backward()
+        return None, norm()
+
     def grad_norm(self, grads: Sequence[Tensor], exact: bool = False) -> Tensor | float:
         return total_norm(grads, exact)
 
     def gather(self, totals: T) -> list[T]:
         """Each rank's losses and metrics of a step."""
         return [totals]
+
+    def has_news(self) -> bool:
+        """False if no rank had one of its `flags` raised in the last `average`, so that there is no need to `agree`."""
+        return not self.ranks.is_alone or any(self.flags())
 
     def agree(self, *flags: int) -> Sequence[int]:
         """The greatest value of each flag on any rank. It is called wherever callbacks may have changed the program."""
