@@ -67,17 +67,18 @@ class DebugTrainer(Trainer):
                 refresh(session.report_dir)
 
     def _write_report(self) -> None:
+        """Every rank must call it."""
         session = self._session
-        if self._report is None or self._report_written or session.folder is None or not session.ranks.is_main:
+        if self._report is None or self._report_written or session.folder is None:
             return
         self._report_written = True
-        for finding in self._report.findings:
-            session.journal.record(finding, show=False)
-        (session.folder.path / "preflight.json").write_text(to_json(asdict(self._report)))
+        if session.ranks.is_main:
+            for finding in self._report.findings:
+                session.journal.record(finding, show=False)
+            (session.folder.path / "preflight.json").write_text(to_json(asdict(self._report)))
         if self.config.report:
-            with session.strategy.solo():
-                keep_debug_preview(session.run_dir, session.step)
-            refresh(session.run_dir)
+            session.strategy.with_whole_model(lambda: keep_debug_preview(session.run_dir, session.step))
+            refresh(session.report_dir)
 
     def _train(self, signals: StopSignals) -> None:
         started = time.monotonic()

@@ -114,4 +114,4 @@ class Inference:
         run = session.folder.path if session.folder else session.resumed and run_folder.run_of(session.resumed)
         if run is None or not (run / _FILES[which]).exists():
             raise SettingsError(f"weights={which!r} needs {_FILES[which]}, which {run or 'this run'} does not have")
-        return partial(weights.applied, model, weights.read(run / _FILES[which]))
+        return partial(weights.applied, model, weights.read(run / _FILES[which], model))

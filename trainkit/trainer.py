@@ -17,7 +17,7 @@ from trainkit.engine import Step, StopSignals, following, make_program
 from trainkit.findings import Finding, SettingsError, TrainingFailure, logger
 from trainkit.inference import Inference
 from trainkit.loop import Loop
-from trainkit.parallel.ddp import strategy_for
+from trainkit.parallel.choice import strategy_for
 from trainkit.parallel.ranks import join
 from trainkit.storage import status
 from trainkit.storage.history import History
@@ -64,10 +64,10 @@ class Trainer:
         self.model, self.optimizer, self.scheduler = program.model, optimizer, scheduler
         self.callbacks = as_tuple(callbacks)
         self._built_in = built_in = BuiltIn(self.callbacks, config, program)
-        step = Step(program, config, strategy_for(ranks, program.model))
+        step = Step(program, config, strategy_for(ranks, program, config))
         self._session = session = Session(config, step, (*self.callbacks, *built_in.saved))
         if built_in.best is not None:
-            built_in.best.left_out = session.state.frozen.unchanged
+            built_in.best.left_out = lambda: session.state.frozen.left_out
         session.remarks += unknown_hooks(self.callbacks)
 
     @property

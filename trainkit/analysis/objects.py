@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.data import GENERATORS, is_seedable
+from trainkit.parallel.sharding import is_borrowed
 
 MAX_DEPTH = 8  # below the nearest nn.Module
 MAX_ITEMS = 256  # a longer container is data, not state
@@ -80,7 +81,7 @@ def names_in(code: CodeType) -> Iterator[str]:
 
 def is_opaque(value: Any) -> bool:
     module = str(type(value).__module__)
-    ours = module.startswith("trainkit.") and not module.startswith("trainkit.recipes")
+    ours = module.startswith("trainkit.") and not module.startswith("trainkit.recipes") and not is_borrowed(value)
     return ours or module.partition(".")[0] in _OPAQUE_MODULES or module.startswith("torch.utils.tensorboard")
 
 

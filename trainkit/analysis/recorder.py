@@ -25,6 +25,7 @@ from trainkit.analysis.graph import ModuleCall, Op, shape_of
 from trainkit.analysis.operations import DROPOUTS, name_of
 from trainkit.analysis.places import Locator
 from trainkit.data import batches, tensors_in
+from trainkit.parallel.fsdp.slots import current
 
 _PROPERTIES = ("data", "T", "mT", "real", "imag")  # the others give no tensor that is computed from this one
 _TO_PYTHON = {
@@ -77,6 +78,7 @@ class Recorder(TorchFunctionMode):
 
     def maker(self, tensor: Tensor) -> Op:
         """The operation that gave this tensor, or last wrote to it."""
+        tensor = current(tensor)
         if tensor not in self._makers:
             trains = isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
             self._makers[tensor] = Op(

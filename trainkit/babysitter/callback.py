@@ -11,7 +11,7 @@ from trainkit.babysitter.inquiry import Inquiry
 from trainkit.babysitter.left_out import StillStatistics, Unfrozen
 from trainkit.babysitter.notices import Notices
 from trainkit.babysitter.phase import PhaseWatch
-from trainkit.babysitter.records import Measurement, Weight, groups_by_parameter, log_statistics
+from trainkit.babysitter.records import Measurement, Reading, Weight, groups_by_parameter, log_statistics
 from trainkit.babysitter.validation import first_loader
 from trainkit.callbacks import Run
 from trainkit.findings import Code, Finding, SettingsError
@@ -67,7 +67,8 @@ class Babysitter:
         self._next_look = min(self._next_look, run.step + _MAX_LOOK_INTERVAL)
         self._optimizers = run.optimizers  # of all phases
         self._measurement: tuple[str, Measurement] | None = None  # with its phase's prefix
-        self._weights: dict[str, list[Weight]] = {}  # what this step has measured, by phase
+        self._readings: dict[str, tuple[Measurement, list[Reading]]] = {}  # what this step has measured, by phase
+        self._weights: dict[str, list[Weight]] = {}  # likewise, once the shards' readings are joined
         self._fingerprint: ranks.Fingerprint = {}
         self._local_findings: list[Finding] = []
         # These are about the process rather than the run, so each rank has its own and none is saved.
@@ -83,15 +84,20 @@ class Babysitter:
 
     def on_step(self, run: Run, metrics: Mapping[str, Any]) -> None:
         self._step = step = run.step
-        if run.is_main:
-            self._safely(run, self._track_loss, metrics)
+        self._on_first_rank(run, self._track_loss, metrics)
         if step < self._next_record and step < self._next_look:
             return
         recording, looking = step >= self._next_record, self._should_look(step)
-        self._safely(run, self._use_measurements, recording, looking, metrics.get("grad_scale", 1.0))
+        self._safely(run, self._finish_measurement)
+        own = {prefix: readings for prefix, (_, readings) in self._readings.items()}
+        first = run.rank - run.rank % run.shards
+        shards = run.gather(own)[first : first + run.shards] if run.shards > 1 else []
+        self._safely(run, self._use_measurements, shards, metrics.get("grad_scale", 1.0))
+        by_phase, self._weights, self._readings = self._weights, {}, {}
         if recording:
             self._next_record = self._next_record_step(run, step)
         if looking:
+            self._on_first_rank(run, self._look, by_phase)
             # Every rank must join the gather, even one whose Babysitter has failed, or the others would hang.
             per_rank = run.gather((self._fingerprint, self._local_findings))
             self._fingerprint, self._local_findings = {}, []
@@ -100,8 +106,7 @@ class Babysitter:
             self._looked_at, self._next_look = step, step + _MAX_LOOK_INTERVAL
 
     def on_validation(self, run: Run, metrics: Mapping[str, Any]) -> None:
-        if run.is_main:
-            self._safely(run, self._check_validation, metrics)
+        self._on_first_rank(run, self._check_validation, metrics)
 
     def state_dict(self) -> dict[str, Any]:
         schedule: dict[str, Any] = {"step": self._step, "looked_at": self._looked_at, "next_look": self._next_look}
@@ -129,6 +134,13 @@ class Babysitter:
         """Whether the alerts see this step, given that it is measured."""
         return step >= self._next_look or step - self._looked_at >= _MIN_LOOK_INTERVAL
 
+    def _on_first_rank(self, run: Run, work: Callable[..., None], argument: Any) -> None:
+        """It may lead to experiments, for which the first rank needs the others' shards."""
+        if run.shards > 1:
+            run.attended(lambda: self._safely(run, work, argument))
+        elif run.is_main:
+            self._safely(run, work, argument)
+
     def _safely(self, run: Run, work: Callable[..., None], *arguments: Any) -> None:
         try:
             if self._enabled:
@@ -147,19 +159,15 @@ class Babysitter:
                     self._phase("").curve.add(row["step"], row["loss"], row["grad_norm"], row["lr"])
 
     def _measure(self, run: Run, prefix: str) -> None:
-        self._finish_measurement()  # of the phase before, whose parameters this one may share
+        self._finish_measurement(run)  # of the phase before, whose parameters this one may share
         foreign = groups_by_parameter(self._optimizers).keys() - groups_by_parameter(run.optimizers).keys()
         measurement = Measurement(run.model, *run.optimizers, units=self._should_look(run.step), without=foreign)
         self._measurement = prefix, measurement
 
-    def _finish_measurement(self, grad_scale: float = 1.0) -> None:
+    def _finish_measurement(self, run: Run) -> None:
         if self._measurement is not None:
             (prefix, measurement), self._measurement = self._measurement, None
-            # Each phase numbers the parameters outside the model from 0.
-            self._weights[prefix] = [
-                w._replace(name=prefix + w.name) if w.name.startswith("param_groups[") else w
-                for w in measurement.finish(grad_scale)
-            ]
+            self._readings[prefix] = measurement, measurement.read()
 
     def _track_loss(self, run: Run, metrics: Mapping[str, Any]) -> None:
         for phase in self._phases.values():
@@ -168,20 +176,22 @@ class Babysitter:
         if self._inquiry.symptom:
             self._inquiry.gather(run, self._phases[""].curve)
 
-    def _use_measurements(self, run: Run, recording: bool, looking: bool, grad_scale: float) -> None:
-        self._finish_measurement(grad_scale)
-        by_phase, self._weights = self._weights, {}
-        every = [weight for weights in by_phase.values() for weight in weights]
-        if recording and run.is_main:
+    def _use_measurements(self, run: Run, shards: list[dict[str, list[Reading]]], grad_scale: float) -> None:
+        for prefix, (measurement, own) in self._readings.items():
+            # Each phase numbers the parameters outside the model from 0.
+            self._weights[prefix] = [
+                w._replace(name=prefix + w.name) if w.name.startswith("param_groups[") else w
+                for w in measurement.weights(own, [shard[prefix] for shard in shards], grad_scale)
+            ]
+        every = [weight for weights in self._weights.values() for weight in weights]
+        if run.step >= self._next_record and run.is_main:
             log_statistics(run, every)
-        if not looking:
-            return
-        self._fingerprint = ranks.fingerprint(every)
-        self._local_findings = [f for alert in self._local_alerts if (f := alert.on_look(run))]
-        if run.is_main:
-            self._look(run, by_phase, every)
+        if self._should_look(run.step):
+            self._fingerprint = ranks.fingerprint(every)
+            self._local_findings = [f for alert in self._local_alerts if (f := alert.on_look(run))]
 
-    def _look(self, run: Run, by_phase: Mapping[str, list[Weight]], every: list[Weight]) -> None:
+    def _look(self, run: Run, by_phase: Mapping[str, list[Weight]]) -> None:
+        every = [weight for weights in by_phase.values() for weight in weights]
         for alert in self._left_out_alerts:
             if found := alert.on_look(run, every):
                 self.notices.report_cause(run, found)

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from trainkit.analysis.memory import device_memory, resident_bytes
 from trainkit.callbacks import Run
 from trainkit.parallel.norms import norms, stored_values
+from trainkit.parallel.sharding import is_sharded, local, own_rows
 
 _MAX_SAMPLED_TOTAL = 1 << 22  # the ratios use only a sample of the elements, to keep the copies to tens of MiB
 _MAX_SAMPLED_EACH = 1 << 16
@@ -51,6 +52,28 @@ class Weight(NamedTuple):
         return float((self.group or {}).get(key) or 0)
 
 
+class Reading(NamedTuple):
+    """What one rank has measured of its own rows of a parameter."""
+
+    grad_norm: float
+    ratio_sum: float
+    nonzero: float
+    norm_before: float
+    update: float
+    norm: float
+    abs_sum: float
+    active: np.ndarray | None
+
+    @classmethod
+    def joined(cls, shards: Sequence["Reading"]) -> "Reading":
+        *columns, active = zip(*shards, strict=True)
+        are_norms = ("grad_norm", "norm_before", "update", "norm")
+        numbers: Any = (
+            math.hypot(*c) if name in are_norms else sum(c) for name, c in zip(cls._fields, columns, strict=False)
+        )
+        return cls._make([*numbers, None if active[0] is None else np.concatenate(active)])
+
+
 class Measurement:
     """Make it before the update, and `finish` it afterwards. `without` is the ids of parameters to leave out."""
 
@@ -73,12 +96,15 @@ class Measurement:
         }
         self._had_grad = [p.grad is not None for p in tensors]
         # A missing gradient counts as zeros, which take no memory when they are expanded.
-        grads = [p.new_zeros(()).expand_as(p) if p.grad is None else stored_values(p.grad) for p in tensors]
+        grads = [
+            local(p).new_zeros(()).expand_as(local(p)) if p.grad is None else stored_values(local(p.grad))
+            for p in tensors
+        ]
         samples = self._sample_weights()
         self._sizes = [len(sample) for sample in samples]
         self._before = self._concatenate(samples)
         nonzero = self._before != 0
-        ratios = torch.where(nonzero, self._concatenate([self._sample(grad) for grad in grads]) / self._before, 0)
+        ratios = torch.where(nonzero, self._concatenate(list(map(self._sample, grads, tensors))) / self._before, 0)
         # Four numbers for each parameter. They stay on the device until `finish`, which unpacks them in this order.
         self._norms_before = [
             *norms([g if has else g.new_zeros(1) for g, has in zip(grads, self._had_grad, strict=True)]),
@@ -94,16 +120,20 @@ class Measurement:
             if id(p) in in_unit_layers and self._had_grad[i] and i not in self._sparse_rows and p.ndim
         }
 
-    @torch.no_grad()
     def finish(self, grad_scale: float = 1.0) -> list[Weight]:
         """`grad_scale` is the factor by which loss scaling had multiplied the gradients."""
+        return self.weights(self.read(), [], grad_scale)
+
+    @torch.no_grad()
+    def read(self) -> list[Reading]:
+        """The first half of `finish`."""
         if not self._parameters:
             return []
         after = self._concatenate(self._sample_weights())
         scalars = [
             *self._norms_before,
             *self._norms(after - self._before, 2),
-            *torch._foreach_norm(list(self._parameters.values())),
+            *torch._foreach_norm(list(map(local, self._parameters.values()))),
             *self._norms(after, 1),
         ]
         stacked = torch.stack([scalar.to(self._device) for scalar in scalars])
@@ -111,9 +141,14 @@ class Measurement:
         ends = np.cumsum([len(scalars), *map(len, self._active_units.values())]).tolist()
         active = {i: fetched[a:b] != 0 for i, a, b in zip(self._active_units, ends, ends[1:], strict=False)}
         rows = fetched[: len(scalars)].reshape(-1, len(self._parameters)).T.tolist()
+        return [Reading._make([*row, active.get(i)]) for i, row in enumerate(rows)]
+
+    def weights(self, own: list[Reading], shards: Sequence[list[Reading]], grad_scale: float) -> list[Weight]:
+        """The second half. `shards` has the readings of all the ranks that hold rows of a sharded parameter."""
         weights = []
         for i, (name, tensor) in enumerate(self._parameters.items()):
-            grad_norm, ratio_sum, nonzero, norm_before, update, norm, abs_sum = rows[i]
+            reading = Reading.joined([each[i] for each in shards]) if is_sharded(tensor) else own[i]
+            grad_norm, ratio_sum, nonzero, norm_before, update, norm, abs_sum, active = reading
             has_grad = self._had_grad[i]
             weights.append(
                 Weight(
@@ -126,23 +161,26 @@ class Measurement:
                     grad_to_weight=ratio_sum / nonzero / grad_scale if has_grad and nonzero else math.nan,
                     update_norm=update,
                     update_to_weight=update / norm_before if norm_before else math.nan,
-                    active=active.get(i),
+                    active=active,
                 )
             )
         return weights
 
     def _sample_weights(self) -> list[Tensor]:
         tensors = enumerate(self._parameters.values())
-        return [self._sample(p[self._sparse_rows[i]] if i in self._sparse_rows else p) for i, p in tensors]
+        return [self._sample(p[self._sparse_rows[i]] if i in self._sparse_rows else local(p), p) for i, p in tensors]
 
-    def _sample(self, tensor: Tensor) -> Tensor:
-        """All elements, or an evenly spread sample of a large tensor."""
-        flat = tensor.reshape(-1)
-        if (size := flat.numel()) > self._sample_size:
+    def _sample(self, tensor: Tensor, parameter: Tensor) -> Tensor:
+        """All elements, or an evenly spread sample of a large tensor. Of a shard, its part of the whole's sample."""
+        flat, size, start = tensor.reshape(-1), tensor.numel(), 0
+        if is_sharded(parameter):
+            size, start = parameter.numel(), own_rows(parameter).start * math.prod(parameter.shape[1:])
+        if size > self._sample_size:
             stride = math.ceil(size / self._sample_size)
             while math.gcd(stride, size) > 1:  # or it would visit the same few columns of every row
                 stride += 1
-            flat = flat[::stride] if tensor.is_contiguous() else flat[::stride].clone()
+            flat = flat[-start % stride :: stride]
+            flat = flat if tensor.is_contiguous() else flat.clone()
         return torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
 
     def _concatenate(self, tensors: Sequence[Tensor]) -> Tensor:

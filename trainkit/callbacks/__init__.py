@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +16,8 @@ from trainkit.data import Batch
 from trainkit.engine import Step
 from trainkit.findings import Finding
 from trainkit.parallel.ranks import Ranks
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -67,12 +69,32 @@ class Run:
         return self._ranks.is_main
 
     @property
+    def rank(self) -> int:
+        return self._ranks.rank
+
+    @property
     def world_size(self) -> int:
         return self._ranks.size
+
+    @property
+    def shards(self) -> int:
+        """How many ranks share one copy of the model: 1, except under FSDP."""
+        return 1 if self._step is None else self._step.strategy.shards
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank. All ranks must call it at the same step."""
         return self._ranks.gather(value)
+
+    def with_whole_model(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the first rank, where the model then acts as a whole one. All ranks must call it."""
+        return self._ranks.on_main(work) if self._step is None else self._step.strategy.with_whole_model(work)
+
+    def attended(self, work: Callable[[], None]) -> None:
+        """Runs `work` on the first rank, which may use `sandboxed` in it. All ranks must call it at the same step."""
+        if self._step is not None:
+            self._step.strategy.attended(work)
+        elif self.is_main:
+            work()
 
     def stop(self) -> None:
         """Ends the run after this step, on all ranks, as if it had reached its limit."""

@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from trainkit.callbacks import Run
 from trainkit.data import has_values, is_finite
+from trainkit.parallel.sharding import is_sharded, local, spread_like
 from trainkit.storage import weights
 from trainkit.storage.run_folder import AVERAGE
 
@@ -35,13 +36,13 @@ class WeightAverager:
         for name, value in self._tracked(run.model):
             dtype = torch.promote_types(value.dtype, torch.float32)  # in half precision, small steps round away
             if (average := self._averages.get(name)) is not None and average.shape == value.shape:
-                average = self._averages[name] = average.to(value.device, dtype)
+                average = self._averages[name] = spread_like(average.to(value.device, dtype), value)
                 if dtype == value.dtype:
-                    averages.append(average)
-                    values.append(value)
+                    averages.append(local(average))
+                    values.append(local(value))
                 else:
                     average.lerp_(value.to(dtype), 1 - self._decay)
-            elif is_finite(value):
+            elif is_sharded(value) or is_finite(value):  # the ranks must keep the same ones
                 self._averages[name] = value.to(dtype, copy=True)
         if averages:
             torch._foreach_lerp_(averages, values, 1 - self._decay)
@@ -50,8 +51,7 @@ class WeightAverager:
         assert run.run_dir is not None
         with self.applied(run.model):
             state = run.model.state_dict()  # on every rank, since it may be a collective
-            if run.is_main:
-                weights.write(state, run.run_dir / AVERAGE)
+            weights.write(state, run.run_dir / AVERAGE if run.is_main else None)
 
     @contextmanager
     def applied(self, model: nn.Module) -> Iterator[None]:
@@ -63,7 +63,7 @@ class WeightAverager:
         }
         try:
             for name, (value, _) in own.items():
-                value.copy_(self._averages[name])
+                value.copy_(spread_like(self._averages[name], value))
             yield
         finally:
             for value, before in own.values():

@@ -49,10 +49,10 @@ class BestWeightsKeeper:
                 logger.warning("A lower %s counts as better. Set best.mode to min or max.", self._record.metric)
             if run.total_steps is None or run.step < run.total_steps:  # or else that validation comes again
                 self._set_aside_unrecorded(self._path, run.step)
-            if loaded is not None:
-                frozen = dict(run.model.named_parameters(remove_duplicate=False))
-                tensors = {name: frozen[name] for name in loaded["left_out"]} | loaded["tensors"]
-                weights.write_packed(tensors, loaded["metadata"], self._path)
+        if loaded is not None:
+            frozen = dict(run.model.named_parameters(remove_duplicate=False))
+            tensors = {name: frozen[name] for name in loaded["left_out"]} | loaded["tensors"]
+            weights.write_packed(tensors, loaded["metadata"], self._path)
 
     def on_validation(self, run: Run, metrics: Mapping[str, float]) -> None:
         record = self._record
@@ -64,8 +64,7 @@ class BestWeightsKeeper:
         else:
             with self._average.applied(run.model) if self._average else nullcontext():
                 state = run.model.state_dict()  # on every rank, since it may be a collective
-                if self._path is not None:
-                    weights.write(state, self._path)
+                weights.write(state, self._path)
             record.value, record.step, record.waited = value, run.step, 0
         if self._patience is not None and record.waited >= self._patience and not run.stopping:
             logger.info("Stopping: %s has not improved in %d validations.", record.metric, record.waited)

@@ -54,6 +54,15 @@ class ChecksConfig:
 
 
 @dataclass
+class FsdpConfig:
+    wrap: list[str] = _setting([], "classes of the blocks that are gathered one at a time; [] chooses them")
+    min_params: int = _setting(100_000, "the least size of a block that is chosen", least=0)
+    shards: int | None = _setting(None, "ranks that share one copy of the model; null is all", least=2)
+    reshard: bool = _setting(True, "free a block's weights between forward and backward")
+    checkpointing: bool = _setting(False, "compute each block's activations again in backward")
+
+
+@dataclass
 class Config:
     """The trainer's settings. A nested mapping with the same keys does as well."""
 
@@ -97,6 +106,7 @@ class Config:
     trackers: list[str] = _setting([], "Accelerate's trackers, such as [wandb,mlflow]")
     device: str = _setting("auto", "auto, cpu, cuda, cuda:1, mps, or another device of torch's")
     parallel: Literal["ddp", "fsdp"] = _setting("ddp", "ddp: each rank holds the model; fsdp: each holds a shard")
+    fsdp: FsdpConfig = field(default_factory=FsdpConfig)
 
     _is_resolved = False  # whether it has been merged with the launcher's choices
 
@@ -109,7 +119,12 @@ class Config:
 
 
 RECIPE_SECTIONS = ("data", "model", "optim")
-SECTIONS = {"checkpoint": CheckpointConfig, "checks": ChecksConfig, "best": BestConfig}  # the trainer's own
+SECTIONS = {
+    "checkpoint": CheckpointConfig,
+    "checks": ChecksConfig,
+    "best": BestConfig,
+    "fsdp": FsdpConfig,
+}  # the trainer's own
 
 
 def _plain(value: Any) -> Any:

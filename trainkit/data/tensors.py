@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
+from trainkit.parallel.sharding import is_borrowed, local, whole
+
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
@@ -25,7 +27,11 @@ def memory_of(tensor: Tensor) -> memoryview:
 
 
 def fingerprint(tensor: Tensor) -> int:
-    """A checksum of the values, to tell whether a tensor has changed without keeping a copy."""
+    """A checksum of the values, to tell whether a tensor has changed without keeping a copy.
+
+    Of a sharded tensor, it covers this rank's rows.
+    """
+    tensor = whole(tensor) if is_borrowed(tensor) else local(tensor)
     if not has_values(tensor) or not tensor.data_ptr():  # a subclass that wraps other tensors has no memory
         return 0
     values = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -41,7 +47,7 @@ def _extremes(value: Any) -> Tensor | None:
     """The minimum and maximum, which show any NaN or infinity without allocating a tensor of flags."""
     if not isinstance(value, Tensor) or is_lazy(value):
         return None
-    values = value.detach()
+    values = local(value).detach()
     if values.layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc):
         values = values._values() if values.is_sparse else values.values()
     if values.is_complex():
@@ -73,6 +79,7 @@ def spoiled(model: nn.Module) -> list[str]:
 
 def same_bits(tensor: Tensor, copy: Tensor) -> bool:
     """False also where it cannot tell, as for sparse tensors."""
+    tensor, copy = local(tensor), local(copy)
     if tensor.layout != torch.strided or tensor.is_nested or (tensor.device, tensor.dtype) != (copy.device, copy.dtype):
         return False
     if tensor.itemsize == 1 and not tensor.is_quantized:  # float8 has no kernels

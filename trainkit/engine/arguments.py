@@ -19,7 +19,9 @@ from trainkit.engine.scores import is_metric
 from trainkit.engine.step import Step
 from trainkit.engine.validation import evaluating
 from trainkit.findings import SettingsError
+from trainkit.parallel import meta
 from trainkit.parallel.ranks import Ranks
+from trainkit.parallel.sharding import is_sharded
 
 
 def make_program(
@@ -37,8 +39,8 @@ def make_program(
     """Also moves the model to the device, and puts it in training mode."""
     assert config.seed is not None
     model, compiled = unwrap(model)
-    if any("fsdp" in type(module).__module__ for module in model.modules()):
-        raise SettingsError("FSDP is not supported yet; pass the plain model and launch with DDP")
+    if any("fsdp" in type(module).__module__ for module in model.modules()) or any(map(is_sharded, model.parameters())):
+        raise SettingsError("the model is sharded already; pass a plain one, and set parallel=fsdp")
     if config.export == "pretrained" and not hasattr(model, "save_pretrained"):
         raise SettingsError(f"export=pretrained needs a model with save_pretrained, which {type(model).__name__} lacks")
     phases = make_phases(optimizer, loss_fn, step_fn, config, ranks)
@@ -53,7 +55,9 @@ def make_program(
         _metrics(metrics),
     )
     following.check_settings(config, program)
-    _move(program, ranks.device)
+    if config.parallel != "fsdp" or ranks.is_alone:  # or else it may not fit, and is moved as it is sharded
+        meta.materialise(model, ranks.device, config.seed)
+        _move(program, ranks.device)
     if not model.training:  # otherwise, a part that is in eval mode is so on purpose
         model.train()
     return program

@@ -79,6 +79,8 @@ class ByCount(Weights):
         return counted(self._phase, self._step.program.model, self._samples)
 
     def weigh(self, outcome: Outcome, share: float) -> Any:
+        if not self.is_agreed and self._step.strategy.shards > 1:  # which averages each batch's gradients at once
+            self._agree_beforehand(outcome, share)
         if not share:
             return 0
         assert self._step.batch is not None
@@ -93,13 +95,10 @@ class ByCount(Weights):
 
     def agree(self) -> None:
         """Puts this rank's gradients in the units of all. Every rank must call it."""
-        step, own = self._step, dict(zip(self._units, to_floats(list(self._units.values())), strict=True))
-        everyone = step.strategy.ranks.gather(own)
-        agreed = {kind: max(units.get(kind, 0) for units in everyone) for units in everyone for kind in units}
-        if all(unit < math.inf for unit in agreed.values()):  # or else the step is about to be rejected
-            step.strategy.units[self._phase.prefix] = agreed
-            if len(own) == 1:
-                self._reweigh(math.prod(own[kind] / agreed[kind] for kind in own))
+        own = dict(zip(self._units, to_floats(list(self._units.values())), strict=True))
+        agreed = self._shared_units(own)
+        if len(own) == 1 and all(unit < math.inf for unit in agreed.values()):
+            self._reweigh(math.prod(own[kind] / agreed[kind] for kind in own))
 
     def scale_gradients(self, factor: float) -> None:
         """All of them, since a callback's own optimizer may hold some."""
@@ -108,6 +107,18 @@ class ByCount(Weights):
         parameters = dict.fromkeys([*program.optimized, *(p for part in losses for p in part.parameters())])
         if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
             torch._foreach_mul_(gradients, factor)
+
+    def _agree_beforehand(self, outcome: Outcome, share: float) -> None:
+        kind, count = outcome.loss_count
+        self._units = self._shared_units({kind: max(float(count), 1)} if share else {})
+        self.is_agreed = self._are_shared = True
+
+    def _shared_units(self, own: dict[str, float]) -> dict[str, float]:
+        everyone = self._step.strategy.ranks.gather(own)
+        agreed = {kind: max(units.get(kind, 0) for units in everyone) for units in everyone for kind in units}
+        if all(unit < math.inf for unit in agreed.values()):  # or else the step is about to be rejected
+            self._step.strategy.units[self._phase.prefix] = dict(agreed)
+        return agreed
 
     def _in_units(self, kind: str, count: Any) -> Any:
         if self._step.scaler:

@@ -13,6 +13,8 @@ from trainkit.data.tensors import spoiled
 from trainkit.engine import LoadError, NonFiniteError, Step, evaluate, evaluating
 from trainkit.findings import first_line
 
+_INTERCEPTORS = ("__torch_function__", "__torch_dispatch__")
+
 
 class Failure(NamedTuple):
     error: Exception
@@ -56,8 +58,8 @@ class Failure(NamedTuple):
         return other is not None and self._kind() == other._kind()
 
     def _kind(self) -> tuple[Any, ...]:
-        # A second run may be under a torch function mode, whose frame then comes last.
-        lines = [(frame.f_code, line) for frame, line in self.frames if frame.f_code.co_name != "__torch_function__"]
+        # A second run may be under a torch function mode, or on borrowed weights, whose frame then comes last.
+        lines = [(frame.f_code, line) for frame, line in self.frames if frame.f_code.co_name not in _INTERCEPTORS]
         return type(self.error), self.activity, None if self.is_non_finite else lines[-1:]
 
 

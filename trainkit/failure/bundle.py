@@ -29,6 +29,8 @@ class Incident(NamedTuple):
     validating: bool
     past: RecentSteps
     skipped: bool = False
+    state: dict[str, Any] | None = None  # of a sharded model, whose ranks have saved their rows already
+    can_rerun: bool = True  # false if the ranks that hold the rest of the model are gone
 
 
 def write(session: Session, incident: Incident) -> Path:
@@ -79,7 +81,10 @@ def write(session: Session, incident: Incident) -> Path:
         store.write(path, state | {"failure": record, "of_one_rank": differing}, texts, notes)
 
     try:
-        save({} if session.state.newly_non_finite_weights() else session.state_dict())
+        if incident.state is not None:
+            save(incident.state)
+        else:
+            save({} if session.state.newly_non_finite_weights() else session.state_dict())
     except Exception:  # also from a user's state_dict, which may be the very failure
         save({})
     return path

@@ -12,6 +12,7 @@ from trainkit.failure.differences import RecentSteps
 from trainkit.failure.inquiry import Inquiry
 from trainkit.failure.leftovers import LeanAttempt
 from trainkit.findings import Finding, first_line, logger
+from trainkit.parallel.fsdp.errors import ShardingError
 
 
 def explain(
@@ -28,6 +29,8 @@ def explain(
 
 def investigate(step: Step, incident: Incident, source: Source) -> tuple[Finding, BaseException]:
     """The cause of a failure that has already happened, and an exception to open a debugger on."""
+    if isinstance(incident.failure.error, ShardingError):
+        return incident.failure.error.finding, incident.failure.error
     weightless = step.weightless
     step, failure = step.alone(phases=[step.phase]), incident.failure
 
@@ -36,7 +39,8 @@ def investigate(step: Step, incident: Incident, source: Source) -> tuple[Finding
         return Inquiry(attempt, incident.batches, source, failure, incident.past)
 
     try:
-        if failure.activity not in ("load", "forward", "backward") or exceptions.is_out_of_memory(failure.error):
+        is_in_pass = failure.activity in ("load", "forward", "backward")
+        if not (is_in_pass and incident.can_rerun) or exceptions.is_out_of_memory(failure.error):
             return _symptom(new_inquiry(reset=None)), failure.error
         if not incident.validating:
             step.zero_grad()  # or the snapshot would keep the failed step's gradients beside each attempt's

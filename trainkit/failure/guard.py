@@ -6,18 +6,18 @@ import errno
 import faulthandler
 import os
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from trainkit.analysis.modes import eval_mode_findings
 from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.callbacks.progress import ProgressDisplay
 from trainkit.data import Batch
 from trainkit.engine import BadStep, Measured, evaluate, learning_rates
-from trainkit.failure import debugger, folders, killed, peers, workers
+from trainkit.failure import debugger, folders, killed, peers, together, workers
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.bundle import Incident
 from trainkit.failure.capture import capture
@@ -27,6 +27,8 @@ from trainkit.failure.skipping import SKIPPED_STEP, Skipper
 from trainkit.failure.watchdog import Watchdog
 from trainkit.findings import Code, Finding, Interrupted, SettingsError, TrainingFailure, logger
 from trainkit.storage.session import Session
+
+T = TypeVar("T")
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -59,6 +61,8 @@ class Guard:
         self._run_dir, self._progress = session.run_dir, session.state.progress
         self._skipper, self._claim = Skipper(session), peers.Claim(session.run_dir, session.ranks.rank)
         self._exits = ExitStack()
+        self._state: dict[str, Any] | None = None  # these two are as in an Incident
+        self._can_rerun = True
         self.display = ProgressDisplay()  # a failure's finding must not be printed under the bar
 
     def __enter__(self) -> Guard:
@@ -85,8 +89,7 @@ class Guard:
             if isinstance(error, Exception) and not isinstance(error, TrainingFailure):
                 self._ranks.in_lockstep = False
                 if not isinstance(error, SettingsError):
-                    with self._step.strategy.solo():
-                        raise TrainingFailure([self._handle_exception(error)]) from error
+                    raise TrainingFailure(self._handle_exception(error)) from error
 
     def evaluate(self, batch: Batch, report: bool = True) -> list[Measured]:
         """Evaluates one validation batch. If it fails and may be skipped, it gives nothing."""
@@ -98,7 +101,8 @@ class Guard:
             if not self._skipper.may_skip(failure):
                 raise
             if report:
-                self._report_skip(failure)
+                with self._step.strategy.solo():  # the other ranks go on, so a sharded model cannot be saved
+                    self._report_skip(failure, save=self._step.strategy.shards == 1)
         self.monitor.validating()
         return measured
 
@@ -111,21 +115,20 @@ class Guard:
         strategy.share_buffers(step.program.model)
         failed_ranks = error.ranks
         if not failed_ranks or strategy.holds_collectives:  # which spread one rank's NaN to the others' losses
-            failed_ranks = strategy.suspects(self._fails_alone) or failed_ranks or [0]
-        failure = Failure.of(error, step) if rank in failed_ranks else None
+            failed_ranks = strategy.suspects(self._fails_alone, error.ranks) or failed_ranks or [0]
+        # Only the first of the failed ranks saves and explains the failure.
+        first, failure = failed_ranks[0], Failure.of(error, step)
         if self._skipper.try_skip_step():
-            if failure is not None:
-                self._report_skip(failure, save=rank == failed_ranks[0])
+            saves = self._ranks.broadcast(self._skipper.still_saves, first)
+            self._alone_on(first, lambda: self._report_skip(failure, saves), saves)
+            if rank in failed_ranks[1:]:
+                self._report_skip(failure, save=False)
             strategy.wrap(step.program)
             return
-        # Only the first of the failed ranks saves and explains the failure.
-        with strategy.solo():
-            own = self._fail(failure) if failure and rank == failed_ranks[0] else None
-        findings = [finding for finding in self._ranks.gather(own) if finding is not None]
-        if own is None:
-            secondary = peers.secondary(self.monitor.number, failed_ranks[0], failure.headline if failure else "")
-            findings.append(self._session.journal.record(secondary, show=False))
-        raise TrainingFailure(findings) from (failure.error if failure else None)
+        own = self._alone_on(first, lambda: self._fail(failure))
+        is_guilty = rank in failed_ranks
+        findings = self._shared(own, first, failure.headline if is_guilty else "")
+        raise TrainingFailure(findings) from (failure.error if is_guilty else None)
 
     def check_mode(self, hook: Callable[..., None]) -> None:
         """Called after the forward pass of the first step since `hook` put the model in eval mode."""
@@ -161,27 +164,68 @@ class Guard:
         if self._ranks.is_main:
             self._session.journal.report(DATA_EXHAUSTED.finding(message, step=step, help=hint))
 
-    def _handle_exception(self, error: Exception) -> Finding:
+    def _handle_exception(self, error: Exception) -> list[Finding]:
         """Only this rank knows of the exception. The others may be waiting in a collective, so it must use none."""
-        journal, monitor, failure = self._session.journal, self.monitor, Failure.of(error, self._step)
-        if failure.is_non_finite and self._step.strategy.holds_collectives and not self._fails_alone():
-            self._claim.wait_for_another()  # the NaN came through a collective, from a rank that can explain it
-        if not self._ranks.is_alone and (peers.is_lost_peer(error) or not self._claim.acquire()):
-            return journal.record(peers.secondary(monitor.number, self._claim.failed_rank(), failure.headline))
-        try:
-            if isinstance(error, OSError) and (
-                monitor.is_saving or (error.errno in _DISK_FULL and failure.activity == "between")  # a log's write
-            ):
-                return journal.record(self._cannot_save(error))
-            if failure.activity in ("forward", "backward") or monitor.is_validating:
-                with suppress(RuntimeError):  # a CUDA error may have left the device unusable
-                    monitor.buffers.restore()
-            if failure.is_dead_worker and monitor.dead_workers:  # torch's own error names the signal
-                failure = Failure(monitor.dead_workers[0], "load")
-            return self._fail(failure)
-        finally:
-            if not self._ranks.is_alone:
-                self._claim.mark_saved()
+        strategy, failure = self._step.strategy, Failure.of(error, self._step)
+        if strategy.shards > 1:
+            if (first := together.meet(self._session, self._claim, error)) is not None:
+                return self._handle_together(failure, first)
+            self._state, self._can_rerun = {}, False
+        with strategy.solo():
+            if failure.is_non_finite and strategy.holds_collectives and self._can_rerun and not self._fails_alone():
+                self._claim.wait_for_another()  # the NaN came through a collective, from a rank that can explain it
+            if not self._ranks.is_alone and (peers.is_lost_peer(error) or not self._claim.acquire()):
+                secondary = peers.secondary(self.monitor.number, self._claim.failed_rank(), failure.headline)
+                return [self._session.journal.record(secondary)]
+            try:
+                self._restore_buffers(failure)
+                return [self._explain_exception(failure)]
+            finally:
+                if not self._ranks.is_alone:
+                    self._claim.mark_saved()
+
+    def _handle_together(self, failure: Failure, first: int) -> list[Finding]:
+        self._restore_buffers(failure)
+        saves = self._ranks.broadcast(not self._is_write_error(failure), first)
+        own = self._alone_on(first, lambda: self._explain_exception(failure), saves)
+        return self._shared(own, first, "" if peers.is_lost_peer(failure.error) else failure.headline)
+
+    def _alone_on(self, rank: int, work: Callable[[], T], saves: bool = True) -> T | None:
+        """Every rank must call it. `saves` is whether the work may write a bundle."""
+        session, strategy = self._session, self._step.strategy
+
+        def alone() -> T:
+            with strategy.solo():
+                return work()
+
+        with together.shards_saved(session) if saves and strategy.shards > 1 else nullcontext() as self._state:
+            return strategy.attended(alone, rank)
+
+    def _shared(self, own: Finding | None, first: int, error: str) -> list[Finding]:
+        """The first failed rank's finding, and on the others a note that they only followed."""
+        findings = [finding for finding in self._ranks.gather(own) if finding is not None]
+        if own is None:
+            findings.append(
+                self._session.journal.record(peers.secondary(self.monitor.number, first, error), show=False)
+            )
+        return findings
+
+    def _restore_buffers(self, failure: Failure) -> None:
+        if failure.activity in ("forward", "backward") or self.monitor.is_validating:
+            with suppress(RuntimeError):  # a CUDA error may have left the device unusable
+                self.monitor.buffers.restore()
+
+    def _is_write_error(self, failure: Failure) -> bool:
+        if not isinstance(error := failure.error, OSError):
+            return False
+        return self.monitor.is_saving or (error.errno in _DISK_FULL and failure.activity == "between")  # a log's write
+
+    def _explain_exception(self, failure: Failure) -> Finding:
+        if isinstance(failure.error, OSError) and self._is_write_error(failure):
+            return self._session.journal.record(self._cannot_save(failure.error))
+        if failure.is_dead_worker and self.monitor.dead_workers:  # torch's own error names the signal
+            failure = Failure(self.monitor.dead_workers[0], "load")
+        return self._fail(failure)
 
     def _fail(self, failure: Failure) -> Finding:
         self.display.close()
@@ -196,9 +240,8 @@ class Guard:
         debugger.open_if_asked(self._session.config, origin)
         return finding
 
-    def _report_skip(self, failure: Failure, save: bool = True) -> None:
-        with self._step.strategy.solo():
-            self._skipper.report(self._incident(failure, skipped=True), save)
+    def _report_skip(self, failure: Failure, save: bool) -> None:
+        self._skipper.report(self._incident(failure, skipped=True), save)
 
     def _report_once(self, finding: Finding) -> None:
         earlier = {(found.code, found.severity) for found in self._session.journal.findings}
@@ -208,7 +251,8 @@ class Guard:
     def _incident(self, failure: Failure, skipped: bool = False) -> Incident:
         monitor, rate = self.monitor, learning_rates(self._step.phase.optimizers[0].param_groups)[0]
         past = RecentSteps(list(monitor.rows), [] if monitor.is_validating else list(monitor.specs), rate)
-        return Incident(monitor.number, failure, monitor.batches, monitor.is_validating, past, skipped)
+        incident = Incident(monitor.number, failure, monitor.batches, monitor.is_validating, past, skipped)
+        return incident._replace(state=self._state, can_rerun=self._can_rerun)
 
     def _fails_alone(self) -> bool:
         step, batches = self._step.alone(phases=[self._step.phase]), self.monitor.batches

@@ -37,15 +37,21 @@ class Claim:
 
     def __init__(self, run_dir: Path, rank: int) -> None:
         self._path, self._rank = run_dir / folders.IN_FLIGHT / "failed", rank
+        self._is_ours = False
 
     def acquire(self) -> bool:
         try:
-            self._path.touch(exist_ok=False)
+            self._path.touch(exist_ok=self._is_ours)
         except FileExistsError:
             return False
         except OSError:  # better that every rank tries to save than that none does
             pass
+        self._is_ours = True
         return True
+
+    def is_taken(self) -> bool:
+        # A network file system may go on saying that a file does not exist, until its folder is listed.
+        return self._is_ours or any(self._path.parent.glob(f"{self._path.name}*"))
 
     def wait_for_another(self) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS

@@ -3,10 +3,11 @@
 import copy
 import logging
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.config import settings
@@ -19,6 +20,8 @@ from trainkit.failure.differences import RecentSteps
 from trainkit.failure.exceptions import WORKER_DIED
 from trainkit.findings import Finding, SettingsError, console, logger, terminal
 from trainkit.parallel.ddp import without_a_launcher
+from trainkit.parallel.ranks import Ranks
+from trainkit.parallel.strategy import Strategy
 from trainkit.storage import store
 from trainkit.storage.checkpoints import Checkpoints
 from trainkit.storage.history import History
@@ -42,8 +45,11 @@ class Replay:
 
 
 def replay(session: Session, path: Path, refetch: bool) -> Replay:
-    if not session.ranks.is_alone:
-        raise SettingsError("replay runs in one process, whichever rank failed; start it without a launcher")
+    if not session.ranks.is_alone and session.strategy.shards == 1:
+        raise SettingsError(
+            "replay runs in one process, whichever rank failed; start it without a launcher, or with parallel=fsdp "
+            "if the model does not fit in one"
+        )
     folder = folders.newest_failure(path)
     if folders.was_killed(folder) and RunFolder(folder).is_live():
         raise SettingsError(f"replay: {folder} is still running; name one of its failures' folders")
@@ -51,7 +57,7 @@ def replay(session: Session, path: Path, refetch: bool) -> Replay:
         saved, precision = settings.from_saved(folder), session.config.precision
         if (old_precision := settings.lookup(saved, "precision")) != precision:
             logger.warning("The step failed with precision=%s, and is replayed with %s.", old_precision, precision)
-        if _ranks(folder) > 1:
+        if _ranks(folder) > 1 and session.ranks.is_alone:
             stack.enter_context(without_a_launcher(session.program.model))
         materialise(session.step)
         stack.enter_context(workers.defer_worker_errors(session.program.sources))
@@ -59,7 +65,7 @@ def replay(session: Session, path: Path, refetch: bool) -> Replay:
         state = _as_it_failed(session, saved)
         for source in state.step.program.sources:
             stack.callback(source.close)
-        replayer = _Replayer(state, folder)
+        replayer = _Replayer(state, folder, session.strategy.with_whole_model)
         return replayer.replay_kill() if folders.was_killed(folder) else replayer.replay_failure(refetch)
 
 
@@ -72,16 +78,21 @@ def _as_it_failed(session: Session, saved: settings.Layer) -> TrainingState:
     """The state of the trainer's objects, with the failed run's seed and weighting, and no callbacks."""
     kept = {key: settings.lookup(saved, key) for key in ("seed", "weighting")}
     program, config, state = session.program, replace(session.config, **kept), copy.copy(session.state)
-    train = open_source(program.train.loader, session.ranks, kept["seed"], "train", config.skip_samples)
+    alone = Ranks(session.ranks.device)
+    train = open_source(program.train.loader, alone, kept["seed"], "train", config.skip_samples)
     vals = {prefix: open_validation(source.loader, train)[""] for prefix, source in program.vals.items()}
-    state.step = Step(replace(program, train=train, vals=vals), config, session.strategy, session.step.scaler)
+    state.step = Step(replace(program, train=train, vals=vals), config, Strategy(alone), session.step.scaler)
     state.callbacks = ()
     return state
 
 
 class _Replayer:
-    def __init__(self, state: TrainingState, folder: Path) -> None:
-        self._state, self._step, self._folder = state, state.step, folder
+    """If the model is sharded, every rank loads its rows, and the first then runs the steps, in `with_whole_model`."""
+
+    def __init__(
+        self, state: TrainingState, folder: Path, with_whole_model: Callable[[Callable[[], Replay]], Replay]
+    ) -> None:
+        self._state, self._step, self._folder, self._with_whole_model = state, state.step, folder, with_whole_model
         self._settings = settings.from_saved(folder)
         self._buffers = BufferBackup(*state.step.program.forward_objects().values())
         self._notes: list[Finding] = []
@@ -93,15 +104,19 @@ class _Replayer:
         saved = store.read(self._folder)
         record, self._old_error = saved["failure"], summary["error"]
         self._old_code = (summary.get("finding") or {}).get("code", "")
-        step, validating, past = summary["step"], summary["validating"], RecentSteps(*record["past"])
+        step, validating = summary["step"], summary["validating"]
         self._step.val = self._step.program.vals.get(record.get("val", ""), self._step.val)
         if "model" not in saved:  # the weights were non-finite, or could not be read
             return self._train_up_to(step, Position(*record["position"]), summary["ranks"], validating)
         if summary["phase"] in ("callback", "between"):
             raise SettingsError(f"replay: {self._folder} failed between steps, so there is no step to run again")
         self._state.load_state_dict(saved)
+        return self._with_whole_model(lambda: self._rerun(record, step, summary["ranks"], validating, refetch))
+
+    def _rerun(self, record: dict[str, Any], step: int, ranks: int, validating: bool, refetch: bool) -> Replay:
+        past = RecentSteps(*record["past"])
         if not record["batches"]:  # the loader itself failed, perhaps in a worker that was batches ahead
-            return self._from_loader(step, summary["ranks"], validating, past, record["prefetched"])
+            return self._from_loader(step, ranks, validating, past, record["prefetched"])
         batches = bundle.saved_batches(record, self._source(validating), refetch)
         return self._result(step, self._try(batches, validating), batches, validating, past)
 
@@ -124,6 +139,9 @@ class _Replayer:
             self._state.load_state_dict(store.read(checkpoint.path))
         elif self._state.progress.step or any(optimizer.state for optimizer in self._step.program.optimizers):
             raise SettingsError(f"replay: {run} has no checkpoint before step {step}, so it needs a new model")
+        return self._with_whole_model(lambda: self._go_forward(run, step, target, ranks, validating))
+
+    def _go_forward(self, run: Path, step: int, target: Position, ranks: int, validating: bool) -> Replay:
         progress = self._state.progress = copy.copy(self._state.progress)
         logger.info("Going forward from step %d to step %d", progress.step, step)
         logged = (row for row in History(run / METRICS) if row["step"] < step)

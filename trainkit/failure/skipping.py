@@ -33,13 +33,17 @@ class Skipper:
         self._session, self._saved = session, 0
         self.stop_reason = ""  # why skipping was given up
 
+    @property
+    def still_saves(self) -> bool:
+        return self._saved < _MAX_SAVED
+
     def may_skip(self, failure: Failure) -> bool:
         return self._session.config.on_failure == "skip" and failure.is_skippable
 
     def try_skip_step(self) -> bool:
         """Counts a bad training step, if it may be dropped. Every rank comes to the same answer."""
         config, state = self._session.config, self._session.state
-        if config.on_failure != "skip" or state.newly_non_finite_weights():
+        if config.on_failure != "skip" or self._session.ranks.anywhere(bool(state.newly_non_finite_weights())):
             return False
         step = state.progress.step + 1
         recent = [skipped for skipped in state.progress.skips if skipped > step - _SKIP_WINDOW]
@@ -52,7 +56,7 @@ class Skipper:
         return True
 
     def report(self, incident: Incident, save: bool = True) -> None:
-        if save and self._saved < _MAX_SAVED:
+        if save and self.still_saves:
             self._saved += 1
             cause, _ = capture(self._session, incident)
         else:

@@ -56,6 +56,8 @@ class Watchdog:
         while not self._stopped.wait(min(1.0, (limit or 4) / 4)):  # polls at least once a second
             if not session.ranks.is_alone and (rank := self._claim.failed_rank()) not in (None, self._rank):
                 self._exit_after_peer_failure(rank)
+            if session.strategy.shards > 1 and self._claim.is_taken():  # the failed rank needs this one's shards
+                session.strategy.release()
             if (heartbeat := self._monitor.heartbeat) is None or limit is None or heartbeat[0] == reported:
                 continue
             step, began = heartbeat

@@ -4,7 +4,7 @@ Both work on torch's dispatcher, which every collective passes, in any process g
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,7 +45,7 @@ def listening(notice: Callable[[Collective], None]) -> AbstractContextManager[No
                 notice(_describe(name, arguments))
             finally:
                 busy = False
-        return getattr(torch.ops.c10d, name).default.redispatch(keys.remove(_KEY), *arguments)
+        return _send(name, keys, *arguments)
 
     return _intercepted(kernel)
 
@@ -63,6 +63,15 @@ def _describe(name: str, arguments: tuple[Any, ...]) -> Collective:
 def mirrored() -> AbstractContextManager[None]:
     """Every collective returns at once, as if each of the other ranks held the same values as this one."""
     return _intercepted(_mirror)
+
+
+def let_through() -> AbstractContextManager[None]:
+    """Inside `mirrored`, these collectives are real."""
+    return _intercepted(_send) if _kernels else nullcontext()
+
+
+def _send(name: str, keys: Any, *arguments: Any) -> Any:
+    return getattr(torch.ops.c10d, name).default.redispatch(keys.remove(_KEY), *arguments)
 
 
 @contextmanager

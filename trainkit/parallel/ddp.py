@@ -148,7 +148,7 @@ class DDP(Strategy):
         self._buffers.compare()
         self._buffers.broadcast()
 
-    def suspects(self, fails_alone: Callable[[], bool]) -> list[int]:
+    def suspects(self, fails_alone: Callable[[], bool], likely: Sequence[int] = ()) -> list[int]:
         with self.solo():
             own = fails_alone()
         return [rank for rank, fails in enumerate(self.ranks.gather(own)) if fails]
@@ -195,7 +195,3 @@ def without_a_launcher(model: nn.Module) -> Iterator[None]:
             stack.callback(dist.destroy_process_group)
         with collectives.mirrored(), synchronised_on_cpu(model, alone=True):
             yield
-
-
-def strategy_for(ranks: Ranks, model: nn.Module) -> Strategy:
-    return Strategy(ranks) if ranks.is_alone else DDP(ranks, model)

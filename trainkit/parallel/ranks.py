@@ -159,11 +159,13 @@ def _require_collectives(device: torch.device) -> None:
         ) from None
 
 
-@cache
-def _side_group() -> dist.ProcessGroup:
+def side_group(timeout: timedelta = timedelta(days=1)) -> dist.ProcessGroup:
     # Small messages go through a CPU group: they cost no GPU synchronisation, and ranks may
     # wait there for a slow preflight or checkpoint without tripping the gradients' time-out.
-    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
+_side_group = cache(side_group)
 
 
 def _leave() -> None:

@@ -1,9 +1,14 @@
 """Tensors of which each rank holds only some rows. Every function here passes an ordinary tensor through."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from trainkit.engine import Program
 
 
 def is_sharded(value: Any) -> bool:
@@ -24,6 +29,12 @@ def local(tensor: Any) -> Tensor:
 def whole(tensor: Any) -> Tensor:
     """All its rows. For a DTensor, every rank must call it."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.fetched() if is_borrowed(tensor) else tensor
+
+
+def identity(tensor: Tensor) -> tuple[int, int]:
+    """Equal for a sharded tensor and its detached copies, even on a rank that holds none of its rows."""
+    rows = local(tensor)
+    return rows.untyped_storage()._cdata, rows.storage_offset()
 
 
 def share_of(length: int, shard: int, shards: int) -> slice:
@@ -52,3 +63,15 @@ def spread_like(tensor: Tensor, like: Tensor) -> Tensor:
     if is_sharded(tensor) or not is_sharded(like):
         return tensor
     return from_rows(tensor[own_rows(like, len(tensor))].clone(), tensor.shape, like)
+
+
+def sharded_tensors(program: Program) -> dict[str, Tensor]:
+    """The parameters and their optimizers' state, by names that are the same on every rank."""
+    found: dict[str, Tensor] = {}
+    for name, parameter in program.model.named_parameters():
+        found[name] = parameter
+        for number, optimizer in enumerate(program.optimizers):
+            entries = optimizer.state.get(parameter, {})
+            for key, value in entries.items() if isinstance(entries, dict) else ():
+                found[f"{name}/{key}{'+' * number}"] = value
+    return {name: tensor for name, tensor in found.items() if is_sharded(tensor)}

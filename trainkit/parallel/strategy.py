@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor, nn
@@ -22,6 +23,8 @@ Sums = dict[str, tuple[float, float]]  # for each name, a weighted sum and the s
 class Strategy:
     holds_collectives = False  # whether the user's step has been seen to communicate between the ranks
     gathers_samples = False  # and whether it gathers a row for each sample, so that batches must be of one size
+    shards = 1  # how many ranks share one copy of the model
+    blocks: Mapping[str, nn.Module] = MappingProxyType({})  # by path, the modules that are gathered one at a time
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -72,9 +75,20 @@ class Strategy:
     def share_buffers(self, model: nn.Module) -> None:
         """Gives every rank the same buffers, such as BatchNorm's statistics."""
 
-    def suspects(self, fails_alone: Callable[[], bool]) -> list[int]:
+    def suspects(self, fails_alone: Callable[[], bool], likely: Sequence[int] = ()) -> list[int]:
         """The ranks whose own batches spoiled a gradient that all now share. There may be none."""
         return [0]
+
+    def release(self) -> None:
+        """Ends the collectives of a sharded model that this rank waits in. Another thread calls it."""
+
+    def regroup(self) -> bool:
+        """After an exception on any rank, meets the others. Returns whether they all came."""
+        return False
+
+    def attended(self, work: Callable[[], T], leader: int = 0) -> T | None:
+        """Runs work on one rank, where `solo` then gives it the whole model. Every rank must call it."""
+        return work() if self.ranks.rank == leader else None
 
     def with_whole_model(self, work: Callable[[], T]) -> T:
         """Runs work that needs the whole model, such as saving it or preflight. All ranks get the result."""

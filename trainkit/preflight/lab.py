@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -60,6 +60,7 @@ class Lab:
         self.has_callbacks = False  # the user's own, which no check runs
         self.adds_metrics = False  # whether one of those may add a metric to a validation
         self.options: dict[str, Any] = {}  # the arguments of a tool that runs one stage
+        self.blocks: Mapping[str, nn.Module] = {}  # by path, those that FSDP gathers one at a time
         self.blocker: str | None = None  # why no check can run the step
         self.uncovered: list[Finding] = []  # bad settings that showed only after another bug was undone
         self._main_at: tuple[int, int] | None = None  # so that all passes are compared by the same term

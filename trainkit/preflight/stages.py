@@ -60,6 +60,7 @@ def run_preflight(
         read_ahead = [stack.enter_context(ReadAhead(stream, step, snapshot, has_callbacks)) for stream in streams]
         lab = Lab(step.alone(), Span(*planned, *done), snapshot.restore, Budget(policy.budget))
         lab.has_callbacks, lab.adds_metrics, lab.options = has_callbacks, adds_metrics, options
+        lab.blocks = step.strategy.blocks
         split(lab)
         witness = Witness(lab, snapshot)
         _unless_broken(witness.before)

@@ -1,6 +1,7 @@
 """State that differs from rank to rank. The ranks compare checksums, and only what differs is sent and stored."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from trainkit.data import fingerprint
 from trainkit.parallel.ranks import Ranks
+from trainkit.parallel.sharding import is_sharded
 from trainkit.storage.encoder import Encoded, Encoder, with_keys
 
 _SAMPLE = 4096  # values
@@ -19,13 +21,13 @@ _MERGED = ("model", "buffers", "parts", "held_optimizers")
 
 def differing(ranks: Ranks, sections: Mapping[str, Any]) -> list[str]:
     """A quick look, which reads only a sample of each large tensor. Every rank must call it."""
-    everyone = ranks.gather({name: _digest(_by_content(tree, sampled=True)) for name, tree in sections.items()})
+    everyone = ranks.gather({name: _digest(_by_content(tree, name, sampled=True)) for name, tree in sections.items()})
     return sorted({name for digests in everyone for name in digests if digests[name] != everyone[0].get(name)})
 
 
 def collect(ranks: Ranks, sections: Mapping[str, Any]) -> dict[str, dict[str, Encoded]]:
     """By rank, the sections that differ from the first rank's. Every rank must call it, and the first gets them."""
-    own = {name: _by_content(tree) for name, tree in sections.items()}
+    own = {name: _by_content(tree, name) for name, tree in sections.items()}
     digests = {name: _digest(section) for name, section in own.items()}
     held = {key: tensor for section in own.values() for key, tensor in section.tensors.items()}
     first, known = ranks.gather((digests, set(held)) if ranks.is_main else None)[0] or ({}, set())
@@ -59,11 +61,17 @@ def for_rank(nodes: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
     return merged(nodes, *own.values())
 
 
-def _by_content(tree: Any, sampled: bool = False) -> Encoded:
+def _by_content(tree: Any, name: str, sampled: bool = False) -> Encoded:
     """With keys that are the same on all ranks for the same tensor."""
     encoder = Encoder()
     node = encoder(tree)
-    keys = [f"{t.dtype} {list(t.shape)} {fingerprint(_sample(t) if sampled else t)}" for t in encoder.tensors]
+    numbers = itertools.count()  # a sharded tensor is one and the same on all ranks, though their rows differ
+    keys = [
+        f"{name} {next(numbers)}"
+        if is_sharded(t)
+        else f"{t.dtype} {list(t.shape)} {fingerprint(_sample(t) if sampled else t)}"
+        for t in encoder.tensors
+    ]
     return Encoded(with_keys(node, lambda key, _: keys[int(key)]), dict(zip(keys, encoder.tensors, strict=True)))
 
 

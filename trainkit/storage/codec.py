@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from trainkit.parallel.sharding import spread_like
 from trainkit.storage.decoder import Decoder, Unsaved
 from trainkit.storage.encoder import Encoded, Encoder
 
@@ -51,6 +52,9 @@ class _InMemory:
 
     def __call__(self, key: str, into: Tensor | None = None) -> Tensor:
         return self._tensors[int(key)].clone()
+
+    def spread(self, key: str, like: Tensor) -> Tensor:
+        return spread_like(self(key), like)
 
     def shape(self, key: str) -> list[int]:
         return list(self._tensors[int(key)].shape)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from enum import Enum, Flag
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from trainkit.analysis.objects import attributes
 from trainkit.data import set_generator_state
+from trainkit.parallel.sharding import is_sharded
 from trainkit.storage import classes, modules, tensor_kinds
 from trainkit.storage.buffers import outline
 from trainkit.storage.encoder import FACTORIES, SEQUENCES, TIMES, VALUES
@@ -44,6 +45,8 @@ class Decoder:
         self.overridden: list[str] = []  # the paths of the settings that today's program has changed
         self.originals = Originals()  # of the object whose state is being decoded
         self._shared_ids = {id(value) for value in (shared or {}).values()}
+        self._sharded = [value for value in (shared or {}).values() if is_sharded(value)]
+        self.sharded_shapes: Collection[tuple[int, ...]] = ()
         self._classes: dict[tuple[str, str], Any] = {}
         self._same: dict[int, tuple[Any, Any, str]] = {}  # by number, a value with its first `live` and path
 
@@ -59,7 +62,7 @@ class Decoder:
                 return deque(self._items(node["items"], live, path), node["maxlen"])
             case _ if kind in SEQUENCES:
                 return SEQUENCES[kind](self._items(node["items"], live, path))
-            case _ if kind == "tensor" or kind in tensor_kinds.KINDS:
+            case _ if kind in ("tensor", "sharded") or kind in tensor_kinds.KINDS:
                 return self._tensor(node, live)
             case "record":
                 return self._record(node, live, path)
@@ -173,8 +176,12 @@ class Decoder:
         return {name: self(item, live.get(name), f"{path}.{name}") for name, item in nodes.items()}
 
     def _tensor(self, node: dict[str, Any], live: Any) -> Tensor:
-        if node["$"] != "tensor":
+        if node["$"] in tensor_kinds.KINDS:
             tensor = tensor_kinds.join({name: self(item) for name, item in node.items()})
+        elif self._is_to_be_sharded(node, live):
+            tensor = self.tensors.spread(node["key"], self._sharded[0])
+        elif node["$"] == "sharded":
+            tensor = self.tensors(node["key"]).to(self.device)
         else:
             tensor = self.tensors(node["key"]).to(self.device if "device" in node else "cpu")
             if "strides" in node:
@@ -186,6 +193,13 @@ class Decoder:
             live.detach().copy_(tensor)  # in place, since an optimizer may hold it
             return live
         return (nn.Parameter(tensor, False) if node["parameter"] else tensor).requires_grad_(node["requires_grad"])
+
+    def _is_to_be_sharded(self, node: dict[str, Any], live: Any) -> bool:
+        """One that was saved whole is, if it takes a sharded one's place or has one of `sharded_shapes`."""
+        if not self._sharded or node["$"] == "sharded":
+            return bool(self._sharded)
+        shape = tuple(self.tensors.shape(node["key"]))
+        return shape in self.sharded_shapes or (is_sharded(live) and bool(shape))
 
     def _record(self, node: dict[str, Any], live: Any, path: str) -> Any:
         """A dataclass or a named tuple. No constructor is run."""

@@ -22,6 +22,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from trainkit.analysis.objects import attributes
 from trainkit.data import generator_state, named_parts
 from trainkit.data.generators import is_seedable
+from trainkit.parallel import sharding
+from trainkit.parallel.sharding import is_sharded
 from trainkit.storage import classes, modules, tensor_kinds
 from trainkit.storage.originals import Originals
 
@@ -188,6 +190,8 @@ class Encoder:
     def _tensor(self, value: Tensor, path: str) -> dict[str, Any]:
         if is_lazy(value) or value.is_meta:
             return self._unsaved(value, path)
+        if is_sharded(value):  # sharded.py takes it out before a file is written
+            return {"$": "tensor", "key": self._key(value.detach())} | _learned(value)
         if not value.is_nested and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             if not is_traceable_wrapper_subclass(value):
                 return self._unsaved(value, path)
@@ -202,12 +206,11 @@ class Encoder:
                 node["strides"] = list(torch.empty_like(tensor, device="meta").stride())
             if not tensor.is_cpu:
                 node["device"] = tensor.device.type
-        if isinstance(value, nn.Parameter) or (value.is_leaf and value.requires_grad):
-            node |= {"parameter": isinstance(value, nn.Parameter), "requires_grad": value.requires_grad}
-        return node
+        return node | _learned(value)
 
     def _key(self, tensor: Tensor) -> str:
-        identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg())
+        memory = sharding.identity(tensor) if is_sharded(tensor) else tensor.data_ptr()
+        identity = (tensor.device, memory, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg())
         if identity not in self._numbers:  # tied weights are stored once
             self._numbers[identity] = len(self.tensors)
             self.tensors.append(tensor)
@@ -216,6 +219,12 @@ class Encoder:
     def _unsaved(self, value: Any, path: str) -> dict[str, Any]:
         self.unsaved[path] = value
         return {"$": "unsaved", "type": type(value).__qualname__, "stateless": classes.holds_no_state(value)}
+
+
+def _learned(tensor: Tensor) -> dict[str, bool]:
+    if isinstance(tensor, nn.Parameter) or (tensor.is_leaf and tensor.requires_grad):
+        return {"parameter": isinstance(tensor, nn.Parameter), "requires_grad": tensor.requires_grad}
+    return {}
 
 
 def _has_state(value: Any) -> bool:

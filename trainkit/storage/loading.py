@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from trainkit.findings import SettingsError
+from trainkit.parallel.sharding import is_sharded
 from trainkit.storage import as_built, by_rank, frozen, modules, optimizers, structure
 from trainkit.storage.codec import Decoder, Stored
 from trainkit.storage.decoder import CallbackDecoder
@@ -45,8 +46,11 @@ class Loader:
         for optimizer in self.state.step.with_modes:  # as it was saved, though its state_dict may not say so
             optimizer.train()
         self._load_weights()
+        # Without sharding, a checkpoint does not say which of the optimizer's tensors follow the weights.
+        self.decoder.sharded_shapes = {tuple(p.shape) for p in program.optimized if is_sharded(p)}
         for updater in updaters:
             updater.load()
+        self.decoder.sharded_shapes = ()
         changed = list(dict.fromkeys(key for updater in updaters for key in updater.changed))
         overridden = set(class_weights).union(*(updater.overridden for updater in updaters))
         # The load may have made or replaced buffers, which a callback may hold.

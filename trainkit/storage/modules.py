@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from trainkit.data.tensors import is_dense
 from trainkit.findings import SettingsError
+from trainkit.parallel.sharding import identity, is_sharded
 from trainkit.storage import blueprints
 from trainkit.storage.buffers import BufferChanges, is_writable, owner
 
@@ -40,7 +41,11 @@ def load(
     live = root.state_dict()
     state: Any = OrderedDict((name, live[name]) for name in kept if name in live)
     for name, node in nodes.items():
-        if isinstance(node, dict) and node.get("$") == "tensor" and _is_own_memory(root, name, live.get(name)):
+        if (
+            isinstance(node, dict)
+            and node.get("$") in ("tensor", "sharded")
+            and _is_own_memory(root, name, live.get(name))
+        ):
             state[name] = decoder.tensors(node["key"], live[name])
         else:
             state[name] = decoder(node, live.get(name), f"{path}.{name}")
@@ -131,6 +136,8 @@ def _is_own_memory(root: nn.Module, name: str, entry: Any) -> bool:
         if module is not None and (key in module._parameters or key in module._buffers)
         else None
     )
+    if is_sharded(entry) and is_sharded(held):
+        return identity(entry) == identity(held)
     if type(entry) is not Tensor or held is None or not is_writable(held) or not is_dense(entry):
         return False
     return (entry.data_ptr(), entry.shape, entry.stride()) == (held.data_ptr(), held.shape, held.stride())
@@ -140,7 +147,7 @@ def _shape(node: Any, decoder: Decoder) -> list[int] | None:
     match node.get("$") if isinstance(node, dict) else None:
         case "tensor":
             return decoder.tensors.shape(node["key"])
-        case "sparse" | "compressed" | "quantized":
+        case "sparse" | "compressed" | "quantized" | "sharded":
             return node["shape"]
         case "complex":
             return decoder.tensors.shape(node["parts"]["key"])[:-1]

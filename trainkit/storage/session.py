@@ -3,18 +3,21 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from trainkit.config import Config, settings
 from trainkit.data import StreamSource, deterministic_kernels, fingerprint, generators_kept
 from trainkit.engine import NonFiniteError, Step, materialise
 from trainkit.findings import Finding, Journal, SettingsError, console, logger
 from trainkit.parallel import devices
-from trainkit.storage import resume, run_folder, weights
+from trainkit.parallel.fsdp import slots
+from trainkit.parallel.sharding import sharded_tensors
+from trainkit.storage import resume, run_folder, sharded, store, weights
 from trainkit.storage.background import Writer
 from trainkit.storage.metrics import MetricsLog
 from trainkit.storage.run_folder import FINDINGS, WEIGHTS, RunFolder
@@ -129,18 +132,27 @@ class Session:
             raise NonFiniteError(f"{', '.join(broken[:3])} turned non-finite, so no checkpoint was written")
         state, errors = self.state.gathered()
         self.trial.look_over(state, errors)
-        path = self.strategy.with_whole_model(lambda: self._write_checkpoint(state, wait))
+        with self.shards_written(state) as rest:
+            path = self.ranks.on_main(lambda: self._write_checkpoint(rest, wait or store.SHARDS in rest))
         self.saved_at = time.monotonic()
         return path
+
+    def shards_written(self, state: dict[str, Any]) -> AbstractContextManager[dict[str, Any]]:
+        """Gives what one rank still has to write. If the model is sharded, every rank must enter it."""
+        if self.strategy.shards == 1:
+            return nullcontext(state)
+        return sharded.written(state, sharded_tensors(self.program), self.run_dir, self.ranks)
 
     def export(self) -> None:
         """Writes the final weights. Every rank must call it."""
         model = self.program.model
         self.strategy.share_buffers(model)
         state = model.state_dict()  # on every rank, since it may be a collective
-        self.strategy.with_whole_model(lambda: weights.write(state, self.run_dir / WEIGHTS))
+        if not self.ranks.is_main:
+            weights.write(state, None)
+        self.ranks.on_main(lambda: weights.write(state, self.run_dir / WEIGHTS))
         if self.config.export == "pretrained":
-            self.strategy.with_whole_model(lambda: self.claimed_folder.write_pretrained(model))
+            self.strategy.with_whole_model(self._write_pretrained)
 
     def fingerprints(self) -> list[int]:
         """Of all that `export` writes."""
@@ -151,6 +163,15 @@ class Session:
         if stays := self.state.progress.stopped and self.config.resume == "auto":
             logger.info("A callback stopped this run. To train on, pass resume=%s", self.config.run_dir)
         return stays
+
+    def _write_pretrained(self) -> None:
+        """A sharded model's `save_pretrained` reads the weights from the file that has just been written."""
+        model = self.program.model
+        stored = weights.mapped(self.run_dir / WEIGHTS, without=())["tensors"] if self.strategy.shards > 1 else {}
+        with slots.filled(
+            model, {p: nn.Parameter(stored[n], False) for n, p in model.named_parameters() if n in stored}
+        ):
+            self.claimed_folder.write_pretrained(model)
 
     def _claim_folder(self, stack: ExitStack) -> None:
         new = self.folder is None
@@ -166,6 +187,8 @@ class Session:
             raise
         self._locked = True
         self.folder.path.mkdir(parents=True, exist_ok=True)  # on a node that does not share rank 0's disk
+        if self.strategy.shards > 1:
+            sharded.require_shared(self.run_dir, self.ranks)
         self.journal.path = self.folder.path / FINDINGS
 
     def _choose_folder(self) -> Path:

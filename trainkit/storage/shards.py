@@ -2,9 +2,12 @@
 
 import errno
 import json
+import math
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -12,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trainkit.data.tensors import memory_of
+from trainkit.parallel import sharding
 from trainkit.storage.tensor_kinds import PLAIN_DTYPES
 
 _SHARD_BYTES = 256 << 20  # bounds the host memory that saving from a GPU needs
@@ -56,32 +60,85 @@ def save(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str] 
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private
 
 
+def save_gathering(tensors: Mapping[str, Tensor], path: Path | None, metadata: Mapping[str, str]) -> None:
+    """One file of whole tensors, from sharded ones. Every rank must call it, and one gives the path.
+
+    safetensors takes all tensors at once. This writes its format by hand, so that it holds only one at a time.
+    """
+    names, header, end = {dtype: name for name, dtype in _DTYPES.items()}, dict[str, Any](), 0
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))  # which keeps each aligned
+    for name, tensor in ordered:
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": names[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header | {"__metadata__": {**metadata, "format": "pt"}}).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path or os.devnull, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, tensor in ordered:
+            values = sharding.whole(tensor)
+            if path is not None:
+                file.write(memory_of(values := values.detach().cpu().resolve_conj().contiguous()))
+
+
+class _Piece(NamedTuple):
+    """Some rows of a tensor, or all."""
+
+    path: Path
+    offset: int  # in the file
+    first_row: int
+    dtype: torch.dtype
+    shape: list[int]
+
+
 class Reader:
     """safetensors' own reader maps a file, whose pages then count as the process's memory beside their copies."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.metadata: dict[str, str] = {}
-        self.places: dict[str, tuple[Path, int, torch.dtype, list[int]]] = {}
+        self.places: dict[str, list[_Piece]] = {}
         for path in paths:
             with path.open("rb") as file:
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                self.metadata |= header.pop("__metadata__", {})
-                start = file.tell()
+                metadata, start = header.pop("__metadata__", {}), file.tell()
+            corners = json.loads(metadata.pop("DCP_SHARDING_INFO", "{}"))  # as torch's writer notes them
+            self.metadata |= metadata
             for key, entry in header.items():
-                self.places[key] = path, start + entry["data_offsets"][0], _DTYPES[entry["dtype"]], entry["shape"]
+                first_row = corners[key]["saved_offsets"][0] if key in corners else 0
+                piece = _Piece(
+                    path, start + entry["data_offsets"][0], first_row, _DTYPES[entry["dtype"]], entry["shape"]
+                )
+                self.places.setdefault(key, []).append(piece)
 
     def __call__(self, key: str, into: Tensor | None = None) -> Tensor:
-        """A new tensor, or `into` if the stored one has its shape and dtype."""
-        path, offset, dtype, shape = self.places[key]
-        if into is not None and (into.dtype, list(into.shape)) != (dtype, shape):
-            into = None
-        direct = into is not None and into.is_cpu and into.is_contiguous()
-        tensor = into if into is not None and direct else torch.empty(shape, dtype=dtype, device="cpu")
-        with path.open("rb") as file:
-            file.seek(offset)
-            if file.readinto(memory_of(tensor)) != tensor.nbytes:
-                raise OSError(errno.EIO, "it ends too soon", str(path))
-        return tensor if into is None else into.copy_(tensor)
+        """A new tensor, or `into` if the stored one has its shape and dtype. If that is sharded, so is the result."""
+        dtype, shape = self.places[key][0].dtype, self.shape(key)
+        if into is None or (into.dtype, list(into.shape)) != (dtype, shape):
+            return self.spread(key, into) if sharding.is_sharded(into) else self._rows(key, 0, shape)
+        rows = sharding.local(into).detach()
+        first = sharding.own_rows(into).start if sharding.is_sharded(into) else 0
+        rows.copy_(self._rows(key, first, rows.shape, rows if rows.is_cpu and rows.is_contiguous() else None))
+        return into
+
+    def spread(self, key: str, like: Any) -> Tensor:
+        """A new tensor that is sharded as `like` is. Only this rank's rows are read."""
+        length, *rest = self.shape(key)
+        own = sharding.own_rows(like, length)
+        return sharding.from_rows(self._rows(key, own.start, [own.stop - own.start, *rest]), [length, *rest], like)
 
     def shape(self, key: str) -> list[int]:
-        return self.places[key][3]
+        first, *others = self.places[key]
+        return [sum(piece.shape[0] for piece in (first, *others)), *first.shape[1:]] if others else first.shape
+
+    def _rows(self, key: str, first: int, shape: Sequence[int], into: Tensor | None = None) -> Tensor:
+        tensor = torch.empty(shape, dtype=self.places[key][0].dtype, device="cpu") if into is None else into
+        row = math.prod(shape[1:]) * tensor.itemsize
+        start, end = first * row, first * row + tensor.nbytes  # in the whole tensor's bytes
+        for piece in self.places[key]:
+            begins = piece.first_row * row
+            low, high = max(start, begins), min(end, begins + math.prod(piece.shape) * tensor.itemsize)
+            if low < high:
+                with piece.path.open("rb") as file:
+                    file.seek(piece.offset + low - begins)
+                    if file.readinto(memory_of(tensor).cast("B")[low - start : high - start]) != high - low:
+                        raise OSError(errno.EIO, "it ends too soon", str(piece.path))
+        return tensor

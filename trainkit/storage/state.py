@@ -44,7 +44,7 @@ class TrainingState:
         self.guessed: list[str] = []  # the callbacks that the last load could not tell from others of their class
         self._built_shapes = structure.shapes(program.model)
         self.as_built = as_built.record(program)
-        self.frozen = FrozenWeights(program.model, step.config.checkpoint.trainable_only)
+        self.frozen = FrozenWeights(program.model, step.config.checkpoint.trainable_only, step.strategy.ranks)
         self.built_trainable = {name: p.requires_grad for name, p in program.model.named_parameters()}
         parts = self._parts()
         roots = {"model": program.model} | parts

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainkit.findings import SettingsError
 from trainkit.storage import codec, shards
@@ -15,6 +15,14 @@ from trainkit.storage import codec, shards
 FORMAT = 2
 MANIFEST = "manifest.json"
 PARTIAL = ".partial"
+SHARDS = "shard files"  # the entry of a state that has its Files
+
+
+class Files(NamedTuple):
+    """Those that the ranks have written already."""
+
+    folder: Path
+    checksums: dict[str, int]
 
 
 class DamagedError(SettingsError):
@@ -27,17 +35,22 @@ def write(folder: Path, tree: Any, texts: Mapping[str, str], notes: Mapping[str,
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)
-        encoder = codec.Encoder()
+        encoder, ready = codec.Encoder(), Files(staging, {})
+        if isinstance(tree, dict) and SHARDS in tree:
+            ready, tree = tree[SHARDS], {key: value for key, value in tree.items() if key != SHARDS}
         texts = {**texts, "state.json": json.dumps(encoder(tree))}
         for name, text in {**texts, **(notes or {})}.items():
             (staging / name).write_text(text, encoding="utf-8", errors="backslashreplace")
         files = {f"tensors-{number}.safetensors": shard for number, shard in enumerate(shards.divide(encoder.tensors))}
         for name, shard in files.items():
             shards.save(shard, staging / name)
-        checksums = {name: _checksum(staging / name) for name in (*texts, *files)}
+        checksums = {name: _checksum(staging / name) for name in (*texts, *files)} | ready.checksums
         (staging / MANIFEST).write_text(json.dumps({"format": FORMAT, "crc32": checksums}, indent=1))
-        for path in (*staging.iterdir(), staging):
+        for path in staging.iterdir():
             sync(path)
+        for name in ready.checksums:
+            (ready.folder / name).rename(staging / name)
+        sync(staging)
         staging.rename(folder)
         sync(folder.parent)
     finally:
@@ -106,6 +119,12 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sealed(path: Path) -> int:
+    """Makes a file durable, and returns its checksum."""
+    sync(path)
+    return _checksum(path)
 
 
 def _checksum(path: Path) -> int:

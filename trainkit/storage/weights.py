@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.data.tensors import is_dense
+from trainkit.parallel.sharding import is_sharded
 from trainkit.storage import codec, shards, store
 from trainkit.storage.encoder import with_keys
 
@@ -26,8 +27,13 @@ class Packed(TypedDict):
     left_out: list[str]
 
 
-def write(state: Mapping[str, Any], path: Path) -> None:
-    """An entry that safetensors cannot hold is stored as its parts, such as `edges.indices` and `edges.values`."""
+def write(state: Mapping[str, Any], path: Path | None) -> None:
+    """An entry that safetensors cannot hold is stored as its parts, such as `edges.indices` and `edges.values`.
+
+    If the state is sharded, the other ranks must call it too, with no path.
+    """
+    if path is None and not any(map(is_sharded, state.values())):
+        return
     encoder, tensors, descriptions = codec.Encoder(), dict[str, Tensor](), {}
 
     def store_part(key: str, name: str) -> str:
@@ -43,9 +49,12 @@ def write(state: Mapping[str, Any], path: Path) -> None:
     write_packed(tensors, {_DESCRIPTIONS: json.dumps(descriptions)} if descriptions else {}, path)
 
 
-def write_packed(tensors: Mapping[str, Tensor], metadata: Mapping[str, str], path: Path) -> None:
-    with store.replacing(path) as staging:
-        shards.save(tensors, staging, metadata)
+def write_packed(tensors: Mapping[str, Tensor], metadata: Mapping[str, str], path: Path | None) -> None:
+    with nullcontext() if path is None else store.replacing(path) as staging:
+        if any(map(is_sharded, tensors.values())):
+            shards.save_gathering(tensors, staging, metadata)
+        elif staging is not None:
+            shards.save(tensors, staging, metadata)
 
 
 def mapped(path: Path, without: Collection[str]) -> Packed:
@@ -68,8 +77,9 @@ def applied(model: nn.Module, state: Mapping[str, Any]) -> Iterator[None]:
         model.load_state_dict(own)
 
 
-def read(path: Path) -> dict[str, Any]:
-    """The state_dict again."""
+def read(path: Path, model: nn.Module | None = None) -> dict[str, Any]:
+    """The state_dict again, sharded where the model is."""
+    sharded = {name: p for name, p in model.named_parameters(remove_duplicate=False) if is_sharded(p)} if model else {}
     reader, parts = shards.Reader([path]), set()
 
     def read_part(key: str) -> Tensor:
@@ -77,7 +87,8 @@ def read(path: Path) -> dict[str, Any]:
         return reader(key)
 
     described = codec.decode(json.loads(reader.metadata.get(_DESCRIPTIONS, "{}")), read_part)
-    return {name: reader(name) for name in reader.places if name not in parts} | described
+    names = [name for name in reader.places if name not in parts]
+    return {name: reader.spread(name, sharded[name]) if name in sharded else reader(name) for name in names} | described
 
 
 def _is_supported(tensor: Tensor) -> bool:

@@ -97,6 +97,8 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
 def session_of(trainer: Any) -> Session:
     if not isinstance(trainer, Trainer):
         raise SettingsError(f"expected a Trainer or a DebugTrainer, not {type(trainer).__name__}")
+    if trainer._session.strategy.shards > 1:
+        raise SettingsError("the tools need the whole model; use them in one process, or run preflight")
     return trainer._session
 
 

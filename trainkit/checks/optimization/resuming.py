@@ -16,6 +16,7 @@ from trainkit.analysis.sandbox import step_objects
 from trainkit.data import IndexedSource, batches, fingerprint, has_values
 from trainkit.engine import NonFiniteError
 from trainkit.findings import check, listed
+from trainkit.parallel.sharding import is_borrowed
 from trainkit.preflight import Lab, Note, OutOfTime, Results, whole_program
 from trainkit.storage import optimizers, resume, store
 from trainkit.storage.resume import INEXACT_RESUME
@@ -33,8 +34,10 @@ def check_resume(lab: Lab) -> Results:
     causes = resume.obstacles(lab.step)
     if not causes and not _fetch_is_repeatable(lab):
         causes["dataset"] = "the dataset gives different values when a batch is fetched again with the same seeds"
-    # A sharded optimizer's state can be saved only by all ranks together, and preflight runs on one.
-    tried = not optimizers.is_sharded(lab.program.optimizer)
+    # Sharded state can be saved only by all ranks together, and the checks run on one.
+    sharded = "optimizer" if optimizers.is_sharded(lab.program.optimizer) else ""
+    sharded = "model" if any(map(is_borrowed, lab.program.parameters)) else sharded
+    tried = not sharded
     try:
         causes = (_replay(lab, bool(causes)) if tried else {}) | causes
     except NonFiniteError:
@@ -46,7 +49,7 @@ def check_resume(lab: Lab) -> Results:
     if causes or tried:
         yield Note("not exact" if causes else f"bit-identical after a save and load at step {_STEPS}")
     else:
-        yield Note("not tried, since the optimizer is sharded", inconclusive=True)
+        yield Note(f"not tried, since the {sharded} is sharded", inconclusive=True)
     if causes:
         yield INEXACT_RESUME.finding(
             f"A resumed run will not be bit-identical: {'; '.join(filter(None, causes.values()))}.",

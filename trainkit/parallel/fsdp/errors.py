@@ -24,7 +24,8 @@ CANNOT_SHARD = Code(
     stage="failure",
     means="with `parallel=fsdp`, the program does something to its weights that would be lost.",
     measured="in the first steps, a weight that was gathered for a pass differs from its shards afterwards. Or a "
-    "callback has replaced a sharded parameter, or a later step is the first to use a block's weights outside it.",
+    "callback has replaced a sharded parameter, or a block's weights are used outside it by a step that is compiled, "
+    "or that did not use them so at first.",
     fix="change weights in place, in a callback, and keep what a forward pass updates in a buffer. Or use DDP.",
     limits="a pass that first writes to a weight after the first steps is missed.",
     about_learning=False,
@@ -59,6 +60,6 @@ def replaced(name: str) -> ShardingError:
 
 
 def used_late() -> ShardingError:
-    message = "The step uses a block's weights outside that block, and did not do so in its first steps."
-    hint = "Use them from the first step on, if only with a factor of zero."
+    message = "The step uses a block's weights outside that block, but is compiled, or did not in its first steps."
+    hint = "Use them from the first step on, without compile. Or raise fsdp.min_params, so that it is no block."
     return ShardingError(CANNOT_SHARD.finding(message, help=hint))

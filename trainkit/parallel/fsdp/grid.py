@@ -53,6 +53,11 @@ class Grid:
         dist.broadcast(sent, sender, group=self.group)
         return sent[self.rows(len(sent))].to(tensor.device, copy=True)
 
+    def copy_to_replicas(self, rows: Tensor) -> None:
+        """From the first replica. Every rank must call it."""
+        if self.shards < self.ranks.size:
+            dist.broadcast(rows, group=self._mesh_groups[0], group_src=0)
+
     def release(self) -> None:
         """Ends the collectives that this rank waits in. Another thread may call it."""
         self.is_broken = True

@@ -22,22 +22,10 @@ if TYPE_CHECKING:
 COPIED_BYTES = 16 << 20  # of the smallest weights, which are fetched once and for all, with their optimizers' state
 
 
-def sharded_tensors(program: Program) -> dict[str, Tensor]:
-    """The parameters and their optimizers' state, by names that are the same on every rank."""
-    found: dict[str, Tensor] = {}
-    for name, parameter in program.model.named_parameters():
-        found[name] = parameter
-        for number, optimizer in enumerate(program.optimizers):
-            entries = optimizer.state.get(parameter, {})
-            for key, value in entries.items() if isinstance(entries, dict) else ():
-                found[f"{name}/{key}{'+' * number}"] = value
-    return {name: tensor for name, tensor in found.items() if sharding.is_sharded(tensor)}
-
-
 @contextmanager
 def lent(program: Program, sharded: ShardedModel, leader: Leader, writable: bool = False) -> Iterator[None]:
     """Unless `writable`, the small weights are copies. Whoever changes the others must put them back, in a sandbox."""
-    tensors = sharded_tensors(program)
+    tensors = sharding.sharded_tensors(program)
     copied = _smallest(list(sharded.slots), 0 if writable else COPIED_BYTES)
     names = {tensor: name for name, tensor in tensors.items()}
 

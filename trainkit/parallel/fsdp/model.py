@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,15 +16,20 @@ from torch.utils.checkpoint import checkpoint
 
 from trainkit.config import FsdpConfig
 from trainkit.findings import SettingsError
-from trainkit.parallel import sharding
+from trainkit.parallel import meta, sharding
 from trainkit.parallel.fsdp import blocks, refusals, slots
 from trainkit.parallel.fsdp.grid import Grid
 
 if TYPE_CHECKING:
     from trainkit.engine import Program
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
-_HOOKS += ("_load_state_dict_post_hooks",)  # type: ignore[assignment]
+_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
 
 
 class Root(nn.Module):
@@ -56,7 +60,7 @@ class ShardedModel:
         self._classes = {block: type(block) for block in self.blocks.values()}
         self._own_hooks = {key for hooks in self._hook_tables() for key in hooks}
 
-        self.blank = self._blank_on_first_rank()  # the names of the tensors that still need their first values
+        self.blank = grid.ranks.broadcast(meta.blank_names(self.model))  # these still need their first values
         self._place_the_rest(program)
         for unit, parameters in units.items():
             self._shard(unit, parameters, settings.reshard)
@@ -120,22 +124,15 @@ class ShardedModel:
         for block in self.blocks.values():
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
-    def _blank_on_first_rank(self) -> set[str]:
-        named = (*self.model.named_parameters(), *self.model.named_buffers())
-        return self._grid.ranks.broadcast({name for name, tensor in named if tensor.is_meta})
-
     def _place_the_rest(self, program: Program) -> None:
         """Buffers, scalars, and what the loss holds."""
-        device, inside = self._grid.ranks.device, set(self.model.modules())
-        for module in inside:
-            for name, buffer in module._buffers.items():
-                if buffer is not None:
-                    module._buffers[name] = blank_like(buffer, device) if buffer.is_meta else buffer.to(device)
+        device, sharded = self._grid.ranks.device, {parameter for parameter in self._old_slots if parameter.ndim}
         for part in (part for part in program.forward_objects().values() if isinstance(part, nn.Module)):
-            for module in (module for module in part.modules() if module not in inside):
-                module._apply(lambda tensor: tensor.to(device), recurse=False)
-        for parameter in (p for p in program.parameters if not (p.ndim and p in self._old_slots)):
-            torch.utils.swap_tensors(parameter, self._as_on_first_rank(parameter)) if parameter.is_meta else None
+            for tensor in (tensor for tensor in (*part.parameters(), *part.buffers()) if tensor not in sharded):
+                if tensor.is_meta:
+                    meta.allocate(tensor, device)
+                tensor.data = tensor.data.to(device)
+        for parameter in (parameter for parameter in program.parameters if parameter not in sharded):
             parameter.data = self._as_on_first_rank(parameter).data
 
     def _shard(self, unit: nn.Module, parameters: list[Tensor], reshard: bool) -> None:
@@ -151,7 +148,7 @@ class ShardedModel:
     def _as_on_first_rank(self, parameter: Tensor) -> nn.Parameter:
         """torch sends nothing, so ranks that were seeded differently would each give a slice of their own weights."""
         device = self._grid.ranks.device
-        values = blank_like(parameter, device) if parameter.is_meta else parameter.detach().to(device).contiguous()
+        values = meta.blank_like(parameter, device) if parameter.is_meta else parameter.detach().to(device).contiguous()
         dist.broadcast(values.view(-1).view(torch.uint8), 0)
         return nn.Parameter(values, parameter.requires_grad)
 
@@ -163,10 +160,6 @@ class ShardedModel:
                 entries, parameter = optimizer.state.pop(old), new.get(old, old)
                 if not any(isinstance(value, Tensor) and value.is_meta for value in entries.values()):
                     optimizer.state[parameter] = {key: _beside(value, parameter) for key, value in entries.items()}
-
-
-def blank_like(tensor: Tensor, device: torch.device) -> Tensor:
-    return torch.full(tensor.shape, math.nan if tensor.is_floating_point() else 0, dtype=tensor.dtype, device=device)
 
 
 def _beside(value: Any, parameter: Tensor) -> Any:

@@ -1,9 +1,11 @@
 """Runs a pass on the sharded model, and watches it for what FSDP would get wrong."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +18,19 @@ from trainkit.parallel.fsdp.model import ShardedModel
 from trainkit.parallel.fsdp.on_demand import GatherOnDemand
 from trainkit.parallel.fsdp.order import Order
 
-_CAREFUL_PASSES = 3  # of each objective, in training and in evaluation
+if TYPE_CHECKING:
+    from trainkit.engine import Program
+
+_CAREFUL_STEPS = 3
 
 
 class Passes:
-    def __init__(self, sharded: ShardedModel, order: Order) -> None:
+    def __init__(self, sharded: ShardedModel, order: Order, program: Program) -> None:
         self._sharded, self._order = sharded, order
         self.used: set[Tensor] = set()  # the sharded parameters that a backward pass on this rank has reached
         self._followed: set[Tensor] = set()  # their gathered twins, which have a hook to say so
-        self._counts: dict[tuple[Any, bool], int] = {}
+        self._careful_left = _CAREFUL_STEPS * len(program.phases)
+        self._is_compiled = program.compiled is not None  # then a mode would change the graph, and so the rounding
         self._is_running = self._is_careful = self._needs_demand = False
         self._outside: list[ExitStack] = []
         self._owned = {unit: self._parameters_of(unit) for unit in (*sharded.blocks.values(), sharded.root)}
@@ -40,22 +46,25 @@ class Passes:
                 module.register_forward_hook(_eager(self._after_call), always_call=True)
         sharded.note_hooks()
 
-    def run(self, work: Callable[[], Any], kind: Any) -> Any:
-        """`work` gives an Outcome, or without gradients anything. `kind` tells one objective from another."""
-        key = kind, torch.is_grad_enabled()
-        count = self._counts[key] = self._counts.get(key, 0) + 1
-        self._is_careful = self._order.always_asks = count <= _CAREFUL_PASSES
-        results = []
+    def begin_step(self) -> None:
+        self.used.clear()
+        self._is_careful = self._order.always_asks = self._careful_left > 0
+        self._careful_left -= 1
+
+    def run(self, work: Callable[[], Any]) -> Any:
+        """`work` gives an Outcome, or without gradients anything."""
+        trains, results = torch.is_grad_enabled(), []
+        on_demand = (self._is_careful or self._needs_demand or not trains) and not self._is_compiled
 
         def forward() -> Tensor | None:
             self._follow_gradients(self._sharded.root)
-            with self._on_demand() if self._is_careful or self._needs_demand else nullcontext():
+            with self._on_demand(remember=trains) if on_demand else nullcontext():
                 results.append(_with_late_use_named(work))
             self._check_unchanged(self._sharded.root)
             self._order.reach("ends its forward pass")
-            return self._marked(results[0].loss) if torch.is_grad_enabled() else None
+            return self._marked(results[0].loss) if trains else None
 
-        with self._running(str(key)):
+        with self._running("training" if trains else "evaluation"):
             self._order.reach("begins a pass")
             loss = self._sharded.root(forward)
         outcome = results.pop()
@@ -80,7 +89,7 @@ class Passes:
             self._sharded.reshard()
 
     @contextmanager
-    def _on_demand(self, remember: bool = True) -> Iterator[None]:
+    def _on_demand(self, remember: bool) -> Iterator[None]:
         with GatherOnDemand(self._sharded.names, self._order, self.used) as mode:
             yield
         self._needs_demand |= remember and bool(mode.gathered)

@@ -45,7 +45,7 @@ class FSDP(Strategy):
         self.shards = self._grid.shards
         self._sharded = ShardedModel(program, config.fsdp, self._grid)
         self.blocks = self._sharded.blocks
-        self._passes = Passes(self._sharded, Order(self._grid, config.stall_after))
+        self._passes = Passes(self._sharded, Order(self._grid, config.stall_after), program)
         self._buffers = SharedBuffers(program.model, ranks)
         self._leader: Leader | None = None  # while the other ranks attend this one
         self._wrapped, self._between_passes = ExitStack(), ExitStack()
@@ -99,12 +99,11 @@ class FSDP(Strategy):
 
     def begin_step(self, batches: int, accumulate: int, ends_epoch: bool) -> bool:
         self._between_passes.close()
-        self._passes.used.clear()
+        self._passes.begin_step()
         return True
 
     def forward(self, objective: Objective, model: Any, data: Any, last: bool) -> Outcome:
-        # Counting the targets wraps the objective anew each time, but in the same code.
-        return self._passes.run(partial(objective, model, data), getattr(objective, "__code__", None) and "counted")
+        return self._passes.run(partial(objective, model, data))
 
     def end_backward(self) -> None:
         """As in one process, a parameter that no rank has used keeps no gradient."""
@@ -172,10 +171,10 @@ class FSDP(Strategy):
         self.gathers_samples, self.units = state["gathers_samples"], state.get("units", {})
 
     def _lendable(self) -> dict[str, Tensor]:
-        return {name: sharding.local(tensor) for name, tensor in lending.sharded_tensors(self._program).items()}
+        return {name: sharding.local(tensor) for name, tensor in sharding.sharded_tensors(self._program).items()}
 
     def _initialise(self, seed: int) -> None:
-        """The first rank of each replica draws the weights, one at a time, just as one process would."""
+        """The first rank draws the weights, one at a time, just as one process would."""
 
         def draw() -> None:
             assert self._leader is not None
@@ -190,4 +189,7 @@ class FSDP(Strategy):
         if problem := self.ranks.broadcast(problem):
             raise problem
         for parameter in self._program.model.parameters():
-            self._grid.copy_to_replicas(parameter)
+            if sharding.is_sharded(parameter):
+                self._grid.copy_to_replicas(sharding.local(parameter).detach())
+            else:
+                dist.broadcast(parameter.detach(), 0)

@@ -1,0 +1,37 @@
+"""With a sharded model, the rank that fails can save and explain nothing without the others."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from trainkit.failure import peers
+from trainkit.findings import logger
+from trainkit.storage.session import Session
+
+
+def meet(session: Session, claim: peers.Claim, error: Exception) -> int | None:
+    """Brings the ranks together after an exception on any. Returns the one that failed first, if they all came."""
+    is_first = not peers.is_lost_peer(error) and claim.acquire()
+    if not claim.is_taken() or not session.strategy.regroup():  # with no claim, a rank has been killed
+        return None
+    return next((rank for rank, failed in enumerate(session.ranks.gather(is_first)) if failed), None)
+
+
+@contextmanager
+def shards_saved(session: Session) -> Iterator[dict[str, Any]]:
+    """The rest of the state, for a bundle. Every rank must enter it. It is empty if the shards make no sound whole."""
+    progress, state = session.state.progress, {}
+    with ExitStack() as stack:
+        try:
+            state = session.state_dict()
+        except Exception:  # a user's state_dict may be the very failure
+            logger.debug("The state could not be read", exc_info=True)
+        # One rank may have failed just before an update that the others then made.
+        are_apart = session.ranks.differ(lambda: (progress.step, *progress.unfinished))
+        try:
+            is_unsound = session.ranks.anywhere(not state or bool(session.state.newly_non_finite_weights()))
+            state = {} if are_apart or is_unsound else stack.enter_context(session.shards_written(state))
+        except Exception:
+            logger.debug("The shards could not be saved", exc_info=True)
+            state = {}
+        yield state
