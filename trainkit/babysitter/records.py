@@ -66,12 +66,17 @@ class Reading(NamedTuple):
 
     @classmethod
     def joined(cls, shards: Sequence["Reading"]) -> "Reading":
-        *columns, active = zip(*shards, strict=True)
-        are_norms = ("grad_norm", "norm_before", "update", "norm")
-        numbers: Any = (
-            math.hypot(*c) if name in are_norms else sum(c) for name, c in zip(cls._fields, columns, strict=False)
+        grad_norm, ratio_sum, nonzero, norm_before, update, norm, abs_sum, active = zip(*shards, strict=True)
+        return cls(
+            grad_norm=math.hypot(*grad_norm),
+            ratio_sum=sum(ratio_sum),
+            nonzero=sum(nonzero),
+            norm_before=math.hypot(*norm_before),
+            update=math.hypot(*update),
+            norm=math.hypot(*norm),
+            abs_sum=sum(abs_sum),
+            active=None if active[0] is None else np.concatenate(active),
         )
-        return cls._make([*numbers, None if active[0] is None else np.concatenate(active)])
 
 
 class Measurement:
@@ -95,11 +100,7 @@ class Measurement:
             if p.grad is not None and p.grad.is_sparse
         }
         self._had_grad = [p.grad is not None for p in tensors]
-        # A missing gradient counts as zeros, which take no memory when they are expanded.
-        grads = [
-            local(p).new_zeros(()).expand_as(local(p)) if p.grad is None else stored_values(local(p.grad))
-            for p in tensors
-        ]
+        grads = list(map(_gradient, tensors))
         samples = self._sample_weights()
         self._sizes = [len(sample) for sample in samples]
         self._before = self._concatenate(samples)
@@ -215,6 +216,12 @@ def log_statistics(run: Run, weights: Sequence[Weight]) -> None:
             values[f"memory/{device.name}_allocated_MiB"] = device.allocated / 2**20
             values[f"memory/{device.name}_cached_MiB"] = device.cached / 2**20
     run.log({tag: value for tag, value in values.items() if value is not None and math.isfinite(value)}, run.step)
+
+
+def _gradient(parameter: Tensor) -> Tensor:
+    """A missing one counts as zeros, which take no memory when they are expanded."""
+    rows = local(parameter)
+    return rows.new_zeros(()).expand_as(rows) if parameter.grad is None else stored_values(local(parameter.grad))
 
 
 def _per_unit(grad: Tensor) -> Tensor:

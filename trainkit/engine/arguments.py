@@ -39,8 +39,10 @@ def make_program(
     """Also moves the model to the device, and puts it in training mode."""
     assert config.seed is not None
     model, compiled = unwrap(model)
-    if any("fsdp" in type(module).__module__ for module in model.modules()) or any(map(is_sharded, model.parameters())):
+    if any(type(module).__module__.startswith("torch.distributed.fsdp") for module in model.modules()):
         raise SettingsError("the model is sharded already; pass a plain one, and set parallel=fsdp")
+    if any(map(is_sharded, model.parameters())):
+        raise SettingsError("the model's weights are sharded already; build it anew, and go on from them with resume")
     if config.export == "pretrained" and not hasattr(model, "save_pretrained"):
         raise SettingsError(f"export=pretrained needs a model with save_pretrained, which {type(model).__name__} lacks")
     phases = make_phases(optimizer, loss_fn, step_fn, config, ranks)

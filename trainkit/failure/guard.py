@@ -205,9 +205,8 @@ class Guard:
         """The first failed rank's finding, and on the others a note that they only followed."""
         findings = [finding for finding in self._ranks.gather(own) if finding is not None]
         if own is None:
-            findings.append(
-                self._session.journal.record(peers.secondary(self.monitor.number, first, error), show=False)
-            )
+            secondary = peers.secondary(self.monitor.number, first, error)
+            findings.append(self._session.journal.record(secondary, show=False))
         return findings
 
     def _restore_buffers(self, failure: Failure) -> None:

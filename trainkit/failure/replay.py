@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -65,7 +65,7 @@ def replay(session: Session, path: Path, refetch: bool) -> Replay:
         state = _as_it_failed(session, saved)
         for source in state.step.program.sources:
             stack.callback(source.close)
-        replayer = _Replayer(state, folder, session.strategy.with_whole_model)
+        replayer = _Replayer(state, folder, session.strategy)
         return replayer.replay_kill() if folders.was_killed(folder) else replayer.replay_failure(refetch)
 
 
@@ -89,10 +89,9 @@ def _as_it_failed(session: Session, saved: settings.Layer) -> TrainingState:
 class _Replayer:
     """If the model is sharded, every rank loads its rows, and the first then runs the steps, in `with_whole_model`."""
 
-    def __init__(
-        self, state: TrainingState, folder: Path, with_whole_model: Callable[[Callable[[], Replay]], Replay]
-    ) -> None:
-        self._state, self._step, self._folder, self._with_whole_model = state, state.step, folder, with_whole_model
+    def __init__(self, state: TrainingState, folder: Path, strategy: Strategy) -> None:
+        self._state, self._step, self._folder = state, state.step, folder
+        self._with_whole_model = strategy.with_whole_model
         self._settings = settings.from_saved(folder)
         self._buffers = BufferBackup(*state.step.program.forward_objects().values())
         self._notes: list[Finding] = []

@@ -65,13 +65,14 @@ def _by_content(tree: Any, name: str, sampled: bool = False) -> Encoded:
     """With keys that are the same on all ranks for the same tensor."""
     encoder = Encoder()
     node = encoder(tree)
-    numbers = itertools.count()  # a sharded tensor is one and the same on all ranks, though their rows differ
-    keys = [
-        f"{name} {next(numbers)}"
-        if is_sharded(t)
-        else f"{t.dtype} {list(t.shape)} {fingerprint(_sample(t) if sampled else t)}"
-        for t in encoder.tensors
-    ]
+    numbers = itertools.count()
+
+    def key_of(tensor: Tensor) -> str:
+        if is_sharded(tensor):  # it is one and the same on all ranks, though their rows differ
+            return f"{name} {next(numbers)}"
+        return f"{tensor.dtype} {list(tensor.shape)} {fingerprint(_sample(tensor) if sampled else tensor)}"
+
+    keys = list(map(key_of, encoder.tensors))
     return Encoded(with_keys(node, lambda key, _: keys[int(key)]), dict(zip(keys, encoder.tensors, strict=True)))
 
 

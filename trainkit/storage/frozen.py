@@ -37,11 +37,9 @@ class FrozenWeights:
         return found
 
     def _is_as_built(self, name: str, tensor: Tensor) -> bool:
-        return (
-            fingerprint(tensor) == self._own_rows[name]
-            if name in self._own_rows
-            else _mark(tensor) == self._built[name]
-        )
+        if name in self._own_rows:  # the other ranks may have no cause to look
+            return fingerprint(tensor) == self._own_rows[name]
+        return _mark(tensor) == self._built[name]
 
 
 def verify(model: nn.Module, saved: Mapping[str, Mapping[str, Any]]) -> None:

@@ -168,9 +168,8 @@ class Session:
         """A sharded model's `save_pretrained` reads the weights from the file that has just been written."""
         model = self.program.model
         stored = weights.mapped(self.run_dir / WEIGHTS, without=())["tensors"] if self.strategy.shards > 1 else {}
-        with slots.filled(
-            model, {p: nn.Parameter(stored[n], False) for n, p in model.named_parameters() if n in stored}
-        ):
+        stand_ins = {p: nn.Parameter(stored[name], False) for name, p in model.named_parameters() if name in stored}
+        with slots.filled(model, stand_ins):
             self.claimed_folder.write_pretrained(model)
 
     def _claim_folder(self, stack: ExitStack) -> None:

@@ -47,12 +47,10 @@ def written(
 def require_shared(run_dir: Path, ranks: Ranks) -> None:
     """Every rank must call it."""
     ranks.on_main(lambda: _make_empty(run_dir / _STAGING))
-    unshared = ranks.anywhere(not (run_dir / _STAGING).exists() and _STAGING not in [p.name for p in run_dir.iterdir()])
+    unshared = ranks.anywhere(run_dir / _STAGING not in run_dir.iterdir())
     ranks.on_main((run_dir / _STAGING).rmdir)
     if unshared:
-        raise SettingsError(
-            "with parallel=fsdp every rank writes checkpoints, so run_dir must be on a shared file system"
-        )
+        raise SettingsError("with parallel=fsdp all ranks write checkpoints, so they must share run_dir's file system")
 
 
 class _References:

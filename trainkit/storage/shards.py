@@ -104,10 +104,8 @@ class Reader:
             self.metadata |= metadata
             for key, entry in header.items():
                 first_row = corners[key]["saved_offsets"][0] if key in corners else 0
-                piece = _Piece(
-                    path, start + entry["data_offsets"][0], first_row, _DTYPES[entry["dtype"]], entry["shape"]
-                )
-                self.places.setdefault(key, []).append(piece)
+                offset, dtype = start + entry["data_offsets"][0], _DTYPES[entry["dtype"]]
+                self.places.setdefault(key, []).append(_Piece(path, offset, first_row, dtype, entry["shape"]))
 
     def __call__(self, key: str, into: Tensor | None = None) -> Tensor:
         """A new tensor, or `into` if the stored one has its shape and dtype. If that is sharded, so is the result."""

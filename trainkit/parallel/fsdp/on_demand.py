@@ -1,6 +1,6 @@
 """Gathers a weight that is used outside its block, as by a penalty on all weights or a call of a block's layer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,7 @@ class GatherOnDemand(TorchFunctionMode):
         self.gathered: dict[Tensor, Tensor] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DTensor in types or Moved in types:
+        if _holds_sharded(args) or (kwargs and _holds_sharded(kwargs.values())):
             args, kwargs = tree_map_only(Moved, current, (args, kwargs))
             name = getattr(function, "__name__", "")
             is_access = name in ("__get__", "__set__")
@@ -57,3 +57,8 @@ class GatherOnDemand(TorchFunctionMode):
         if not grad.is_cpu:  # torch may be adding to the same gradient, on a stream of its own
             torch.accelerator.synchronize()
         return grad / parameter.device_mesh.size()
+
+
+def _holds_sharded(values: Iterable[Any]) -> bool:
+    """Quicker than a walk by pytree, which would show in every operation."""
+    return any(_holds_sharded(v) if isinstance(v, list | tuple) else isinstance(v, DTensor | Moved) for v in values)

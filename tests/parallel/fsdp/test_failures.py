@@ -1,0 +1,230 @@
+"""Under FSDP, a failure on one rank hangs nobody, and what FSDP would get wrong in silence is named."""
+
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_identical, assert_same_run, findings, weights
+from parallel.fsdp.programs import WIDTH, WORDS, Language, fit, language, rank, trainer
+from processes import on_ranks
+from torch import nn
+
+from trainkit import PreflightError, SettingsError, TrainingFailure
+from trainkit.failure import folders
+from trainkit.storage import store
+
+pytestmark = pytest.mark.slow
+
+SAMPLE = 14  # in the second step's second batch, which is rank 1's
+
+
+def spoiled(kind):
+    def spoil(index, tokens, labels):
+        if index != SAMPLE:
+            return tokens, labels
+        if kind == "unreadable":
+            raise OSError("truncated file")
+        return (tokens * 0 + WORDS, labels) if kind == "token" else (tokens * 0, labels * 0 + WORDS * (kind == "label"))
+
+    class Brittle(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, is_marked):
+            context.is_marked = is_marked
+            return x.clone()
+
+        @staticmethod
+        def backward(context, grad):
+            if context.is_marked:
+                raise ValueError("no way back")
+            return grad, None
+
+    def step_fn(model, batch):
+        spread = batch[0].sum(1)  # zero for the marked sample alone
+        x = model.blocks[0](model.embedding(batch[0]))
+        x = model.blocks[1](Brittle.apply(x, kind == "backward" and not spread.all()))
+        scores = model.head(model.blocks[2](x)).mT * model.scale
+        extra = {"loss": spread.log(), "gradient": (scores[:, 0, 0].square() * spread).sqrt()}.get(kind, scores * 0)
+        return F.cross_entropy(scores, batch[1]) + 1e-3 * extra.mean()
+
+    return language(spoil=spoil, step_fn=step_fn)
+
+
+KINDS = ("token", "label", "backward", "unreadable", "loss", "gradient")
+
+
+def failure_of(build, **settings):
+    try:
+        fit(build, max_steps=5, **settings)
+    except (TrainingFailure, PreflightError) as failure:
+        return failure.findings[0]
+    except SettingsError as error:
+        return str(error)
+    return None
+
+
+def every_failure():
+    found = {kind: failure_of(partial(spoiled, kind), run_dir=kind) for kind in KINDS}
+    fit(partial(spoiled, "loss"), run_dir="before", max_steps=1)
+    replays = [trainer(partial(spoiled, kind)).replay("token") for kind in ("token", "loss")]
+    replays.append(trainer(language).replay("gradient"))
+    fit(partial(spoiled, "loss"), run_dir="skipping", max_steps=5, on_failure="skip")
+    fit(partial(spoiled, "unreadable"), run_dir="unread", max_steps=5, on_failure="skip")
+    return found, replays
+
+
+def test_a_failure_on_one_rank_is_saved_whole_named_and_replayed():
+    (found, replays), (other, _) = on_ranks(2, every_failure)
+    assert found == other
+    for kind, finding in found.items():
+        alone = failure_of(partial(spoiled, kind), accumulate=2)
+        assert (finding.code, finding.samples, finding.where) == (alone.code, [SAMPLE], alone.where), kind
+        assert (finding.step, finding.rank) == (2, 1)
+        replay = trainer(partial(spoiled, kind)).replay(kind)
+        assert (replay.reproduced, replay.findings[0].samples) == (True, [SAMPLE]), kind
+    assert_identical(store.read(folders.newest_failure(Path("backward")))["model"], weights("before"))
+    assert [(replay.reproduced, replay.findings and replay.findings[0].samples) for replay in replays] == [
+        (True, [SAMPLE]),
+        (True, [SAMPLE]),  # the bundle has the batch as it was
+        (False, []),
+    ]
+
+    assert_same_run("skipping", "unread")
+    assert [(each["code"], each["samples"]) for each in findings("skipping", "warning")] == [("skipped-step", [SAMPLE])]
+    fit(partial(spoiled, "loss"), run_dir="alone", max_steps=5, on_failure="skip", accumulate=2)
+    torch.testing.assert_close(weights("skipping"), weights("alone"))
+
+
+def layer_drop():
+    return language(Language(lambda block, x: block(x) if torch.rand(()) < 0.5 else x))
+
+
+def with_callback(hook, act):
+    return lambda: language(callbacks=[type("Callback", (), {hook: lambda self, run, *_: act(run)})()])
+
+
+def parting_late():
+    model, calls = Language(), []
+
+    def call(block, x):
+        calls.append(block)
+        return model.blocks[0](x) if len(calls) > 13 and rank() else block(x)
+
+    model.call = call
+    return language(model, val_loader=None)
+
+
+def clamping():
+    model = Language()
+    model.blocks[1].up.register_forward_pre_hook(lambda layer, _: (layer.weight.data.clamp_(-0.1, 0.1), None)[1])
+    return language(model)
+
+
+def fail_on_one(run):
+    if rank() and run.step == 2:
+        raise ValueError("only here")
+
+
+def sample_on(run, everywhere):
+    if everywhere or run.is_main:
+        with torch.no_grad():
+            return run.model(torch.zeros(1, 2, dtype=torch.long))
+    return None
+
+
+def sample_both_ways(run):
+    torch.manual_seed(0)
+    together = sample_on(run, everywhere=True)
+    alone = run.with_whole_model(lambda: (torch.manual_seed(0), sample_on(run, everywhere=False))[1])
+    assert_identical(together, alone)
+
+
+def replace_weight(run):
+    run.model.blocks[0].up.weight = nn.Parameter(torch.zeros(2, WIDTH))
+
+
+def every_silent_fault():
+    hasty = {"stall_after": 20}
+    return {
+        "layer drop, in preflight": failure_of(layer_drop, debug="only"),
+        "layer drop": failure_of(layer_drop),
+        "later": failure_of(parting_late, **hasty),
+        "one rank samples": failure_of(with_callback("on_step", partial(sample_on, everywhere=False)), **hasty),
+        "all ranks sample": failure_of(with_callback("on_step", sample_both_ways)),
+        "clamping": failure_of(clamping),
+        "replacing": failure_of(with_callback("on_step", replace_weight)),
+        "half an update": failure_of(with_callback("before_update", fail_on_one), run_dir="half"),
+    }
+
+
+def test_what_fsdp_would_get_wrong_in_silence_is_named():
+    found, _ = on_ranks(2, every_silent_fault)
+    assert {name: finding and finding.code for name, finding in found.items()} == {
+        "layer drop, in preflight": "blocks-differ",
+        "layer drop": "blocks-differ",
+        "later": "blocks-differ",
+        "one rank samples": "blocks-differ",
+        "all ranks sample": None,
+        "clamping": "cannot-shard",
+        "replacing": "cannot-shard",
+        "half an update": "exception",
+    }
+    assert "as in earlier passes" in found["later"].message and "with_whole_model" in found["one rank samples"].help
+    assert (found["clamping"].where, found["replacing"].where) == (["blocks.1.up.weight"], ["blocks.0.up.weight"])
+    assert folders.summary(folders.newest_failure(Path("half")))["has_state"] is False
+
+
+class TrustRatio(torch.optim.SGD):
+    """As LAMB and LARS are often written."""
+
+    @torch.no_grad()
+    def step(self):
+        for weight in (weight for weight in self.param_groups[0]["params"] if weight.grad is not None):
+            weight.sub_(weight.grad, alpha=0.01 * weight.abs().sum().item() / weight.grad.abs().sum().item())
+
+
+class Signs(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        for weight in (weight for weight in self.param_groups[0]["params"] if weight.grad is not None):
+            weight.sub_(weight.grad.sign() * weight.grad.norm(), alpha=0.01)
+
+
+def changed(change):
+    def build():
+        change(model := Language())
+        return language(model)
+
+    return build
+
+
+def blank_buffer(model):
+    model.to("meta").register_buffer("table", torch.arange(3.0, device="meta"))
+    model.head.weight = model.embedding.weight
+
+
+REFUSED = {
+    "Adafactor": (lambda: language(optimizer=torch.optim.Adafactor), {}),
+    "TrustRatio, which makes other updates": (lambda: language(optimizer=TrustRatio), {}),
+    "embedding, which has sparse": (changed(lambda model: setattr(model.embedding, "sparse", True)), {}),
+    "embedding, whose max_norm": (changed(lambda model: setattr(model.embedding, "max_norm", 1.0)), {}),
+    "extra.weight, which is lazy": (changed(lambda model: setattr(model, "extra", nn.LazyLinear(2))), {}),
+    "blocks.2, which trains weights of several types": (changed(lambda model: model.blocks[2].up.double()), {}),
+    "head.bias, whose gradient's hook": (changed(lambda model: model.head.bias.register_hook(torch.neg)), {}),
+    "table was built on the meta device": (changed(blank_buffer), {}),
+    "did you mean Block": (language, {"fsdp": {"wrap": ["Blok"]}}),
+    "fsdp.shards=3 does not divide": (language, {"fsdp": {"shards": 3}}),
+    "same model on every rank": (changed(lambda model: setattr(model, "extra", nn.Linear(1, 1 + rank()))), {}),
+}
+
+
+def every_refusal():
+    messages = {phrase: failure_of(build, **settings) for phrase, (build, settings) in REFUSED.items()}
+    return messages, failure_of(lambda: language(optimizer=Signs))
+
+
+def test_what_cannot_be_sharded_is_refused_by_name():
+    for messages, sound in on_ranks(2, every_refusal):
+        assert {phrase: message for phrase, message in messages.items() if phrase not in str(message)} == {}
+        assert sound is None
