@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from trainkit.callbacks import Run
+from trainkit.callbacks import Run, shard_reads
 from trainkit.callbacks.hooks import HOOKS, collect_hooks, has_hook
 from trainkit.data import reseed
 from trainkit.engine import Step, numbered
@@ -19,7 +19,10 @@ def seeded_hooks(callbacks: Sequence[Any], step: Step) -> dict[str, list[Callabl
         hooks[hook] = []
         # By name and not by position, since some may be on the main rank only.
         for name, callback in numbered((type(c).__name__, c) for c in callbacks if has_hook(c, hook)).items():
-            hooks[hook] += [partial(_seed, step, f"{hook}/{name}", hook != "on_start"), getattr(callback, hook)]
+            method = getattr(callback, hook)
+            if step.strategy.shards > 1 and not type(callback).__module__.startswith("trainkit.babysitter"):
+                method = shard_reads.watched(method, step)
+            hooks[hook] += [partial(_seed, step, f"{hook}/{name}", hook != "on_start"), method]
     hooks["before_update"].append(partial(_seed, step, "train/update", True))  # for optimizers and schedulers
     return hooks
 

@@ -11,7 +11,7 @@ from trainkit.failure import folders
 from trainkit.findings import Code, Finding
 
 _PATIENCE_SECONDS = 10.0
-_LOST_PEER = re.compile(r"gloo/transport|NCCL (communicator|error)")
+_LOST_PEER = re.compile(r"gloo/transport|caused pair closure|NCCL (communicator|error)")
 
 
 SECONDARY_FAILURE = Code(

@@ -158,6 +158,22 @@ def every_silent_fault():
     }
 
 
+def zero_and_read():
+    def act(run):
+        weight = run.model.embedding.weight
+        weight.data = weight.data * 0
+        weight.grad.norm().item()
+
+    made = fit(with_callback("on_step", act), max_steps=1)
+    return made.findings, made.model.embedding.weight.full_tensor().any()
+
+
+def test_a_callback_may_set_a_weights_data_and_is_told_of_a_shards_norm():
+    ((finding,), is_left), _ = on_ranks(2, zero_and_read)
+    assert (finding.code, finding.evidence["line"]) == ("shard-read-as-whole", "weight.grad.norm().item()")
+    assert not is_left
+
+
 def test_what_fsdp_would_get_wrong_in_silence_is_named():
     found, _ = on_ranks(2, every_silent_fault)
     assert {name: finding and finding.code for name, finding in found.items()} == {

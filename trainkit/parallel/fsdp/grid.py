@@ -1,5 +1,6 @@
 """The ranks as rows of shards, one row for each replica of the model, and the process groups that join them."""
 
+import itertools
 import threading
 from contextlib import suppress
 from datetime import timedelta
@@ -16,6 +17,7 @@ from trainkit.parallel.sharding import share_of
 
 _MEETING = timedelta(seconds=60)  # for every rank to notice that one has failed
 _SECONDS_BEFORE_ALL = 5.0  # after which a rank is taken to wait in a collective of the user's
+_numbers = itertools.count()
 
 
 class Grid:
@@ -28,10 +30,11 @@ class Grid:
         self.shard, self.replica = ranks.rank % self.shards, ranks.rank // self.shards
         self._layout = torch.arange(ranks.size).view(-1, self.shards)
         self.group = _own_group(self._layout)  # of this replica
-        self._mesh_groups, layout, names = [self.group], self._layout[0], ("shard",)
-        if self.shards < ranks.size:
-            self._mesh_groups.insert(0, _own_group(self._layout.T))
-            layout, names = self._layout, ("replicate", "shard")  # type: ignore[assignment]
+        self._mesh_groups = [self.group] if self.shards == ranks.size else [_own_group(self._layout.T), self.group]
+        # torch takes meshes with the same names for one, and would use the groups of an earlier trainer's.
+        number = next(_numbers)
+        names = (f"replicate_{number}", f"shard_{number}")[-len(self._mesh_groups) :]
+        layout = self._layout.squeeze(0)
         self.mesh = DeviceMesh.from_group(self._mesh_groups, ranks.device.type, layout, mesh_dim_names=names)
         self.votes = side_group()
         self.is_broken = False

@@ -17,6 +17,7 @@ from trainkit.parallel.fsdp.grid import Grid
 
 Command = tuple[Any, ...]  # the name of a Follower's method, and its arguments
 _MOST_WAITING = 1000  # commands
+_numbers = itertools.count()  # never used twice, since a tensor may outlive the work that made it
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,6 @@ class Leader(Follower):
     def __init__(self, grid: Grid, lendable: Callable[[], dict[str, Tensor]]) -> None:
         super().__init__(grid, grid.ranks.rank, lendable)
         self._waiting: list[Command] = []
-        self._numbers = itertools.count()
 
     def lend(self) -> None:
         self._waiting.append(("_lend",))
@@ -92,7 +92,7 @@ class Leader(Follower):
     def call(self, op: Any, args: Any, kwargs: Any, keep: bool) -> Any:
         """Runs an operation on every rank's rows. With `keep` it returns its result, with Refs for tensors."""
         sent = tree_map_only(Tensor, _Scalar.of, (args, kwargs))
-        refs = [Ref(next(self._numbers))] if keep else []
+        refs = [Ref(next(_numbers))] if keep else []
         result = self._call(op.__name__, args, kwargs, refs)
         self._waiting.append(("_call", op.__name__, *sent, refs))
         if len(self._waiting) > _MOST_WAITING:
@@ -106,7 +106,7 @@ class Leader(Follower):
             return self._gather(ref, length)
 
     def scatter(self, tensor: Tensor, into: Ref | None = None) -> Ref:
-        ref = into or Ref(next(self._numbers))
+        ref = into or Ref(next(_numbers))
         with collectives.let_through(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             self._send(("_scatter", ref, tuple(tensor.shape), tensor.dtype, tensor.device))
             self._take(ref, tensor)
