@@ -64,6 +64,7 @@ class Occasions:
         with generators_kept(self._step.device):  # what it draws must not shift what later hooks draw
             reseed(self._step.seed, "on_epoch_end", self._view.epoch, 0, self._step.device)
             self._loop.call("on_epoch_end")
+        self._session.ranks.wait()
 
     def save(self, wait: bool = True) -> Path:
         self._monitor.idle(saving=True)

@@ -18,6 +18,7 @@ from trainkit.findings import Finding, SettingsError, TrainingFailure, logger
 from trainkit.inference import Inference
 from trainkit.loop import Loop
 from trainkit.parallel.ddp import strategy_for
+from trainkit.parallel.launch import ignored_options
 from trainkit.parallel.ranks import join
 from trainkit.storage import status
 from trainkit.storage.history import History
@@ -68,7 +69,7 @@ class Trainer:
         self._session = session = Session(config, step, (*self.callbacks, *built_in.saved))
         if built_in.best is not None:
             built_in.best.left_out = session.state.frozen.unchanged
-        session.remarks += unknown_hooks(self.callbacks)
+        session.remarks += [*ignored_options(config, ranks), *unknown_hooks(self.callbacks)]
 
     @property
     def run_dir(self) -> Path | None:
@@ -109,6 +110,7 @@ class Trainer:
                 self._built_in.tracking(session),
             ):
                 self._train(signals)
+            session.ranks.wait()  # for the report and the trackers
             logger.info("Finished at step %d. The run is in %s", session.state.progress.step, self.config.run_dir)
 
     def evaluate(self, loader: Loaders | None = None, *, weights: Which | None = None) -> dict[str, float]:

@@ -52,6 +52,7 @@ class WeightAverager:
             state = run.model.state_dict()  # on every rank, since it may be a collective
             if run.is_main:
                 weights.write(state, run.run_dir / AVERAGE)
+        run._ranks.wait()  # the user's hook comes next, and may hold a collective
 
     @contextmanager
     def applied(self, model: nn.Module) -> Iterator[None]:

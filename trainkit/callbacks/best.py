@@ -53,6 +53,7 @@ class BestWeightsKeeper:
                 frozen = dict(run.model.named_parameters(remove_duplicate=False))
                 tensors = {name: frozen[name] for name in loaded["left_out"]} | loaded["tensors"]
                 weights.write_packed(tensors, loaded["metadata"], self._path)
+        run._ranks.wait()  # the user's hook comes next, and may hold a collective
 
     def on_validation(self, run: Run, metrics: Mapping[str, float]) -> None:
         record = self._record
@@ -66,6 +67,7 @@ class BestWeightsKeeper:
                 state = run.model.state_dict()  # on every rank, since it may be a collective
                 if self._path is not None:
                     weights.write(state, self._path)
+            run._ranks.wait()
             record.value, record.step, record.waited = value, run.step, 0
         if self._patience is not None and record.waited >= self._patience and not run.stopping:
             logger.info("Stopping: %s has not improved in %d validations.", record.metric, record.waited)

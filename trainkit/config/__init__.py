@@ -54,6 +54,15 @@ class ChecksConfig:
 
 
 @dataclass
+class DynamoConfig:
+    backend: str = _setting("inductor", "the back end of torch.compile")
+    mode: str = _setting("default", "its mode, such as reduce-overhead or max-autotune")
+    fullgraph: bool = _setting(False, "make a graph break an error")
+    dynamic: bool | None = _setting(None, "compile for changing shapes; null does once they have changed")
+    regional: bool = _setting(False, "compile only the repeated blocks, which takes less time")
+
+
+@dataclass
 class Config:
     """The trainer's settings. A nested mapping with the same keys does as well."""
 
@@ -97,6 +106,7 @@ class Config:
     trackers: list[str] = _setting([], "Accelerate's trackers, such as [wandb,mlflow]")
     device: str = _setting("auto", "auto, cpu, cuda, cuda:1, mps, or another device of torch's")
     parallel: Literal["ddp", "fsdp"] = _setting("ddp", "ddp: each rank holds the model; fsdp: each holds a shard")
+    dynamo: DynamoConfig = field(default_factory=DynamoConfig)
 
     _is_resolved = False  # whether it has been merged with the launcher's choices
 
@@ -109,7 +119,8 @@ class Config:
 
 
 RECIPE_SECTIONS = ("data", "model", "optim")
-SECTIONS = {"checkpoint": CheckpointConfig, "checks": ChecksConfig, "best": BestConfig}  # the trainer's own
+# The trainer's own.
+SECTIONS = {"checkpoint": CheckpointConfig, "checks": ChecksConfig, "best": BestConfig, "dynamo": DynamoConfig}
 
 
 def _plain(value: Any) -> Any:

@@ -130,6 +130,8 @@ def resolve(given: Layer, *, saved: Layer | None = None, recipe: Layer | None = 
         for key in filled:
             _refuse_unknown(key, declared if layer is given else {})
         merged = overlay(merged, filled)
+    if merged["precision"] == asked.get("precision") == "fp8":
+        raise SettingsError("--mixed_precision fp8 is not supported; launch with bf16 or fp16 instead")
     values = {key: _convert(key, value, declared.get(key)) for key, value in _interpolate(merged).items()}
     if values["resume"] not in (None, "auto") and "debug" in given and values["debug"]:
         values["checks.on_resume"] = True
@@ -247,6 +249,8 @@ def _convert(key: str, value: Any, default: Any = None) -> Any:
         f, kind = schema()[key]
         if key == "verbose" and str(value).lower() in ("true", "false", "yes", "no", "on", "off"):
             value = int(convert(value, bool))
+        if key == "device" and type(value).__module__ == "torch":
+            value = str(value)
         result = convert(value, kind)
         least, above, below = map(f.metadata.get, ("least", "above", "below"))
         if result is None:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from trainkit.config import Config
 from trainkit.data import IndexedSource, Source, StreamSource
 from trainkit.engine import following
+from trainkit.engine.compiling import compiled_model
 from trainkit.engine.phases import check_name, make_phases
 from trainkit.engine.program import Program
 from trainkit.engine.schedules import is_timms, plateau_in, required_arguments
@@ -49,7 +50,7 @@ def make_program(
         train,
         open_validation(val_loader, train),
         _schedulers(scheduler),
-        torch.compile(model) if config.compile and compiled is None else compiled,
+        compiled_model(model, compiled, config),
         _metrics(metrics),
     )
     following.check_settings(config, program)

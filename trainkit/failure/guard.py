@@ -116,6 +116,7 @@ class Guard:
         if self._skipper.try_skip_step():
             if failure is not None:
                 self._report_skip(failure, save=rank == failed_ranks[0])
+            self._ranks.wait()
             strategy.wrap(step.program)
             return
         # Only the first of the failed ranks saves and explains the failure.

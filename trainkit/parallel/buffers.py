@@ -33,6 +33,7 @@ class SharedBuffers:
         if self._shared:
             buffers = dict(self._model.named_buffers())
             sendable = [_sendable(buffers[name].detach()) for name in self._shared]
+            # It sends contiguous copies, which NCCL needs.
             dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), sendable, _BUCKET_BYTES, 0)
 
     def _current_layout(self) -> dict[str, Any]:
@@ -54,5 +55,5 @@ def _is_plain(buffer: Tensor) -> bool:
 def _sendable(buffer: Tensor) -> Tensor:
     """The same memory, in a type that every back end can send."""
     if buffer.is_complex():
-        return torch.view_as_real(buffer)
+        return torch.view_as_real(buffer.conj() if buffer.is_conj() else buffer)
     return buffer.view({1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}[buffer.itemsize])

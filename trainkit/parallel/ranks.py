@@ -15,7 +15,7 @@ from accelerate.utils import get_distributed_backend, get_torch_accelerator_back
 
 from trainkit.config import launcher
 from trainkit.findings import SettingsError
-from trainkit.parallel import devices
+from trainkit.parallel import devices, network
 
 T = TypeVar("T")
 
@@ -44,6 +44,10 @@ class Ranks:
 
     def anywhere(self, flag: bool) -> bool:
         return any(self.greatest(flag))
+
+    def wait(self) -> None:
+        """For all ranks, with no time-out to speak of. It must come between one rank's work and a device collective."""
+        self.greatest(0)
 
     def differ(self, digest: Callable[[], Hashable]) -> bool:
         """Whether `digest` gives different results on different ranks."""
@@ -102,15 +106,10 @@ def join(device: str = "auto") -> Ranks:
     A launch that would train wrongly is put right or refused.
     """
     launcher.refuse_unsupported()
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "WORLD_SIZE" not in os.environ:
-        raise SettingsError(
-            "srun started several tasks that know nothing of each other; start torchrun from srun, "
-            "or set WORLD_SIZE=1 if they are separate runs"
-        )
     wanted = None if device.strip().lower() == "auto" else devices.named(device)
     state = _start(wanted)
     is_alone = state.num_processes == 1
-    if wanted is None:
+    if wanted is None or (wanted.type == state.device.type and not is_alone):
         own = devices.CPU if state.device.type == "cpu" else state.device
     else:
         own = devices.take(wanted, -1 if is_alone else state.local_process_index)
@@ -132,21 +131,30 @@ def _start(wanted: torch.device | None) -> PartialState:
     if is_torch_xla_available():  # Accelerate would take it, whatever the device
         raise SettingsError(f"{devices.NO_XLA}; set USE_TORCH_XLA=0 to train without it")
     owns_group = not dist.is_initialized()
-    expected = int(os.environ.get("WORLD_SIZE", 1)) if owns_group else dist.get_world_size()
     kind = get_torch_accelerator_backend()[0] if wanted is None else wanted.type
     # Without `cpu`, a launch on a device with no back end of its own gives "main" processes that never synchronise.
-    needs_gloo = get_distributed_backend(kind) is None if expected > 1 else kind == "cpu" and "LOCAL_RANK" in os.environ
-    state = PartialState(cpu=needs_gloo or (launcher.is_on("ACCELERATE_USE_CPU") and wanted in (None, devices.CPU)))
+    if _launched() > 1:
+        over_gloo = get_distributed_backend(kind) is None
+    else:
+        over_gloo = kind == "cpu" and "LOCAL_RANK" in os.environ
+    try:
+        state = PartialState(cpu=over_gloo or (launcher.is_on("ACCELERATE_USE_CPU") and wanted in (None, devices.CPU)))
+    except ImportError as error:  # an option needs a package, as --enable_cpu_affinity does
+        raise SettingsError(f"Accelerate cannot set up this launch: {error}") from error
     if state.distributed_type.value in ("DEEPSPEED", "MEGATRON_LM"):  # an Accelerator's plugin chose it
         raise SettingsError(f"the Accelerate back end {state.distributed_type.value} is not supported")
-    if state.num_processes != expected:
+    if state.num_processes != _launched():
         raise SettingsError(
-            f"{expected} processes were launched, but Accelerate joined {state.num_processes}; "
+            f"{_launched()} processes were launched, but Accelerate joined {state.num_processes}; "
             "create the trainer before any Accelerator, and launch with torchrun or accelerate launch"
         )
     if owns_group and state.num_processes > 1:
         atexit.register(_leave)
     return state
+
+
+def _launched() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
 def _require_collectives(device: torch.device) -> None:
@@ -163,7 +171,9 @@ def _require_collectives(device: torch.device) -> None:
 def _side_group() -> dist.ProcessGroup:
     # Small messages go through a CPU group: they cost no GPU synchronisation, and ranks may
     # wait there for a slow preflight or checkpoint without tripping the gradients' time-out.
-    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    timeout = timedelta(days=1)
+    with network.reachable_interface(timeout):
+        return dist.new_group(backend="gloo", timeout=timeout)
 
 
 def _leave() -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainkit.findings import SettingsError
-from trainkit.storage import store
+from trainkit.storage import mounts, store
 
 _HELD = "held"  # a file of this name protects a checkpoint from pruning
 _NEXT = "~"  # ends the name of a checkpoint that is about to replace the one without it
@@ -82,7 +82,7 @@ def _promote(successor: Path, path: Path) -> None:
     if path.exists():
         store.remove(path)
     successor.rename(path)
-    store.sync(path.parent)
+    mounts.sync(path.parent)
 
 
 def _validation_due(path: Path) -> bool | None:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainkit.storage import mounts
 from trainkit.storage.history import Row, cut_after
 from trainkit.storage.run_folder import METRICS
 from trainkit.storage.tensorboard import EventFile
@@ -68,7 +69,7 @@ class MetricsLog:
         self._file.flush()
         self.board.file.flush()
         if sync:
-            os.fsync(self._file.fileno())
+            mounts.fsync(self._file.fileno())
 
     def close(self) -> None:
         with self._file, self.board.file:

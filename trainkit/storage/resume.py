@@ -94,6 +94,7 @@ def run_conditions(config: Config, source: Source) -> dict[str, Any]:
         "schedule_every setting": config.schedule_every,
         "precision": config.precision,
         "compile setting": config.compile,
+        **{f"dynamo.{name} setting": value for name, value in vars(config.dynamo).items()},
         "deterministic setting": config.deterministic,
         "device": source.ranks.device.type,
         "torch version": str(torch.__version__),

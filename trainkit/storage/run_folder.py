@@ -9,7 +9,7 @@ from typing import Any
 
 from trainkit.config import Config, settings
 from trainkit.findings import SettingsError
-from trainkit.storage import lock, store
+from trainkit.storage import lock, mounts, store
 from trainkit.storage.checkpoints import Checkpoints
 
 WEIGHTS, METRICS, FINDINGS = "model.safetensors", "metrics.jsonl", "findings.jsonl"
@@ -116,7 +116,7 @@ class RunFolder:
             model.save_pretrained(str(staging))
             for path in folder.iterdir() if folder.exists() else ():  # such as a tokenizer that a callback saved
                 if not (staging / path.name).exists() and not _WEIGHT_FILES.search(path.name):
-                    (shutil.copytree if path.is_dir() else shutil.copy2)(path, staging / path.name)
+                    mounts.copy(path, staging / path.name)
             if folder.exists():
                 store.remove(folder)
             staging.rename(folder)

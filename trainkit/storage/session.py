@@ -89,6 +89,7 @@ class Session:
         if branching:  # from now on, the newest checkpoint is on this branch
             self.save()
         self.ranks.on_main(self._start_logs)
+        self.ranks.wait()  # one may have been slow to load the checkpoint
         self._trained, self.saved_at = True, time.monotonic()
         try:
             yield

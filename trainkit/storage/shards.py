@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trainkit.data.tensors import memory_of
+from trainkit.storage import mounts
 from trainkit.storage.tensor_kinds import PLAIN_DTYPES
 
 _SHARD_BYTES = 256 << 20  # bounds the host memory that saving from a GPU needs
@@ -53,7 +54,7 @@ def save(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str] 
     except SafetensorError as error:
         number = re.search(r"os error (\d+)", str(error))
         raise OSError(int(number[1]) if number else errno.EIO, str(error), str(path)) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private
+    mounts.chmod(path, path.parent.stat().st_mode & 0o666)  # safetensors makes its files private
 
 
 class Reader:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.findings import SettingsError
-from trainkit.storage import codec, shards
+from trainkit.storage import codec, mounts, shards
 
 FORMAT = 2
 MANIFEST = "manifest.json"
@@ -37,9 +37,9 @@ def write(folder: Path, tree: Any, texts: Mapping[str, str], notes: Mapping[str,
         checksums = {name: _checksum(staging / name) for name in (*texts, *files)}
         (staging / MANIFEST).write_text(json.dumps({"format": FORMAT, "crc32": checksums}, indent=1))
         for path in (*staging.iterdir(), staging):
-            sync(path)
+            mounts.sync(path)
         staging.rename(folder)
-        sync(folder.parent)
+        mounts.sync(folder.parent)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -89,7 +89,7 @@ def replacing(path: Path) -> Iterator[Path]:
     staging = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
     try:
         yield staging
-        sync(staging)
+        mounts.sync(staging)
         staging.replace(path)
     finally:
         staging.unlink(missing_ok=True)
@@ -98,14 +98,6 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as staging:
         staging.write_text(text, encoding="utf-8")
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _checksum(path: Path) -> int:
