@@ -167,9 +167,9 @@ def test_dynamo_options_reach_torch_and_a_resume_without_the_launcher(launched, 
 
 
 class Stack(nn.Module):
-    def __init__(self):
+    def __init__(self, block):
         super().__init__()
-        self.blocks = nn.ModuleList(Block() for _ in range(3))
+        self.blocks = nn.ModuleList(block() for _ in range(3))
         self.head = nn.Linear(4, 3)
 
     def forward(self, x):
@@ -186,15 +186,22 @@ class Block(nn.Linear):
         return nn.functional.dropout(super().forward(x), 0.5, self.training)
 
 
+def torchs_own():
+    return nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5))
+
+
 @pytest.mark.slow
-def test_regional_compilation_compiles_the_blocks_and_they_follow_eval():
-    graphs = []
-    torch._dynamo.register_backend(lambda graph, _: graphs.append(graph.code) or graph.forward, name="listing")
+@pytest.mark.parametrize("block", [Block, torchs_own])
+def test_regional_compilation_compiles_the_blocks_and_they_follow_eval(block):
+    graphs, backend = [], f"listing_{block.__name__}"
+    torch._dynamo.register_backend(lambda graph, _: graphs.append(graph.code) or graph.forward, name=backend)
     loader = DataLoader(TensorDataset(torch.ones(4, 4), torch.zeros(4).long()), 4)
     scores = []
-    for name, config in {"plain": {}, "regional": {"compile": True, "dynamo.backend": "listing"}}.items():
+    for name, config in {"plain": {}, "regional": {"compile": True, "dynamo.backend": backend}}.items():
         torch.manual_seed(0)
-        trainer = linear(model=Stack(), val_loader=loader, config={"run_dir": name, "dynamo.regional": True} | config)
+        trainer = linear(
+            model=Stack(block), val_loader=loader, config={"run_dir": name, "dynamo.regional": True} | config
+        )
         trainer.fit()
         scores.append(trainer.history[-1]["val/loss"])
     assert_same_run("plain", "regional")

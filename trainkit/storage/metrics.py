@@ -11,9 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainkit.storage import mounts
+from trainkit.storage import mounts, run_folder
 from trainkit.storage.history import Row, cut_after
-from trainkit.storage.run_folder import METRICS
 from trainkit.storage.tensorboard import EventFile
 
 if TYPE_CHECKING:
@@ -30,11 +29,11 @@ class MetricsLog:
     def __init__(self, run_dir: Path, step: int, log_every: int) -> None:
         self.recent: deque[Row] = deque(maxlen=RECENT_ROWS)
         self._log_every, self._flushed = log_every, time.monotonic()
-        self._file = (run_dir / METRICS).open("ab")
+        self._file = (run_dir / run_folder.METRICS).open("ab")
         # Encoding in bulk takes a third of the time, since a training step leaves the processor's caches cold.
         self._rows: list[Row] = []
         self._points: list[tuple[dict[str, float], int, float]] = []
-        self._last_length = cut_after(run_dir / METRICS, step, self.recent.append)
+        self._last_length = cut_after(run_dir / run_folder.METRICS, step, self.recent.append)
         self.board = EventFile(run_dir / "tensorboard", step)
 
     def on_step(self, run: Run, row: Row) -> None:
