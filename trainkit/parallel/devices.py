@@ -1,6 +1,7 @@
 """The `device` setting: which devices this machine has, and which of them is a rank's own."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 
@@ -49,7 +50,7 @@ def selected(device: torch.device) -> AbstractContextManager[object]:
 
 
 def _count(kind: str) -> int:
-    module = getattr(torch, kind, None)  # torch knows the names of many back ends that are not installed
+    module: Any = getattr(torch, kind, None)  # torch knows the names of many back ends that are not installed
     if not hasattr(module, "is_available") or not module.is_available():
         return 0
     return module.device_count() if hasattr(module, "device_count") else 1
