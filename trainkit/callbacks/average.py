@@ -52,6 +52,7 @@ class WeightAverager:
         with self.applied(run.model):
             state = run.model.state_dict()  # on every rank, since it may be a collective
             weights.write(state, run.run_dir / AVERAGE if run.is_main else None)
+        run._ranks.wait()  # the user's hook comes next, and may hold a collective
 
     @contextmanager
     def applied(self, model: nn.Module) -> Iterator[None]:

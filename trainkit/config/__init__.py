@@ -54,9 +54,18 @@ class ChecksConfig:
 
 
 @dataclass
+class DynamoConfig:
+    backend: str = _setting("inductor", "the back end of torch.compile")
+    mode: str = _setting("default", "its mode, such as reduce-overhead or max-autotune")
+    fullgraph: bool = _setting(False, "make a graph break an error")
+    dynamic: bool | None = _setting(None, "compile for changing shapes; null does once they have changed")
+    regional: bool = _setting(False, "compile only the repeated blocks, which takes less time")
+
+
+@dataclass
 class FsdpConfig:
     wrap: list[str] = _setting([], "classes of the blocks that are gathered one at a time; [] chooses them")
-    min_params: int = _setting(100_000, "the least size of a block that is chosen", least=0)
+    min_params: int | None = _setting(None, "choose the blocks by this least size", least=0)
     shards: int | None = _setting(None, "ranks that share one copy of the model; null is all", least=2)
     reshard: bool = _setting(True, "free a block's weights between forward and backward")
     checkpointing: bool = _setting(False, "compute each block's activations again in backward")
@@ -107,6 +116,7 @@ class Config:
     device: str = _setting("auto", "auto, cpu, cuda, cuda:1, mps, or another device of torch's")
     parallel: Literal["ddp", "fsdp"] = _setting("ddp", "ddp: each rank holds the model; fsdp: each holds a shard")
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
+    dynamo: DynamoConfig = field(default_factory=DynamoConfig)
 
     _is_resolved = False  # whether it has been merged with the launcher's choices
 
@@ -119,12 +129,14 @@ class Config:
 
 
 RECIPE_SECTIONS = ("data", "model", "optim")
+# The trainer's own.
 SECTIONS = {
     "checkpoint": CheckpointConfig,
     "checks": ChecksConfig,
     "best": BestConfig,
+    "dynamo": DynamoConfig,
     "fsdp": FsdpConfig,
-}  # the trainer's own
+}
 
 
 def _plain(value: Any) -> Any:

@@ -123,6 +123,7 @@ class Guard:
             self._alone_on(first, lambda: self._report_skip(failure, saves), saves)
             if rank in failed_ranks[1:]:
                 self._report_skip(failure, save=False)
+            self._ranks.wait()
             strategy.wrap(step.program)
             return
         own = self._alone_on(first, lambda: self._fail(failure))

@@ -98,7 +98,7 @@ def _save(tensors: dict[str, Tensor], folder: Path, ranks: ProcessGroup) -> dict
         files[name] = 1 + size // _FILE_BYTES
         size += tensor.nbytes // tensor.device_mesh.shape[-1]  # type: ignore[attr-defined]
     writer = checkpoint.HuggingFaceStorageWriter(str(folder), files or None, save_distributed=True)
-    writer.per_thread_copy_ahead = 0
+    writer.sync_files = False  # `sealed` does, and allows for a file system that cannot
     result: dict[str, int] | OSError
     try:
         checkpoint.save(tensors, storage_writer=writer, process_group=ranks.group)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainkit.findings import SettingsError
-from trainkit.storage import codec, shards
+from trainkit.storage import codec, mounts, shards
 
 FORMAT = 2
 MANIFEST = "manifest.json"
@@ -47,12 +47,12 @@ def write(folder: Path, tree: Any, texts: Mapping[str, str], notes: Mapping[str,
         checksums = {name: _checksum(staging / name) for name in (*texts, *files)} | ready.checksums
         (staging / MANIFEST).write_text(json.dumps({"format": FORMAT, "crc32": checksums}, indent=1))
         for path in staging.iterdir():
-            sync(path)
+            mounts.sync(path)
         for name in ready.checksums:
             (ready.folder / name).rename(staging / name)
-        sync(staging)
+        mounts.sync(staging)
         staging.rename(folder)
-        sync(folder.parent)
+        mounts.sync(folder.parent)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -102,7 +102,7 @@ def replacing(path: Path) -> Iterator[Path]:
     staging = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
     try:
         yield staging
-        sync(staging)
+        mounts.sync(staging)
         staging.replace(path)
     finally:
         staging.unlink(missing_ok=True)
@@ -113,17 +113,9 @@ def write_text(path: Path, text: str) -> None:
         staging.write_text(text, encoding="utf-8")
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def sealed(path: Path) -> int:
     """Makes a file durable, and returns its checksum."""
-    sync(path)
+    mounts.sync(path)
     return _checksum(path)
 
 

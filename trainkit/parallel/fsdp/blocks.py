@@ -9,6 +9,7 @@ from trainkit.config import FsdpConfig
 from trainkit.findings import SettingsError, nearest
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_LEAST_PARAMETERS = 100_000  # a smaller block saves too little memory to be worth its three collectives
 
 
 def choose(model: nn.Module, settings: FsdpConfig) -> dict[str, nn.Module]:
@@ -17,10 +18,11 @@ def choose(model: nn.Module, settings: FsdpConfig) -> dict[str, nn.Module]:
     for name in (name for name in settings.wrap if name not in classes):
         raise SettingsError(f"fsdp.wrap names {name}, but the model has no such module; {nearest(name, classes)}")
     declared = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
-    if wanted := set(settings.wrap) or declared & classes:
-        found = set(_of_classes(model, wanted))
+    if settings.wrap or (declared & classes and settings.min_params is None):
+        found = set(_of_classes(model, settings.wrap or declared))
     else:
-        found = set(_items(model, settings.min_params)) or set(_large(model, settings.min_params))
+        least = _LEAST_PARAMETERS if settings.min_params is None else settings.min_params
+        found = set(_items(model, least)) or set(_large(model, least))
     tied = _tied(model, found)
     return {path: module for path, module in model.named_modules() if module in found and module not in tied}
 
