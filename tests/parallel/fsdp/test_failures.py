@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_identical, assert_same_run, findings, weights
+from helpers import assert_identical, findings, weights
 from parallel.fsdp.programs import WIDTH, WORDS, Language, fit, language, rank, trainer
 from processes import on_ranks
 from torch import nn
@@ -90,7 +90,7 @@ def test_a_failure_on_one_rank_is_saved_whole_named_and_replayed():
         (False, []),
     ]
 
-    assert_same_run("skipping", "unread")
+    assert_identical(weights("skipping"), weights("unread"))
     assert [(each["code"], each["samples"]) for each in findings("skipping", "warning")] == [("skipped-step", [SAMPLE])]
     fit(partial(spoiled, "loss"), run_dir="alone", max_steps=5, on_failure="skip", accumulate=2)
     torch.testing.assert_close(weights("skipping"), weights("alone"))
