@@ -14,12 +14,14 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from trainkit import Config, SettingsError, Trainer
-from trainkit.config import launcher, settings
+from trainkit.config import FsdpConfig, launcher, launcher_fsdp, settings
 from trainkit.run import main
 
 # What becomes of each variable, beside those in `launcher.OPTIONS`.
 READ = ("ACCELERATE_USE_CPU", "ACCELERATE_USE_FSDP", "ACCELERATE_USE_PARALLELISM_CONFIG")
-FOR_FSDP = ("FSDP_*", "PARALLELISM_CONFIG_DP_REPLICATE_SIZE", "PARALLELISM_CONFIG_DP_SHARD_SIZE")
+FOR_FSDP = re.findall(r"[A-Z_]{8,}", Path(launcher_fsdp.__file__).read_text())
+ALWAYS_SO = ("VERSION", "STATE_DICT_TYPE", "SYNC_MODULE_STATES", "CPU_RAM_EFFICIENT_LOADING")  # see docs/sharding.md
+FOR_FSDP = (*FOR_FSDP, *(f"FSDP_{name}" for name in (*FOR_FSDP, *ALWAYS_SO)), "PARALLELISM_CONFIG_DP_*_SIZE")
 ACCELERATES_OWN = ("ACCELERATE_DEBUG_MODE", "ACCELERATE_CPU_AFFINITY")
 TORCHS_OWN = ("MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS", "KMP_AFFINITY", "KMP_BLOCKTIME", "*_VISIBLE_DEVICES")
 REFUSED = ("ACCELERATE_USE_MEGATRON_LM", "MEGATRON_LM_*", "ACCELERATE_FP8_*", "PARALLELISM_CONFIG_[TCS]P_*")
@@ -110,8 +112,9 @@ def test_what_cannot_work_is_refused_by_name(launched, capsys, options, name):
 
 
 @pytest.mark.parametrize("options", [f"{RANKS} --use_fsdp", f"{SHARDED}_dp_shard_size 2"])
-def test_use_fsdp_wins_over_a_saved_run_and_a_configs_default_but_not_over_a_setting(launched, options):
+def test_use_fsdp_wins_over_a_saved_run_and_a_configs_default_but_not_over_a_setting(launched, monkeypatch, options):
     launched(options)
+    monkeypatch.setenv("WORLD_SIZE", "2")
     launcher.refuse_unsupported()
     assert settings.resolve({}, saved={"parallel": "ddp"}).parallel == "fsdp"
     assert settings.from_python(Config()).parallel == "fsdp"
@@ -119,6 +122,24 @@ def test_use_fsdp_wins_over_a_saved_run_and_a_configs_default_but_not_over_a_set
     assert settings.from_python(of_command_line).parallel == "ddp"
     launched("")
     assert settings.resolve({}, saved={"parallel": "fsdp"}).parallel == "fsdp"
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("", {}),
+        ("--fsdp_transformer_layer_cls_to_wrap Block,Head", {"wrap": ["Block", "Head"]}),
+        ("--fsdp_auto_wrap_policy SIZE_BASED_WRAP --fsdp_min_num_params 7", {"min_params": 7}),
+        ("--fsdp_version 2 --fsdp_reshard_after_forward false", {"reshard": False}),
+        ("--fsdp_sharding_strategy HYBRID_SHARD_ZERO2", {"reshard": False, "shards": 2}),
+        ("--fsdp_activation_checkpointing true", {"checkpointing": True}),
+        (f"{SHARDED}_dp_shard_size 2 --parallelism_config_dp_replicate_size 2", {"shards": 2}),
+    ],
+)
+def test_fsdps_options_become_settings(launched, monkeypatch, options, expected):
+    launched(f"{RANKS} --use_fsdp {options}")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert settings.resolve({}).fsdp == FsdpConfig(**expected)
 
 
 def test_whatever_overrides_mixed_precision_wins_and_says_so(launched):

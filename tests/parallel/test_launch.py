@@ -198,3 +198,15 @@ def interface_of_the_side_group():
 
 def test_the_last_rank_looks_up_the_first_nodes_address_for_all():
     assert on_ranks(2, interface_of_the_side_group) == [(LOOPBACK, False, [0, 0])] * 2
+
+
+def test_use_fsdp_shards_an_unchanged_recipe():
+    options = (
+        "--use_fsdp --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port 0 --fsdp_forward_prefetch true"
+    )
+    blocks = "--fsdp_auto_wrap_policy TRANSFORMER_BASED_WRAP --fsdp_transformer_layer_cls_to_wrap Sequential"
+    output = accelerate_launch(
+        f"{options} {blocks} -m", "trainkit.run", RECIPE, "run_dir=run", "max_steps=2", "verbose=2"
+    )
+    assert "in 2 shards, and has 1 block" in output and "--fsdp_forward_prefetch has no effect" in output
+    assert len(list(Path("run/checkpoints/step-00000002").glob("shard-*"))) == 2

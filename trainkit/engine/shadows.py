@@ -1,5 +1,6 @@
 """Gives a loss that was computed without gradients a graph of its last steps, so that its targets can be counted."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,9 @@ class Shadows(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._shadows: dict[int, tuple[Tensor, Tensor]] = {}  # holding the original keeps its id unique
+        # After a graph break, Dynamo would compile these by themselves, and then take `x.device` for `x.shape`.
+        for method in (Shadows.__torch_function__, Shadows._repeat) if "torch._dynamo" in sys.modules else ():
+            torch._dynamo.eval_frame.skip_code(method.__code__)
 
     def of(self, value: Any) -> Any:
         return self._shadows[id(value)][1] if id(value) in self._shadows else value

@@ -131,6 +131,17 @@ def built_on_meta():
     return language(model)
 
 
+def pretrained():
+    """A Llama, whose rotary buffers are in no state_dict."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2}
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=WORDS, tie_word_embeddings=True, use_cache=False, **sizes))
+    loader = DataLoader([{"input_ids": tokens, "labels": tokens} for tokens, _ in Sentences(16)], 4)
+    return language(model, train_loader=loader, val_loader=loader, loss_fn=None)
+
+
 def phases():
     model = nn.ModuleDict({"maker": Language(), "judge": nn.Linear(WORDS, 1)})
 

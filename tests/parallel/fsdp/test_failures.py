@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_identical, findings, weights
+from helpers import RECIPE, assert_identical, assert_same_run, findings, weights
 from parallel.fsdp.programs import WIDTH, WORDS, Language, fit, language, rank, trainer
-from processes import on_ranks
+from processes import launch, on_ranks
 from torch import nn
 
 from trainkit import PreflightError, SettingsError, TrainingFailure
@@ -244,3 +244,13 @@ def test_what_cannot_be_sharded_is_refused_by_name():
     for messages, sound in on_ranks(2, every_refusal):
         assert {phrase: message for phrase, message in messages.items() if phrase not in str(message)} == {}
         assert sound is None
+
+
+@pytest.mark.parametrize(("fault", "codes"), [("data.fault=label", [1, 1, 1]), ("data.fault=kill", [-9, 1, 1])])
+def test_every_process_ends_and_the_run_goes_on(fault, codes):
+    """The toy has BatchNorm, a scalar, and a layer that only some passes use."""
+    program = [RECIPE, "parallel=fsdp", "fsdp.wrap=[Sequential]", "checkpoint.every=1", "max_steps=5", "report=false"]
+    assert sorted(process.code for process in launch(3, *program, fault, "run_dir=run")) == codes
+    assert [process.code for process in launch(3, "resume=run", "data.fault=null")] == [0, 0, 0]
+    assert [process.code for process in launch(3, *program, "run_dir=straight")] == [0, 0, 0]
+    assert_same_run("run", "straight")

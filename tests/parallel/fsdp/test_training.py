@@ -30,6 +30,8 @@ CASES = {
     "recurrent": (programs.recurrent, {}),
     "built on meta": (programs.built_on_meta, {}),
     "phases": (programs.phases, {}),
+    "compiled": (programs.pretrained, {"compile": True, "dynamo": {"backend": "eager"}, "max_steps": 1}),
+    "exported": (programs.pretrained, {"export": "pretrained", "precision": "bf16", "fsdp": {"checkpointing": True}}),
 }
 KEEPING = {"max_steps": 7, "clip_norm": 0.5, "ema": 0.9, "best": {"metric": "val/loss"}, "checkpoint": {"every": 4}}
 
@@ -45,14 +47,15 @@ def assert_close_runs(left, right):
 
 def every_case():
     for name, (build, settings) in CASES.items():
-        fit(build, run_dir=name, **SHORT, **settings)
+        fit(build, run_dir=name, **SHORT | settings)
 
 
 def test_two_ranks_match_one_process_that_accumulates():
     on_ranks(2, every_case)
     for name, (build, settings) in CASES.items():
-        fit(build, run_dir=f"{name}, alone", accumulate=2, **SHORT, **settings)
+        fit(build, run_dir=f"{name}, alone", accumulate=2, **SHORT | settings | {"compile": False})
         assert_close_runs(name, f"{name}, alone")
+    assert_close("exported", "exported, alone", "export/model.safetensors")
 
 
 def three_ways(shards):

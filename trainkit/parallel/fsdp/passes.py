@@ -42,8 +42,8 @@ class Passes:
         in_blocks = {module for block in sharded.blocks.values() for module in block.modules()}
         for path, module in sharded.model.named_modules():
             if module not in in_blocks and (module._parameters or not path):
-                module.register_forward_pre_hook(_eager(self._before_call, path), prepend=True)
-                module.register_forward_hook(_eager(self._after_call), always_call=True)
+                module.register_forward_pre_hook(_unless_compiling(self._before_call, path), prepend=True)
+                module.register_forward_hook(_unless_compiling(self._after_call), always_call=True)
         sharded.note_hooks()
 
     def begin_step(self) -> None:
@@ -163,6 +163,12 @@ class Passes:
 
 def _eager(hook: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
     return torch.compiler.disable(lambda *others: hook(*arguments, *others))
+
+
+def _unless_compiling(hook: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+    """Only a step is compiled, and there it has nothing to do. So it need not break the graph."""
+    eager = _eager(hook, *arguments)
+    return lambda *others: None if torch.compiler.is_compiling() else eager(*others)
 
 
 def _is_view(value: Any) -> bool:
