@@ -102,6 +102,8 @@ def test_the_launchers_defaults_ask_for_nothing(launched, options):
         (f"{SHARDED}_cp_size 2", "context parallelism"),
         (f"{SHARDED}_sp_size 2", "sequence parallelism"),
         ("--mixed_precision fp8", "--mixed_precision fp8"),
+        (f"{RANKS} --use_fsdp --fsdp_offload_params true", "--fsdp_offload_params"),
+        (f"{SHARDED}_dp_shard_size 2", "dp_shard_size and dp_replicate_size ask for 2"),
         ("--dynamo_backend fx2trt", "dynamo.backend=fx2trt"),
     ],
 )

@@ -17,6 +17,7 @@ from trainkit.analysis.graph import Op
 from trainkit.analysis.places import Place
 from trainkit.analysis.recorder import Recorder
 from trainkit.data import is_finite, tensors_in
+from trainkit.parallel.sharding import is_borrowed
 
 _SMALL_ELEMENTS = 4096
 _MOST_KEPT = 4  # operations; a step that masks its NaN may make some in every layer
@@ -130,5 +131,7 @@ def _has_nan(tensor: Tensor) -> bool:
 
 def _key(tensor: Tensor) -> int:
     """Identifies a tensor by its storage, which views and autograd's saved copies share."""
+    if is_borrowed(tensor):
+        return id(tensor._shards)  # type: ignore[attr-defined]
     values = tensor._values() if tensor.is_sparse else tensor
     return values.untyped_storage()._cdata if values.layout == torch.strided else id(tensor)

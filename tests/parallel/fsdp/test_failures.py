@@ -165,7 +165,7 @@ def zero_and_read():
         weight.grad.norm().item()
 
     made = fit(with_callback("on_step", act), max_steps=1)
-    return made.findings, made.model.embedding.weight.full_tensor().any()
+    return [each for each in made.findings if each.severity != "info"], made.model.embedding.weight.full_tensor().any()
 
 
 def test_a_callback_may_set_a_weights_data_and_is_told_of_a_shards_norm():

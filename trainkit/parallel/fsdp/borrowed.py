@@ -7,6 +7,7 @@ dropped again. A view fetches nothing, so a graph that is saved for backward hol
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -42,13 +43,6 @@ class Borrowed(Tensor):
     def of(ref: Ref, shape: Sequence[int]) -> Borrowed:
         rows = _leader().held[ref]
         return _view(_Shards(ref, shape), torch.empty(shape, dtype=rows.dtype, device="meta"), rows.device)
-
-    @staticmethod
-    def scattered(tensor: Tensor) -> Tensor:
-        """An ordinary tensor's values, spread over the ranks. As a hook, it keeps gradients from piling up here."""
-        if isinstance(tensor, Borrowed) or tensor.is_sparse or tensor.requires_grad:
-            return tensor
-        return Borrowed.of(_leader().scatter(tensor), tensor.shape)
 
     def fetched(self) -> Tensor:
         return self._within(_leader().gather(self._shards.ref, self._shards.shape[0]))
@@ -93,8 +87,15 @@ class Borrowed(Tensor):
 def as_parameter(tensor: Tensor, requires_grad: bool) -> Tensor:
     parameter = nn.Parameter(tensor, tensor.is_floating_point())
     if isinstance(tensor, Borrowed) and parameter.requires_grad:  # a frozen one too, since an experiment may thaw it
-        parameter.register_hook(Borrowed.scattered)
+        parameter.register_hook(partial(_scattered, tensor.detach()))
     return parameter.requires_grad_(requires_grad)
+
+
+def _scattered(like: Tensor, grad: Tensor) -> Tensor:
+    """Keeps whole gradients from piling up on this rank."""
+    if isinstance(grad, Borrowed) or grad.is_sparse or grad.requires_grad:
+        return grad
+    return torch.zeros_like(like).copy_(grad)
 
 
 def _leader() -> Leader:
@@ -125,6 +126,9 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError(f"{op.overloadpacket.__name__} cannot run on a sharded tensor")
     if op is aten.new_empty_strided.default and (tuple(args[1]), tuple(args[2])) == (first.shape, first.stride()):
         op, args = aten.empty_like.default, args[:1]  # as autograd makes room for a gradient
+    if op is aten.copy_.default and first is args[0] and len(borrowed) == 1 and first._is_all:  # there is no need to fetch it
+        _leader().scatter(args[1].to(first.device, first.dtype).expand(first.shape), into=first._shards.ref)
+        return first
     are_alike = all(t._is_all and t.shape == first.shape if isinstance(t, Borrowed) else not t.ndim for t in tensors)
     if are_alike and _is_elementwise(op) and all(isinstance(t, Borrowed) for t in _written(op, args, kwargs)[:1]):
         return _on_shards(op, args, kwargs, first.shape)

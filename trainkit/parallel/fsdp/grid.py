@@ -54,7 +54,7 @@ class Grid:
         """This rank's rows of the sender's tensor. Every rank of the sender's replica must call it."""
         sent = tensor.to(self._carrier).contiguous()
         dist.broadcast(sent, sender, group=self.group)
-        return sent[self.rows(len(sent))].to(tensor.device, copy=True)
+        return sent[self.rows(len(sent))]
 
     def copy_to_replicas(self, rows: Tensor) -> None:
         """From the first replica. Every rank must call it."""

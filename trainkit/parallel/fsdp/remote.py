@@ -58,12 +58,8 @@ class Follower:
     def _gather(self, ref: Ref, length: int) -> Tensor:
         return self._grid.gather(self.held[ref], length)
 
-    def _scatter(self, ref: Ref, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
-        self._take(ref, torch.empty(shape, dtype=dtype, device=self._own(device)))
-
-    def _take(self, ref: Ref, tensor: Tensor) -> None:
-        rows = self._grid.scatter(tensor, self._leader)
-        self.held[ref] = self.held[ref].copy_(rows) if ref in self.held else rows
+    def _scatter(self, ref: Ref, shape: Sequence[int]) -> None:
+        self.held[ref].copy_(self._grid.scatter(self.held[ref].new_empty(shape), self._leader))
 
     def _own(self, value: Any) -> Any:
         if isinstance(value, torch.device) and value.type not in ("cpu", "meta"):
@@ -105,12 +101,10 @@ class Leader(Follower):
             self._send(("_gather", ref, length))
             return self._gather(ref, length)
 
-    def scatter(self, tensor: Tensor, into: Ref | None = None) -> Ref:
-        ref = into or Ref(next(_numbers))
+    def scatter(self, tensor: Tensor, into: Ref) -> None:
         with collectives.let_through(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            self._send(("_scatter", ref, tuple(tensor.shape), tensor.dtype, tensor.device))
-            self._take(ref, tensor)
-        return ref
+            self._send(("_scatter", into, tuple(tensor.shape)))
+            self.held[into].copy_(self._grid.scatter(tensor, self._leader))
 
     def finish(self) -> None:
         if self._waiting:

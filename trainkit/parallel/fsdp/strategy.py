@@ -171,7 +171,7 @@ class FSDP(Strategy):
         self.gathers_samples, self.units = state["gathers_samples"], state.get("units", {})
 
     def _lendable(self) -> dict[str, Tensor]:
-        return {name: sharding.local(tensor) for name, tensor in sharding.sharded_tensors(self._program).items()}
+        return {name: sharding.local(each).detach() for name, each in sharding.sharded_tensors(self._program).items()}
 
     def _initialise(self, seed: int) -> None:
         """The first rank draws the weights, one at a time, just as one process would."""
