@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from checks import scoring
 from checks.programs import Net, alarms, blobs, curve, mlp, pretrained, program, text, trainer
 from torch import nn
 from torch.optim import SGD, Adam
@@ -121,3 +122,7 @@ def test_the_floor_of_a_loss_with_several_terms():
     goal = Goal.of([Observation(step, step.program.train.peek(1)[0]).run()])
     smoothed = torch.tensor([0.85, 0.05, 0.05, 0.05])
     assert goal.known and goal.floor == pytest.approx(torch.special.entr(smoothed).sum().item() / 2, abs=1e-4)
+
+
+def test_a_new_model_that_passes_its_input_on_is_not_taken_for_a_trained_one(slow):
+    assert scoring.run("denoiser_fresh_validation_noise", False, 0, "run", train=False).alarms == []

@@ -1,6 +1,7 @@
 """Too high a learning rate, in a model that is too slow for trials on real batches."""
 
 from trainkit.analysis.terms import bounds
+from trainkit.analysis.weights import looks_trained
 from trainkit.checks.optimization.memorising import Run
 from trainkit.checks.optimization.strides import first_update, held_by, typical_stride
 from trainkit.findings import Code, Finding, counted
@@ -20,7 +21,10 @@ def starts_ahead(lab: Lab, margin: float) -> float | None:
 
 
 def stride_limit(lab: Lab) -> float:
-    return _TOO_FAR_IF_TRAINED if starts_ahead(lab, 1.0) else _TOO_FAR
+    if not starts_ahead(lab, 1.0):
+        return _TOO_FAR
+    lab.reset()  # a new model starts ahead too if it passes its input on, as a denoiser does
+    return _TOO_FAR if looks_trained(lab.model.modules()) is False else _TOO_FAR_IF_TRAINED
 
 
 def overshoots(lab: Lab, small: Run, code: Code) -> Finding | None:
