@@ -131,6 +131,23 @@ def built_on_meta():
     return language(model)
 
 
+def loaded_by_the_first():
+    return built_on_meta() if rank() else language()
+
+
+def gathering():
+    """Its step holds collectives of its own."""
+    model = nn.Sequential(nn.Embedding(WORDS, 5), nn.SyncBatchNorm(5), nn.Linear(5, WORDS))
+
+    def step_fn(model, batch):
+        scores = model(batch[0])
+        everyone = [torch.empty_like(scores) for _ in range(2)]
+        torch.distributed.all_gather(everyone, scores.detach())
+        return F.cross_entropy(scores.mT, batch[1]) + 0.1 * (scores - torch.cat(everyone).mean(0)).square().mean()
+
+    return language(model, step_fn=step_fn)
+
+
 def pretrained():
     """A Llama, whose rotary buffers are in no state_dict."""
     from transformers import LlamaConfig, LlamaForCausalLM

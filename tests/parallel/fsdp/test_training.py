@@ -29,6 +29,7 @@ CASES = {
     "in place": (programs.in_place, {"weighting": "batch"}),
     "recurrent": (programs.recurrent, {}),
     "built on meta": (programs.built_on_meta, {}),
+    "loaded by the first": (programs.loaded_by_the_first, {}),
     "phases": (programs.phases, {}),
     "compiled": (programs.pretrained, {"compile": True, "dynamo": {"backend": "eager"}, "max_steps": 1}),
     "exported": (programs.pretrained, {"export": "pretrained", "precision": "bf16", "fsdp": {"checkpointing": True}}),
@@ -48,10 +49,13 @@ def assert_close_runs(left, right):
 def every_case():
     for name, (build, settings) in CASES.items():
         fit(build, run_dir=name, **SHORT | settings)
+    for parallel in ("fsdp", "ddp"):
+        fit(programs.gathering, run_dir=parallel, parallel=parallel, **SHORT)
 
 
 def test_two_ranks_match_one_process_that_accumulates():
     on_ranks(2, every_case)
+    assert_close_runs("fsdp", "ddp")
     for name, (build, settings) in CASES.items():
         fit(build, run_dir=f"{name}, alone", accumulate=2, **SHORT | settings | {"compile": False})
         assert_close_runs(name, f"{name}, alone")

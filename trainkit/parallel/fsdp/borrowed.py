@@ -126,7 +126,9 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError(f"{op.overloadpacket.__name__} cannot run on a sharded tensor")
     if op is aten.new_empty_strided.default and (tuple(args[1]), tuple(args[2])) == (first.shape, first.stride()):
         op, args = aten.empty_like.default, args[:1]  # as autograd makes room for a gradient
-    if op is aten.copy_.default and first is args[0] and len(borrowed) == 1 and first._is_all:  # there is no need to fetch it
+    if (
+        op is aten.copy_.default and first is args[0] and len(borrowed) == 1 and first._is_all
+    ):  # there is no need to fetch it
         _leader().scatter(args[1].to(first.device, first.dtype).expand(first.shape), into=first._shards.ref)
         return first
     are_alike = all(t._is_all and t.shape == first.shape if isinstance(t, Borrowed) else not t.ndim for t in tensors)

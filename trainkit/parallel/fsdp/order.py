@@ -47,7 +47,8 @@ class Order:
     def _vote(self, event: Event) -> bool:
         """False if the others do not answer, since they have seen no reason to ask."""
         mark = zlib.crc32(repr(event).encode())
-        marks = torch.tensor([mark, -mark], device="cpu")
+        # Not integers, which stand_ins.py would take for the sizes that a user's step sends ahead of its tensors.
+        marks = torch.tensor([mark, -mark], dtype=torch.float64, device="cpu")
         try:
             dist.all_reduce(marks, dist.ReduceOp.MAX, self._grid.votes, async_op=True).wait(self._patience)
         except RuntimeError as error:
