@@ -3,19 +3,25 @@
 import hashlib
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainkit.parallel.ranks import Ranks
+from trainkit.parallel.ranks import FEW_RANKS, Ranks
 
 T = TypeVar("T")
+
+FEW_BYTES = 256 << 10  # up to here, a message's delay counts for more than its size
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
 
 
 def start_gather(own: Tensor, group: Any) -> tuple[Tensor, Any]:
     """Every rank's tensor, stacked, and the work to wait for before it is read."""
-    everyone = own.new_empty(dist.get_world_size(group), *own.shape)
+    size = dist.get_world_size(group)
+    everyone = own.new_empty(size, *own.shape)
+    if size <= FEW_RANKS and own.nbytes <= FEW_BYTES:
+        return everyone, dist.all_to_all_single(everyone, torch.stack([own] * size), group=group, async_op=True)
     return everyone, _all_gather(everyone.view(-1), own.contiguous().view(-1), group, async_op=True)
 
 

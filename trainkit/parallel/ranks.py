@@ -16,6 +16,8 @@ from trainkit.findings import SettingsError
 
 T = TypeVar("T")
 
+FEW_RANKS = 8  # up to here, a small message is quickest if each rank sends it straight to every other
+
 _UNSUPPORTED = {
     "ACCELERATE_USE_FSDP": "FSDP",
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
@@ -80,6 +82,10 @@ class ProcessGroup(Ranks):
 
     def greatest(self, *flags: int) -> list[int]:
         values = torch.tensor(flags, dtype=torch.int64)
+        if self.size <= FEW_RANKS:
+            everyone = values.new_empty(self.size, len(flags))
+            dist.all_to_all_single(everyone, values.repeat(self.size, 1), group=self.group)
+            return everyone.amax(0).tolist()
         dist.all_reduce(values, dist.ReduceOp.MAX, group=self.group)
         return values.tolist()
 

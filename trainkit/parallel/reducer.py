@@ -17,11 +17,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from trainkit.parallel import sparse
 from trainkit.parallel.buckets import Bucket, fill_buckets
-from trainkit.parallel.messages import start_gather, wait_for_ranks
-from trainkit.parallel.ranks import Ranks
-
-# Within these limits a message's delay counts for more than its size, so every rank gets all gradients and adds them.
-_FEW_RANKS, _FEW_BYTES = 8, 1 << 20
+from trainkit.parallel.messages import FEW_BYTES, start_gather, wait_for_ranks
+from trainkit.parallel.ranks import FEW_RANKS, Ranks
 
 
 class Reducer:
@@ -29,8 +26,8 @@ class Reducer:
         self.parameters, self._sparse, self._ranks = [*dense, *sparse], sparse, ranks
         self.group: Any = None  # the default one
         self._buckets = buckets = fill_buckets(dense, ranks.device)
-        gathered_bytes = ranks.size * sum(bucket.length * bucket.dtype.itemsize for bucket in buckets)
-        self._is_small = len(buckets) == 1 and ranks.size <= _FEW_RANKS and 0 < gathered_bytes <= _FEW_BYTES
+        size = sum(bucket.length * bucket.dtype.itemsize for bucket in buckets)
+        self._is_small = len(buckets) == 1 and ranks.size <= FEW_RANKS and 0 < size < FEW_BYTES
         self._sent: list[tuple[Tensor, Any]] = []  # each bucket's values and its work
         self._sent_early: list[tuple[Tensor, Tensor | None, int]] = []  # a parameter, its gradient and that's version
         self._is_overlapping = False
@@ -73,6 +70,7 @@ class Reducer:
         return notes
 
     def _gather_all(self, note: Tensor) -> tuple[list[Tensor], Tensor]:
+        """A small model's whole step in one message. Every rank gets all the gradients, and adds them itself."""
         flat = self._buckets[0].pack(self._ranks.size)
         everyone, work = start_gather(torch.cat([note.view(torch.uint8), flat.view(torch.uint8)]), self.group)
         wait_for_ranks(work)
