@@ -1,65 +1,29 @@
 """The built-in callback that shows how far the run is."""
 
-import logging
-import sys
 import time
 from collections.abc import Mapping
-from datetime import timedelta
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-
 from trainkit.callbacks import Run
-from trainkit.findings import Handler, logger, printable
-
-_BAR_SECONDS, _LINE_SECONDS = 0.5, 10.0
+from trainkit.callbacks.gauge import Gauge, format_row
+from trainkit.findings import logger
 
 
 class ProgressDisplay:
-    """A bar with the time left on a terminal, and a plain line now and then elsewhere."""
+    """Only a step that comes when the gauge is due costs more than a look at the clock."""
 
-    _bar: Progress | None = None
+    _gauge: Gauge | None = None
 
     def on_start(self, run: Run) -> None:
-        self._total, self._first_step = run.total_steps, run.step
-        self._started = self._due = time.monotonic()
-        if logger.isEnabledFor(logging.INFO) and sys.stdout is not None and sys.stdout.isatty():
-            columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
-            self._bar = Progress(*columns, console=Console(), auto_refresh=False, transient=True, redirect_stderr=False)
-            self._task = self._bar.add_task("", total=run.total_steps, completed=run.step)
-            self._bar.start()
-            Handler.console = self._bar.console
+        self._gauge = Gauge(run.step, run.total_steps)
 
     def on_validation(self, run: Run, metrics: Mapping[str, Any]) -> None:
-        logger.info("epoch %d  step %d  %s", run.epoch, run.step, _format(metrics))
+        logger.info("epoch %d  step %d  %s", run.epoch, run.step, format_row(metrics))
 
     def on_step(self, run: Run, row: Mapping[str, Any]) -> None:
-        now = time.monotonic()
-        if now < self._due:
-            return
-        step = row["step"]
-        if step == self._first_step + 1:  # the first step pays for start-up, and says little about the rest
-            self._started, timing = now, ""
-        else:
-            rate = (step - self._first_step - 1) / max(now - self._started, 1e-9)
-            left = f"  ETA {timedelta(seconds=round(max(self._total - step, 0) / rate))}" if self._total else ""
-            timing = f"  {rate:.3g} steps/s{left}"
-        prefixes = [name.removesuffix("loss") for name in row if name.endswith("/loss")]  # of the phases
-        hidden = {prefix + name for prefix in ("", *prefixes) for name in ("grad_norm", "lr")}
-        shown = {name: value for name, value in row.items() if name not in hidden}
-        line = f"step {step}{f'/{self._total}' if self._total else ''}  {_format(shown)}{timing}"
-        if self._bar is not None:
-            self._bar.update(self._task, completed=step, description=printable(line), refresh=True)
-        else:
-            logger.info("%s", line)
-        self._due = now + (_BAR_SECONDS if self._bar is not None else _LINE_SECONDS)
+        if self._gauge is not None and time.monotonic() >= self._gauge.due:
+            self._gauge.show(row)
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
-            self._bar = Handler.console = None
-
-
-def _format(row: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in row.items() if name not in ("step", "epoch"))
+        if self._gauge is not None:
+            self._gauge.close()

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from trainkit.data.agreement import agreed_order, compare_samples, digest
+from trainkit.data.agreement import agreed_order, compare_samples
 from trainkit.data.fetching import Fetcher
 from trainkit.data.order import Order
 from trainkit.data.seeding import derive
@@ -78,15 +78,8 @@ class IndexedSource(Source):
     def close(self) -> None:
         self._workers = None
 
-    def order_matches(self, position: Position) -> bool:
-        """Whether the batch just before `position` has the same indices as when the position was saved."""
-        return not position.batch or digest(self._drawn(position.epoch, position.batch - 1)) == digest(position.mark)
-
     def has_skipped_samples(self, batch: Batch) -> bool:
-        return bool(self.skip) and not self.skip.isdisjoint(self._drawn(batch.epoch, batch.number) or ())
-
-    def _drawn(self, epoch: int, number: int) -> list[Any] | None:
-        return next(itertools.islice(self.order.draw(epoch), number, None), None)
+        return bool(self.skip) and not self.skip.isdisjoint(self.order.batch(batch.epoch, batch.number) or ())
 
     def _plan(self, start: Position, order: Iterator[list[Any]], accumulate: int) -> Iterator[Window]:
         epoch, number = start.epoch, start.batch

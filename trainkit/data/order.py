@@ -49,6 +49,10 @@ class Order:
             if len(chunk) < CHUNK:
                 return
 
+    def batch(self, epoch: int, number: int) -> list[Any] | None:
+        """The indices of one batch, if the epoch has that many."""
+        return next(itertools.islice(self.draw(epoch), number, None), None)
+
     def is_stateful(self) -> bool:
         """Whether a user's sampler gives another order when an epoch is drawn again. This may change its state."""
         if all(type(sampler).__module__.startswith(("torch.", "builtins")) for sampler in nested(self.sampler)):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import mmap
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,17 @@ def in_flight(run_dir: Path) -> list[dict[str, Any]]:
         with suppress(OSError, ValueError):  # it died before its first step, or in the middle of a record
             records.append(json.loads(path.read_bytes()))
     return sorted(records, key=lambda record: (record["step"], record["rank"]))
+
+
+def mapped_file(path: Path, size: int) -> mmap.mmap:
+    """A new file of blanks, as memory. A file system that cannot map files is no reason not to train."""
+    try:
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(b" " * size)
+        with path.open("r+b") as file:
+            return mmap.mmap(file.fileno(), size)
+    except OSError:
+        return mmap.mmap(-1, size)
 
 
 def stacks_file(run_dir: Path, rank: int) -> Path:

@@ -1,12 +1,11 @@
 """Records what each rank is working on in a memory-mapped file, which survives even SIGKILL."""
 
 import json
-import mmap
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainkit.failure.folders import IN_FLIGHT
+from trainkit.failure.folders import IN_FLIGHT, mapped_file
 
 _SIZE = 1 << 16
 _encode = json.JSONEncoder(check_circular=False, default=str).encode
@@ -19,13 +18,7 @@ class InFlight:
         self._path = run_dir / IN_FLIGHT / f"rank-{rank}.json"
         who = b'{"rank": %d, "ranks": %d, ' % (rank, ranks)
         self._template, self._length = who + b'"step": %d, "phase": "%b", "epoch": %d, "batch": %d, "samples": %b}', 0
-        try:
-            self._path.parent.mkdir(exist_ok=True)
-            self._path.write_bytes(b" " * _SIZE)
-            with self._path.open("r+b") as file:
-                self._memory = mmap.mmap(file.fileno(), _SIZE)
-        except OSError:  # a file system that cannot map files is no reason not to train
-            self._memory = mmap.mmap(-1, _SIZE)
+        self._memory = mapped_file(self._path, _SIZE)
 
     def write(self, step: int, phase: str, epoch: int, batch: int, samples: Any = None) -> None:
         """`epoch` and `batch` are the position in the training data, and count from 0."""

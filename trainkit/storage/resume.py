@@ -211,11 +211,16 @@ def _changed_conditions(
     # With another batch size, move the position so that about as many samples have been seen.
     if "batch size" in changed and before["batch size"] and now["batch size"]:
         state.progress.position = Position(position.epoch, position.batch * before["batch size"] // now["batch size"])
-    elif not {"dataset length", "seed"} & set(changed) and not source.order_matches(position):
+    elif not {"dataset length", "seed"} & set(changed) and not _order_matches(source, position):
         yield (
             "warning",
             "the sampler's order depends on more than the seed and the epoch, so this epoch may repeat or miss samples",
         )
+
+
+def _order_matches(source: IndexedSource, position: Position) -> bool:
+    """Whether the batch just before `position` has the same indices as when the position was saved."""
+    return not position.batch or repr(source.order.batch(position.epoch, position.batch - 1)) == repr(position.mark)
 
 
 def _refuse_unused_settings(settings: dict[str, Any], state: TrainingState) -> None:
