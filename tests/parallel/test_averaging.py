@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainkit import TrainingFailure
-from trainkit.parallel import buckets, collectives
+from trainkit.parallel import buckets, collectives, messages, ranks
 from trainkit.parallel.ranks import join
 
 pytestmark = pytest.mark.slow
@@ -92,6 +92,12 @@ def in_small_buckets():
     return mock.patch.multiple(buckets, FIRST_BYTES=64, BUCKET_BYTES=64)
 
 
+@contextlib.contextmanager
+def as_on_a_cluster():
+    with in_small_buckets(), mock.patch.object(ranks, "FEW_RANKS", 1), mock.patch.object(messages, "FEW_RANKS", 1):
+        yield
+
+
 def fit(step, change=None, **config):
     """The weights and the log, and in each step the kind of every gradient."""
     torch.manual_seed(0)
@@ -112,7 +118,7 @@ def fit(step, change=None, **config):
 
 def fit_all():
     results = []
-    for layout in (contextlib.nullcontext, in_small_buckets):
+    for layout in (contextlib.nullcontext, as_on_a_cluster):
         with layout():
             results.append({name: fit(**program) for name, program in PROGRAMS.items()})
             for name in ("sometimes", "reentrant", "sparse"):
@@ -168,6 +174,22 @@ def in_bfloat16():
     return [row["loss"] for row in trainer.history]
 
 
+class Decay:
+    """It changes the gradients in place, with autograd on, and keeps them."""
+
+    def on_start(self, run):
+        self.kept = []
+
+    def before_update(self, run):
+        run.model.bias.grad += 0.1 * run.model.bias
+        self.kept.append((run.model.weight.grad, run.model.weight.grad.clone()))
+
+
+def kept_gradients():
+    linear(callbacks=[callback := Decay()]).fit()
+    return [torch.equal(*pair) and not pair[0].requires_grad for pair in callback.kept]
+
+
 def with_other_shapes():
     with pytest.raises(TrainingFailure) as failure:
         linear(model=nn.Linear(4, 3 + join().rank)).fit()
@@ -175,12 +197,33 @@ def with_other_shapes():
 
 
 def on_two_ranks():
-    return sent_before_the_pass_ends(), graphs_of_a_compiled_model(), in_bfloat16(), with_other_shapes()
+    cases = sent_before_the_pass_ends, graphs_of_a_compiled_model, in_bfloat16, kept_gradients, with_other_shapes
+    return {case.__name__: case() for case in cases}
 
 
-def test_buckets_leave_during_the_backward_pass_and_losses_stay_exact():
-    (early, graphs, losses, error), _ = on_ranks(2, on_two_ranks)
-    assert early[0] == 0 and min(early[1:]) >= 4  # the first step looks for the user's own collectives
-    assert graphs == 2
-    assert losses == pytest.approx([(1000.125 * 1001 + 3.0625 * 257) / 1258] * 2, rel=1e-14)
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("averaging")):
+        return on_ranks(2, on_two_ranks)[0]
+
+
+def test_buckets_leave_during_the_backward_pass(found):
+    first, *later = found["sent_before_the_pass_ends"]
+    assert first == 0 and min(later) >= 4  # the first step looks for the user's own collectives
+
+
+def test_a_compiled_graph_is_cut_so_that_they_can(found):
+    assert found["graphs_of_a_compiled_model"] == 2
+
+
+def test_losses_and_counts_stay_exact_beside_gradients_in_bfloat16(found):
+    assert found["in_bfloat16"] == pytest.approx([(1000.125 * 1001 + 3.0625 * 257) / 1258] * 2, rel=1e-14)
+
+
+def test_a_callback_may_change_gradients_and_keep_them(found):
+    assert found["kept_gradients"] == [True] * 3
+
+
+def test_a_parameter_that_differs_between_the_ranks_is_named(found):
+    error = found["with_other_shapes"]
     assert "weight is torch.float32[3, 4]" in error and "[4, 4] with strides [4, 1] on the CPU on rank 1" in error

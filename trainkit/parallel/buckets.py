@@ -46,7 +46,7 @@ class Bucket:
     def unpack(self, flat: Tensor) -> None:
         flat = flat.to(self.parameters[0].device) if self.is_elsewhere else flat
         for parameter, place in zip(self.parameters, self._places, strict=True):
-            parameter.grad = flat.as_strided(*place)
+            parameter.grad = flat.as_strided(*place).detach()  # autograd refuses some changes in place to a view
 
 
 def fill_buckets(parameters: Sequence[Tensor], device: torch.device) -> list[Bucket]:

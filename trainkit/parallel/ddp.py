@@ -73,7 +73,7 @@ class DDP(Strategy):
 
     def begin_step(self, batches: int, accumulate: int, ends_epoch: bool) -> bool:
         self._buffers.broadcast()
-        if self.holds_collectives and self._reducer.overlaps:
+        if self.holds_collectives and self._reducer.can_overlap:
             self._reducer.group = _own_group(dist.group.WORLD)
         is_first, self._unseen_phases = self._unseen_phases > 0, self._unseen_phases - 1
         return self.holds_collectives or is_first or ends_epoch or batches < accumulate * self.ranks.size
@@ -91,9 +91,10 @@ class DDP(Strategy):
         self.average((), float)
 
     def average(self, measured: Sequence[Measurement], norm: Callable[[], Tensor | float]) -> tuple[Sums | None, float]:
+        """It gives no sums where the step must `gather` them: for a new name, or to find the rank that failed."""
         flags, sums, total_norm = self._try_to_average(measured, norm)
         while flags.new_parameters or flags.sent_too_soon:
-            self._overlaps &= not flags.sent_too_soon
+            self._overlaps &= not flags.sent_too_soon  # it would happen again, and double the traffic
             if flags.new_parameters:
                 self.wrap(self._program)
             flags, sums, total_norm = self._try_to_average(measured, norm)

@@ -82,11 +82,14 @@ class ProcessGroup(Ranks):
 
     def greatest(self, *flags: int) -> list[int]:
         values = torch.tensor(flags, dtype=torch.int64)
+        everyone = values.new_empty(self.size, len(flags))
+        # gloo's all-reduce would go twice round a ring of all ranks, however small the message.
         if self.size <= FEW_RANKS:
-            everyone = values.new_empty(self.size, len(flags))
             dist.all_to_all_single(everyone, values.repeat(self.size, 1), group=self.group)
             return everyone.amax(0).tolist()
-        dist.all_reduce(values, dist.ReduceOp.MAX, group=self.group)
+        dist.gather(values, list(everyone) if self.is_main else None, 0, self.group)
+        values = everyone.amax(0) if self.is_main else values
+        dist.broadcast(values, 0, self.group)
         return values.tolist()
 
     def differ(self, digest: Callable[[], Hashable]) -> bool:

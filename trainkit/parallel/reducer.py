@@ -29,12 +29,12 @@ class Reducer:
         size = sum(bucket.length * bucket.dtype.itemsize for bucket in buckets)
         self._is_small = len(buckets) == 1 and ranks.size <= FEW_RANKS and 0 < size < FEW_BYTES
         self._sent: list[tuple[Tensor, Any]] = []  # each bucket's values and its work
-        self._sent_early: list[tuple[Tensor, Tensor | None, int]] = []  # a parameter, its gradient and that's version
+        self._sent_early: list[tuple[Tensor, Tensor | None, int]] = []  # a parameter, its gradient, and the version
         self._is_overlapping = False
         self._awaited: list[int] = []  # by bucket, how many gradients this backward pass has yet to give
         # Nothing is left to overlap with the last bucket, so a small model gets no hooks.
         early = [bucket for bucket in buckets if not bucket.is_elsewhere][:-1]
-        self.overlaps = bool(early)
+        self.can_overlap = bool(early)
         self._nodes = [[_accumulator(parameter) for parameter in bucket.parameters] for bucket in early]
         self._hooks = [
             node.register_hook(partial(self._on_gradient, number))
