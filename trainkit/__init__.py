@@ -5,6 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trainkit.attach.frameworks.callbacks import (
+        for_lightning as for_lightning,
+        for_transformers as for_transformers,
+    )
     from trainkit.attach.watching import watch as watch
     from trainkit.babysitter.callback import Babysitter as Babysitter
     from trainkit.callbacks import Run as Run
@@ -59,6 +63,8 @@ _HOMES = {
     "check_dead_neurons": "tools.checks",
     "check_flow": "tools.checks",
     "check_gradients": "tools.checks",
+    "for_lightning": "attach.frameworks.callbacks",
+    "for_transformers": "attach.frameworks.callbacks",
     "inspect_batch": "tools.inspection",
     "inspect_tensor": "tools.inspection",
     "memory_report": "tools.memory",

@@ -22,7 +22,10 @@ def assert_still_accepts(released, today):
     for name, parameters in released.items():
         assert name in today
         now = today[name]
-        assert [new if old else None for old, new in zip(parameters, now, strict=False)] == parameters, name
+        # One that was required may have become optional.
+        pairs = zip(parameters, now, strict=False)
+        kept = [old and new and [*new[:2], "required" if old[2] == "required" else new[2]] for old, new in pairs]
+        assert kept == parameters, name
         assert all(new is None or new[2] != "required" for new in now[len(parameters) :]), name
 
 

@@ -19,7 +19,7 @@ TRAINING_IN_EVAL_MODE = Code(
 
 def eval_mode_findings(model: nn.Module, since: int, hint: str, **evidence: object) -> list[Finding]:
     """Empty if the mode makes no difference to this model."""
-    if not (affected := _affected_by_mode(model)):
+    if not (affected := affected_by_mode(model)):
         return []
     message = (
         f"Since step {since} the whole model trains in eval mode, which switches off dropout "
@@ -28,7 +28,7 @@ def eval_mode_findings(model: nn.Module, since: int, hint: str, **evidence: obje
     return [TRAINING_IN_EVAL_MODE.finding(message, affected, step=since, evidence=evidence, help=hint)]
 
 
-def _affected_by_mode(model: nn.Module) -> list[str]:
+def affected_by_mode(model: nn.Module) -> list[str]:
     """The layers that behave differently in eval mode, outside parts that are frozen."""
     affected = []
     for name, module in model.named_modules():

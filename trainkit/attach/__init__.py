@@ -1,1 +1,1 @@
-"""`watch`, for training loops that trainkit does not own."""
+"""Training loops that trainkit does not own: `watch`, and the callbacks for Lightning and Transformers."""

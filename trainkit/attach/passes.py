@@ -1,17 +1,14 @@
 """Sees the backward passes of a loop that is not ours, through hooks on a few parameters."""
 
-import sys
-import threading
-import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import FrameType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from trainkit.attach.stack import Stack
 from trainkit.engine import to_floats
 
 
@@ -24,8 +21,8 @@ class Pass(NamedTuple):
 class Passes:
     """Collects the passes until `take`. Nothing here waits for the accelerator before then."""
 
-    def __init__(self, model: nn.Module, on_pass: Callable[[], None]) -> None:
-        self._model, self._on_pass, self._thread = model, on_pass, threading.get_ident()
+    def __init__(self, models: Sequence[nn.Module], stack: Stack, on_pass: Callable[["Passes"], None]) -> None:
+        self._models, self._stack, self._on_pass = models, stack, on_pass
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
         self.loss: float | None = None  # the sum over the passes taken since the gradients were cleared
         self._task = -1  # autograd's id of the last backward pass
@@ -40,6 +37,11 @@ class Passes:
         for handle in self._handles:
             handle.remove()
         self._handles = [p.register_hook(partial(self._on_gradient, p)) for p in parameters]
+
+    def listen_to_few(self, parameters: Sequence[Tensor]) -> None:
+        """A hook on every parameter is slow. Three that get gradients are enough to see each pass."""
+        if reached := [p for p in parameters if p.requires_grad and p.grad is not None]:
+            self.listen(list({reached[0], reached[len(reached) // 2], reached[-1]}))
 
     def take(self, *others: Tensor | float) -> tuple[list[Pass], list[float]]:
         """The passes so far, and `others` as floats, in one transfer."""
@@ -58,13 +60,6 @@ class Passes:
     def clear(self) -> None:
         self._pending, self.loss = [], None
 
-    def stack(self) -> list[FrameType]:
-        """The loop's frames, innermost first. On a GPU, hooks run in a thread of autograd's own."""
-        tops = [sys._getframe(1)]
-        if threading.get_ident() != self._thread and (loop := sys._current_frames().get(self._thread)):
-            tops.append(loop)
-        return [frame for top in tops for frame, _ in traceback.walk_stack(top)]
-
     def _on_gradient(self, parameter: Tensor, _: Tensor) -> None:
         """Runs before this pass's gradient is added to the parameter's."""
         if (task := torch._C._current_graph_task_id()) == self._task:
@@ -72,14 +67,16 @@ class Passes:
         self._task = task
         # A hook is not told the loss, so we read it from the outermost `torch.autograd.backward` on the stack.
         # Activation checkpointing nests such calls, and `autograd.grad` makes none.
-        calls = [f for f in self.stack() if f.f_code.co_name == "backward" and f.f_globals is vars(torch.autograd)]
+        frames = self._stack.frames()
+        calls = [f for f in frames if f.f_code.co_name == "backward" and f.f_globals is vars(torch.autograd)]
         roots = calls[-1].f_locals.get("tensors") if calls else None
         if not isinstance(roots, tuple) or not roots or roots[0] is self._root():
             return
-        root, grad, model = roots[0], parameter.grad, self._model
+        root, grad = roots[0], parameter.grad
         is_tensor = isinstance(root, Tensor)
         self._root = weakref.ref(root) if is_tensor else lambda: None
         loss = root.detach().reshape(()).clone() if is_tensor and root.numel() == len(roots) == 1 else None
         had_grad = grad is not None and (grad._values() if grad.is_sparse else grad).any()
-        self._pending.append((loss, had_grad, model.training or any(m.training for m in model.modules())))
-        self._on_pass()
+        training = any(module.training for model in self._models for module in model.modules())
+        self._pending.append((loss, had_grad, training))
+        self._on_pass(self)

@@ -65,12 +65,20 @@ def dry_run(step: Step, span: Span, seconds: float) -> Rates:
     for optimizer in optimizers:
         own = [scheduler for scheduler in program.schedulers if optimizer_of(scheduler, optimizers) is optimizer]
         schedules = Schedules(own, step.config.schedule_every)
-        course = _begin(schedules, optimizer.param_groups, span, step.config.limits())
-        _play(course, schedules, optimizer.param_groups, span, time.monotonic() + seconds / len(optimizers))
-        courses.append(course)
+        deadline = time.monotonic() + seconds / len(optimizers)
+        courses.append(play(schedules, optimizer.param_groups, span, step.config.limits(), deadline))
     epoch = span.steps_per_epoch or _DEFAULT_TICKS
     warm_ups = [course.warm_up * (epoch if course.by_epoch else 1) for course in courses]
     return Rates(courses, max(*warm_ups, *map(own_warm_up, program.param_groups)))
+
+
+def play(
+    schedules: Schedules, groups: list[dict[str, Any]], span: Span, limits: tuple[float, float], deadline: float
+) -> Course:
+    """The rates of one optimizer's groups. `limits` are the run's, in steps and in epochs."""
+    course = _begin(schedules, groups, span, limits)
+    _play(course, schedules, groups, span, deadline)
+    return course
 
 
 def own_warm_up(group: dict[str, Any]) -> int:
