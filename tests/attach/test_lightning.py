@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from babysitter.programs import alarms, blobs, loader, mlp, only_alarm, only_info, same_weights
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from processes import on_ranks
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -187,8 +188,8 @@ def test_manual_optimisation_becomes_phases():
     fit(module := Gan(), callback := for_lightning("run", QUICK))
     assert same_weights(module, plain) and alarms(callback) == [] and callback.report is not None
     assert len(rows("run")) == 40 and {"critic/loss", "maker/loss"} <= rows("run")[-1].keys()
-    with pytest.raises(PreflightError, match=r"graph-cut\] Phase optimizer 1"):
-        fit(Gan(cut=True), for_lightning(config=QUICK))
+    fit(Gan(cut=True), callback := for_lightning(config=QUICK), max_steps=2)
+    assert only_alarm(callback, "graph-cut").message.startswith("Phase optimizer 1")
 
 
 def test_manual_optimisation_that_cannot_be_rebuilt_is_still_watched():
@@ -235,11 +236,12 @@ class MarksFirst(lightning.Callback):
 
 def on_a_rank():
     def run(*callbacks):
-        strategy = lightning.pytorch.strategies.DDPStrategy(find_unused_parameters=True, cluster_environment=launched())
+        strategy = lightning.pytorch.strategies.DDPStrategy(
+            find_unused_parameters=True, cluster_environment=TorchElasticEnvironment()
+        )
         fit(module := Branching(), callbacks=[*callbacks, MarksFirst()], devices=2, strategy=strategy)
         return module
 
-    launched = lightning.pytorch.plugins.environments.TorchElasticEnvironment
     plain, module = run(), run(callback := for_lightning("run", QUICK))
     return same_weights(module, plain), alarms(callback), callback.report.stages[1].status
 

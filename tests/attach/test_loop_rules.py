@@ -1,6 +1,7 @@
 """The rules for a loop's own mistakes, on scripts: each bug is named at its line, and no correct loop is blamed."""
 
 import itertools
+import linecache
 import runpy
 from pathlib import Path
 from textwrap import dedent
@@ -172,6 +173,7 @@ def write(changes):
     for mark, new in marks.items():
         text = text.replace(mark, new)
     Path("train.py").write_text(text)
+    linecache.checkcache()
     return str(Path("train.py").absolute())
 
 
