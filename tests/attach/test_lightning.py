@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from babysitter.programs import alarms, blobs, loader, mlp, only_alarm, only_info, same_weights
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 from processes import on_ranks
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -122,6 +123,22 @@ def test_a_schedule_in_the_wrong_interval_and_strictness():
     assert (
         raised.value.findings[0].code == "schedule-too-slow" and '"interval": "step"' in raised.value.findings[0].help
     )
+
+
+def test_a_warm_up_that_the_module_steps_itself():
+    class Module(Classifier):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), lr=0.01)
+            self.warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 10, 1))
+            return optimizer
+
+        def optimizer_step(self, *arguments):
+            super().optimizer_step(*arguments)
+            self.warm_up.step()
+
+    fit(plain := Module())
+    fit(module := Module(), callback := for_lightning(config=QUICK))
+    assert callback.findings == [] and same_weights(module, plain)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -236,9 +253,7 @@ class MarksFirst(lightning.Callback):
 
 def on_a_rank():
     def run(*callbacks):
-        strategy = lightning.pytorch.strategies.DDPStrategy(
-            find_unused_parameters=True, cluster_environment=TorchElasticEnvironment()
-        )
+        strategy = DDPStrategy(find_unused_parameters=True, cluster_environment=TorchElasticEnvironment())
         fit(module := Branching(), callbacks=[*callbacks, MarksFirst()], devices=2, strategy=strategy)
         return module
 

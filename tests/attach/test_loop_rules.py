@@ -132,6 +132,11 @@ CORRECT = {
     },
     "a spare scheduler": {"# set-up": "spare = StepLR(optimizer, 30)"},
     "a scheduler that starts late": {TICK: f"if epoch >= 10: {TICK}"},
+    "a scheduler for rounds of several epochs": {
+        "for epoch in range(EPOCHS):\n": "for round_ in range(1):\n  for epoch in range(EPOCHS):\n",
+        TICK: "pass",
+        "        break\n": f"        break\n  {TICK}\n",
+    },
     "plateau": {COSINE: "ReduceLROnPlateau(optimizer)", TICK: "scheduler.step(loss.item())"},
     "warm-up by hand": {
         TICK: "pass",

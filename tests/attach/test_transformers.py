@@ -50,7 +50,7 @@ def test_the_run_is_the_same_with_it(arguments):
     plain = train(eval_strategy="epoch", **arguments)
     trainer = train(callback := for_transformers("run", QUICK), eval_strategy="epoch", **arguments)
     assert same_weights(trainer.model, plain.model) and losses(trainer) == losses(plain)
-    assert alarms(callback) == [] and callback.report.stages[1].status == "passed"
+    assert callback.findings == [] and callback.report.stages[1].status == "passed"
     rows = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
     ours = [row[name] for row in rows for name in ("loss", "val/loss") if name in row]
     assert ours == pytest.approx(losses(trainer)[:-1], abs=1e-3) and "training_step" not in vars(trainer)

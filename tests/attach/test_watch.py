@@ -254,7 +254,7 @@ def test_closures_checkpointing_and_lazy_modules():
 
 
 def test_a_bug_in_it_does_not_end_the_loop(monkeypatch):
-    monkeypatch.setattr("trainkit.attach.observer.total_norm", lambda grads: 1 / 0)
+    monkeypatch.setattr("trainkit.attach.followed.total_norm", lambda grads: 1 / 0)
     watcher = loop()
     assert watcher.ok and [finding.code for finding in watcher.findings] == ["babysitter-stood-down"]
 

@@ -14,7 +14,7 @@ from trainkit.attach.passes import Pass
 from trainkit.findings import Code, Finding
 
 _NON_FINITE = 3  # losses in a row
-_SAMPLED = 16  # values of each parameter
+_SAMPLED = 16  # parameters, at least, and values of each
 # Backward passes without an update. An adversarial attack or a GradScaler throws some away, but not this many.
 _MAX_DISCARDED = 100
 
@@ -82,20 +82,22 @@ UPDATES_SKIPPED = Code(
 
 
 class Sample:
-    """A few values of each parameter, which are enough to tell whether the weights change."""
+    """A few values of some parameters, which are enough to tell whether the weights change."""
 
     def __init__(self) -> None:
         self._values: dict[Tensor, Tensor] = {}
 
     def take(self, parameters: Sequence[Tensor]) -> None:
-        self._values = {parameter: self._of(parameter) for parameter in parameters}
+        spread = parameters[:: -max(len(parameters) // _SAMPLED, 1)]
+        self._values = {parameter: self._of(parameter) for parameter in spread}
 
     def has_changed(self) -> bool:
         return not all(torch.equal(old, self._of(p).to(old)) for p, old in self._values.items())
 
     @staticmethod
     def _of(parameter: Tensor) -> Tensor:
-        return parameter.detach().reshape(-1)[:_SAMPLED].clone()
+        own = parameter.to_local() if hasattr(parameter, "to_local") else parameter  # this rank's shard
+        return own.detach().reshape(-1)[:_SAMPLED].clone()
 
 
 class Mistakes:

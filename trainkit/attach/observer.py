@@ -10,59 +10,38 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
-from weakref import ref
+from itertools import compress
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from trainkit.analysis.places import Place
-from trainkit.attach.clipping import Clipping, is_scaled, listening_to_clips
+from trainkit.attach.clipping import listening_to_clips
 from trainkit.attach.epochs import Epochs
+from trainkit.attach.followed import Followed, Update
 from trainkit.attach.mistakes import Mistakes, Sample, Wait
 from trainkit.attach.passes import Passes
 from trainkit.attach.scheduling import Scheduling
 from trainkit.attach.stack import Stack
+from trainkit.attach.steps import Steps, parameters_of
 from trainkit.attach.validating import Validating
 from trainkit.babysitter.callback import internal_error_finding
 from trainkit.babysitter.records import trainable
 from trainkit.engine import unwrap
-from trainkit.findings import Finding, SettingsError, TrainingFailure
-from trainkit.parallel.norms import total_norm
+from trainkit.findings import Finding, TrainingFailure
 
 _MAX_PENDING_PASSES = 100  # backward passes that are kept for the next update
 _MAX_SEARCHES = 8  # for schedulers, since each takes tens of milliseconds and a loop may make optimizers without end
-_STEP = Optimizer.profile_hook_step(print).__code__  # of the wrapper that calls every optimizer's hooks
-
-
-class Update(NamedTuple):
-    optimizer: Optimizer
-    loss: float | None  # summed over the backward passes since the gradients were cleared
-    grad_norm: float
-    grad_scale: float  # by which the gradients are still multiplied, if the optimizer unscales them itself
 
 
 class Listener(Protocol):
     def before_update(self, update: Update) -> None: ...
 
     def after_update(self, update: Update) -> None: ...
-
-
-class _Followed:
-    """What is known of one optimizer. It does not keep the optimizer alive, since that may hold much memory."""
-
-    def __init__(self, optimizer: Optimizer, passes: Passes, mistakes: Mistakes, clipping: Clipping) -> None:
-        self.optimizer, self.passes, self.mistakes, self.clipping = ref(optimizer), passes, mistakes, clipping
-        self.updates, self.wait = 0, Wait()
-        self.scheduling: Scheduling | None = None
-        self.scaler: torch.amp.GradScaler | None = None
-        self.known_as = {id(optimizer)}  # to the scaler
-        self.place = Place()  # of its first step
-        self.listens_to_all = False
 
 
 class Observer:
@@ -87,7 +66,8 @@ class Observer:
         self._model, self._given, self._listener, self._report = model, optimizers, listener, report
         self._patience, self._has_rules = 2 if brief else 3, rules
         self._models = _parts(model) if model is not None else []  # the rules share this list
-        self._followed: list[_Followed] = []
+        self._modules: set[nn.Module] = set()  # of the models that were discovered
+        self._followed: list[Followed] = []
         self._has_strays = False  # whether an optimizer of other parameters was stepped
         self._searches = 0
         # Until some update has a gradient, the whole model is listened to.
@@ -97,8 +77,7 @@ class Observer:
         self._loaders = Epochs()
         self._validating = Validating(self._models, self._loaders, self.stack, self._safely)
         self._sees_calls = rules
-        self._depth = 0  # of the calls of `step` that are under way
-        self._update: Update | None = None  # that is under way
+        self._update: tuple[Followed, Update] | None = None  # that is under way
         self._given_codes: set[str] = set()
         self._exits, self._enabled = ExitStack(), True
 
@@ -108,15 +87,12 @@ class Observer:
         return max((each.updates for each in self._followed), default=0)
 
     def __enter__(self) -> Observer:
-        before, after = map(torch.compiler.disable, (self._before_step, self._after_step))
         with ExitStack() as exits:
             exits.callback(self._stop_listening)
-            for optimizer in self._given:
-                exits.enter_context(optimizer.register_step_pre_hook(before))
-                exits.enter_context(optimizer.register_step_post_hook(after))
-            if not self._given:
-                exits.enter_context(register_optimizer_step_pre_hook(before))
-                exits.enter_context(register_optimizer_step_post_hook(after))
+            steps = Steps(
+                self.stack, partial(self._safely, self._begin_update), partial(self._safely, self._end_update)
+            )
+            exits.enter_context(steps.listening(self._given))
             if self._model is None:
                 exits.enter_context(register_module_forward_pre_hook(partial(self._safely, self._discover)))
             if self._has_rules:
@@ -158,11 +134,11 @@ class Observer:
         return list(trainable(nn.ModuleList(self._models), *self._given).values())
 
     def _discover(self, module: nn.Module, inputs: Any) -> None:
-        if next(module.parameters(), None) is None or any(module is m for top in self._models for m in top.modules()):
+        if module in self._modules or next(module.parameters(), None) is None:
             return
-        module, _ = unwrap(module)
-        inside = set(module.modules())
-        self._models[:] = [*(model for model in self._models if model not in inside), module]
+        inside, (model, _) = set(module.modules()), unwrap(module)
+        self._modules |= inside
+        self._models[:] = [*(other for other in self._models if other not in inside), model]
         self._listen_early()
 
     def _listen_early(self) -> None:
@@ -197,104 +173,67 @@ class Observer:
             self._give(wait.explain(step, variables, sample, self._has_strays), self._backward)
 
     def _on_clip(self, parameters: list[Tensor], limit: float) -> None:
+        # A generator may be used up by now. With one optimizer, it held that one's parameters.
+        clipped = set(parameters) if parameters or len(self._followed) > 1 else None
         for each in self._followed:
-            held = _held(each.optimizer())
-            # A generator is used up by now, and is most likely the whole model's.
-            if clipped := set(held).intersection(parameters) if parameters or len(self._followed) > 1 else held:
-                has_new = any(p.grad is not None for p in clipped) and (self._is_fresh or len(each.passes) > 0)
-                each.clipping.on_clip(self.stack.place, limit, not has_new, is_scaled(each.scaler, each.known_as))
-
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # One optimizer may step another, or its own parent class. If the last step has raised, none is under way.
-        if self._depth and sum(frame.f_code is _STEP for frame in self.stack.frames()) > 1:
-            self._depth += 1
-            return None
-        self._depth, self._update = 1, None
-        if torch._C._current_graph_task_id() != -1:  # each parameter has its own, which steps inside backward
-            return None
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if not callable(closure):
-            self._safely(self._begin_update, optimizer)
-            return None
-
-        def checked() -> Any:  # with a closure, as in Lightning, the gradients are not there before it ran
-            loss = closure()
-            if self._update is None:  # LBFGS calls it again
-                self._safely(self._begin_update, optimizer)
-            return loss
-
-        if "closure" in kwargs:
-            return args, {**kwargs, "closure": checked}
-        return (args[0], checked, *args[2:]), kwargs
-
-    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        self._depth -= 1
-        if self._depth == 0:
-            update, self._update = self._update, None
-            if update is not None:
-                self._safely(self._end_update, update)
+            each.on_clip(clipped, limit, self._is_fresh)
 
     def _begin_update(self, optimizer: Optimizer) -> None:
+        self._update = None
         if (followed := self._follow(optimizer)) is None:
             return
-        early, held = self._early, _held(optimizer)
-        source = followed.passes if early is None or len(followed.passes) else early
-        # A GradScaler leaves skipping and unscaling to a fused optimizer, through these two attributes.
-        overflow, grad_scale = (getattr(optimizer, name, None) for name in ("found_inf", "grad_scale"))
-        passes, (norm, skipped, grad_scale, loss_scale) = source.take(
-            total_norm([p.grad for p in held if p.grad is not None]),
-            0.0 if overflow is None else overflow,
-            1.0 if grad_scale is None else grad_scale,
-            self._loss_scale(followed),
-        )
-        if skipped:
-            (self._first_wait if source is early else followed.wait).add(passes)
+        source = followed.passes if self._early is None or len(followed.passes) else self._early
+        update, are_own = followed.measure(optimizer, source), source is followed.passes
+        if update.is_skipped:
+            (followed.wait if are_own else self._first_wait).add(update.passes)
             self._without_update(source)
             return
-        loss = source.loss / loss_scale if source.loss is not None and loss_scale else None
-        if followed.wait.discarded and passes:  # the first pass of a long window was taken earlier
-            passes[0] = passes[0]._replace(cleared=True)
         self._clear(followed)
-        self._update = Update(optimizer, loss, norm / grad_scale, grad_scale)
         if self._listener is not None:
-            self._listener.before_update(self._update)
+            self._listener.before_update(update)
+        self._update = followed, update
         followed.updates, followed.wait = followed.updates + 1, Wait()
-        mistakes = list(followed.mistakes.on_update(followed.updates, passes, norm, source is followed.passes))
+        mistakes = list(followed.mistakes.on_update(followed.updates, update.passes, update.grad_norm, are_own))
         if self._has_rules:
             self._give(mistakes)
-            self._give(self._apply_rules(followed, optimizer, bool(passes), loss_scale))
-        self._move_hooks(followed, held, is_heard=source is followed.passes and bool(passes))
+            self._give(self._apply_rules(followed, update))
+        followed.move_hooks(has_heard=are_own and bool(update.passes))
+        if self._early is not None and followed.mistakes.had_gradient:
+            self._early.listen(())
+            self._early = None
+        elif self._early is not None and followed.updates == _MAX_PENDING_PASSES:
+            self._early.listen_to_few(self._parameters())
 
-    def _apply_rules(self, followed: _Followed, optimizer: Optimizer, passed: bool, scale: float) -> Iterator[Finding]:
+    def _apply_rules(self, followed: Followed, update: Update) -> Iterator[Finding]:
         step = followed.updates
         if step == 1:
-            self._look_around(followed, optimizer)
-        yield from followed.clipping.on_update(step, passed, scale)
+            self._look_around(followed, update.optimizer)
+        yield from followed.clipping.on_update(step, bool(update.passes), update.loss_scale)
         if followed.scheduling is not None:
-            yield from followed.scheduling.on_update(optimizer, step, self.epochs)
+            yield from followed.scheduling.on_update(update.optimizer, step, self.epochs)
         if followed is max(self._followed, key=lambda each: each.updates):
             yield from self._validating.on_update(step)
 
-    def _end_update(self, update: Update) -> None:
-        self._is_fresh = False
-        for each in self._followed:
-            if each.optimizer() is update.optimizer:
-                self._clear(each)  # of the passes that a line search made during the update
+    def _end_update(self) -> None:
+        if self._update is None:
+            return
+        (followed, update), self._update, self._is_fresh = self._update, None, False
+        self._clear(followed)  # of the passes that a line search made during the update
         if self._listener is not None:
             self._listener.after_update(update)
         if self._sees_calls:
             self._validating.listen()
 
-    def _clear(self, followed: _Followed) -> None:
+    def _clear(self, followed: Followed) -> None:
         followed.passes.clear()
         if self._early is not None:
             self._early.clear()
 
-    def _follow(self, optimizer: Optimizer) -> _Followed | None:
+    def _follow(self, optimizer: Optimizer) -> Followed | None:
         for each in self._followed:
             if each.optimizer() is optimizer:
                 return each
-        held = set(_held(optimizer))
+        held = set(parameters_of(optimizer))
         owners = [model for model in self._models if not held.isdisjoint(model.parameters())]
         if not owners and self._model is not None and not self._given:
             self._has_strays = True
@@ -303,12 +242,12 @@ class Observer:
             gone.passes.listen(())
             self._followed.remove(gone)
         passes, mistakes = Passes(owners, self.stack, self._on_pass), Mistakes(owners, self._sample, self._patience)
-        self._followed.append(_Followed(optimizer, passes, mistakes, Clipping(self._patience)))
+        self._followed.append(Followed(optimizer, self.stack, passes, mistakes, self._patience))
         return self._followed[-1]
 
-    def _look_around(self, followed: _Followed, optimizer: Optimizer) -> None:
+    def _look_around(self, followed: Followed, optimizer: Optimizer) -> None:
         """Nothing leads from an optimizer to its schedulers, or from a model to its compiled wrapper."""
-        followed.place, self._searches = self.stack.place(), self._searches + 1
+        self._searches += 1
         if self._searches > _MAX_SEARCHES:
             return
         found = instances_of(LRScheduler, torch._dynamo.OptimizedModule)
@@ -320,26 +259,6 @@ class Observer:
             self.epochs = self.epochs or self.stack.planned_epochs()
             schedulers = [each for each in found if isinstance(each, LRScheduler)]
             followed.scheduling = Scheduling(optimizer, schedulers, self._loaders, self.stack)
-
-    def _move_hooks(self, followed: _Followed, held: list[Tensor], is_heard: bool) -> None:
-        if not followed.mistakes.had_gradient:
-            followed.passes.listen([p for p in held if p.requires_grad and not nn.parameter.is_lazy(p)])
-            followed.listens_to_all = True
-        elif followed.listens_to_all or not is_heard:
-            followed.passes.listen_to_few(held)
-            followed.listens_to_all = False
-        if self._early is not None and followed.mistakes.had_gradient:
-            self._early.listen(())
-            self._early = None
-
-    def _loss_scale(self, followed: _Followed) -> Tensor | float:
-        """The scale of the GradScaler that is calling `step`, if one is."""
-        for frame in self.stack.frames():
-            if frame.f_code is torch.amp.GradScaler.step.__code__ and frame.f_locals["self"].is_enabled():
-                followed.scaler = scaler = frame.f_locals["self"]
-                followed.known_as.add(id(frame.f_locals["optimizer"]))
-                return scaler._scale
-        return 1.0
 
     def _finish(self) -> None:
         for passes in (self._early, *(each.passes for each in self._followed)):
@@ -373,28 +292,20 @@ class Observer:
             self._report(internal_error_finding(self.updates, error))
 
 
-def inner_optimizer(optimizer: Any) -> Optimizer:
-    """Without Accelerate's and Lightning's wrappers."""
-    while hasattr(optimizer, "optimizer"):
-        optimizer = optimizer.optimizer
-    if not isinstance(optimizer, Optimizer):
-        raise SettingsError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
-    return optimizer
-
-
 def instances_of(*kinds: type) -> list[Any]:
-    # `isinstance` would ask each object for its `__class__`, which wakes lazy modules and proxies.
-    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    """All that exist. `isinstance` would ask each object for its `__class__`, which is slow and wakes proxies."""
+    wanted, pending = set[type](), list(kinds)
+    while pending:
+        wanted.add(kind := pending.pop())
+        pending += kind.__subclasses__()
+    everything, ids = gc.get_objects(), set(map(id, wanted))
+    return list(compress(everything, map(ids.__contains__, map(id, map(type, everything)))))
 
 
 def _parts(model: nn.Module) -> list[nn.Module]:
     """A bare container is never called, and its own mode means nothing."""
     is_bare = type(model) in (nn.ModuleList, nn.ModuleDict)
     return [unwrap(part)[0] for part in model.children()] if is_bare else [model]
-
-
-def _held(optimizer: Optimizer | None) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]] if optimizer is not None else []
 
 
 def _compiled_graphs() -> int:

@@ -30,8 +30,9 @@ SCHEDULER_NEVER_STEPPED = Code(
     stage="watch",
     means="the optimizer has a scheduler, but the loop never steps it, so the learning rate stays where it began.",
     measured="in the second epoch, none of the optimizer's `torch.optim` schedulers has been stepped, and its rates "
-    "are unchanged. A `step()` in the source that waits for a count, as under `if epoch >= 10`, clears the loop. With "
-    "no DataLoader to tell the epochs, and for a plateau schedule, the source must have no such `step()` at all.",
+    "are unchanged. A `step()` in the source that is yet to come clears the loop: one in an outer loop, or under a "
+    "count such as `if epoch >= 10`. With no DataLoader to tell the epochs, and for a plateau schedule, the source "
+    "must have no `step()` of a scheduler at all.",
     fix="call `scheduler.step()` after each epoch, or after each update if its periods are counted in updates.",
     limits="another file may step it later in the run.",
     about_learning=False,
@@ -81,7 +82,7 @@ class Scheduling:
             self.open.discard(SCHEDULER_NEVER_STEPPED.name)
         if self._epochs.number > first.epoch > 0 and SCHEDULER_NEVER_STEPPED.name in self.open:
             self.open.clear()
-            if not any(call.is_occasional or self._follows_metric for call in self._calls):
+            if not any(call.is_occasional or call.is_coming or self._follows_metric for call in self._calls):
                 yield self._never_stepped("a whole epoch")
         elif _WRONG_RATE[0] in self.open and planned_epochs and reading and reading.length and len(self._moments) > 2:
             yield from self._judge_rate(step, planned_epochs, reading.length)

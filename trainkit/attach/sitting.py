@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch.optim import Optimizer
 
 from trainkit.attach.drift import Drift
-from trainkit.attach.observer import Update
+from trainkit.attach.followed import Update
 from trainkit.attach.records import Records
 from trainkit.attach.stack import Stack
 from trainkit.babysitter.callback import Babysitter, internal_error_finding

@@ -6,8 +6,6 @@ import linecache
 import re
 import sys
 import threading
-import traceback
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -22,6 +20,7 @@ _COUNTERS = re.compile(r"epoch|iter|step", re.I)
 class SchedulerCall(NamedTuple):
     place: Place
     is_occasional: bool  # whether it waits for some count, as under `if epoch >= 10`
+    is_coming: bool  # whether it is a statement of a loop that is running, with no condition
 
 
 class Stack:
@@ -32,10 +31,15 @@ class Stack:
 
     def frames(self) -> list[FrameType]:
         """Innermost first."""
-        tops = [sys._getframe(1)]
+        tops: list[FrameType | None] = [sys._getframe(1)]
         if threading.get_ident() != self._thread and (loop := sys._current_frames().get(self._thread)):
             tops.append(loop)
-        return [frame for top in tops for frame, _ in traceback.walk_stack(top)]
+        found = []
+        for frame in tops:
+            while frame is not None:
+                found.append(frame)
+                frame = frame.f_back
+        return found
 
     def users_frames(self) -> list[FrameType]:
         return [frame for frame in self.frames() if is_users(frame.f_code.co_filename)]
@@ -52,22 +56,25 @@ class Stack:
         return {name: value for name, value in found.items() if not name.startswith("__")}
 
     def planned_epochs(self) -> int | None:
-        """The length of the running `for epoch in range(...)`."""
+        """The length of the running `for epoch in range(...)` that lies round a loop over batches."""
+        is_round_batches = False
         for frame in self.users_frames():
-            loops = (node for node in _nodes(frame.f_code.co_filename) if isinstance(node, ast.For))
-            for loop in loops:
-                is_running = loop.lineno <= frame.f_lineno <= (loop.end_lineno or 0)
-                if is_running and (epochs := _epochs_in(loop, frame)):
+            for loop in reversed(_running_loops(_nodes(frame.f_code.co_filename), frame)):
+                if is_round_batches and isinstance(loop, ast.For) and (epochs := _epochs_in(loop, frame)):
                     return epochs
+                is_round_batches |= isinstance(loop, ast.For) and _range_in(loop) is None
         return None
 
     def scheduler_calls(self) -> list[SchedulerCall]:
         """Each `step()` in the files of the running functions that may be a scheduler's."""
-        calls = []
-        for file in dict.fromkeys(frame.f_code.co_filename for frame in self.users_frames()):
-            nodes = list(_nodes(file))
+        calls, frames = [], self.users_frames()
+        for file in dict.fromkeys(frame.f_code.co_filename for frame in frames):
+            nodes = _nodes(file)
+            loops = [loop for f in frames if f.f_code.co_filename == file for loop in _running_loops(nodes, f)]
             waiting = {inner for node in nodes if _waits(node) for inner in ast.walk(node)}
-            calls += [SchedulerCall(Place(None, file, n.lineno), n in waiting) for n in nodes if _steps_scheduler(n)]
+            coming = {getattr(statement, "value", None) for loop in loops for statement in loop.body}
+            steps = filter(_steps_scheduler, nodes)
+            calls += [SchedulerCall(Place(None, file, n.lineno), n in waiting, n in coming) for n in steps]
         return calls
 
 
@@ -79,17 +86,28 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     return found
 
 
-def _nodes(file: str) -> Iterator[Any]:
+def _nodes(file: str) -> list[Any]:
+    """Outermost first."""
     try:
-        return ast.walk(ast.parse("".join(linecache.getlines(file))))
+        return list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
     except (SyntaxError, ValueError):  # a notebook's cell, or a file that was edited since
-        return iter(())
+        return []
+
+
+def _running_loops(nodes: list[Any], frame: FrameType) -> list[ast.For | ast.While]:
+    loops = (node for node in nodes if isinstance(node, ast.For | ast.While))
+    return [
+        loop for loop in loops if frame.f_code.co_firstlineno <= loop.lineno <= frame.f_lineno <= (loop.end_lineno or 0)
+    ]
+
+
+def _range_in(loop: ast.For) -> ast.Call | None:
+    calls = (node for node in ast.walk(loop.iter) if isinstance(node, ast.Call))
+    return next((call for call in calls if ast.unparse(call.func).rpartition(".")[2] in ("range", "trange")), None)
 
 
 def _epochs_in(loop: ast.For, frame: FrameType) -> int | None:
-    calls = (node for node in ast.walk(loop.iter) if isinstance(node, ast.Call))
-    call = next((call for call in calls if ast.unparse(call.func).rpartition(".")[2] in ("range", "trange")), None)
-    if call is None:
+    if (call := _range_in(loop)) is None:
         return None
     # `range(steps_per_epoch)` counts no epochs.
     if not re.search(r"epochs|^\w*epoch\w* |^ep? ", f"{ast.unparse(loop.target)} {ast.unparse(call)}", re.I):

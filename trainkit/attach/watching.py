@@ -10,9 +10,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from trainkit.attach.observer import Observer, inner_optimizer
+from trainkit.attach.observer import Observer
 from trainkit.attach.records import Records
 from trainkit.attach.sitting import Sitting
+from trainkit.attach.steps import inner_optimizer
 from trainkit.config import Config
 from trainkit.engine import unwrap
 from trainkit.findings import Finding, SettingsError, render_finding

@@ -17,13 +17,14 @@ from trainkit.config import Config
 from trainkit.data import Source, batches, generators_kept
 from trainkit.engine import Program, Step, evaluating, open_source
 from trainkit.engine.phases import make_phases
-from trainkit.findings import STAGES, Finding, Report, SettingsError, Stage
+from trainkit.findings import POOR_FIT, STAGES, Finding, Report, SettingsError, Stage
 from trainkit.parallel.ranks import Ranks
 from trainkit.parallel.strategy import Strategy
 
 _TRIED_BATCHES = 4
+_USUAL_RATE = 1e-3
 # These judge the learning rate, which is not known for the whole run where the user's own code sets it.
-_ABOUT_THE_RATE = ("zero-learning-rate", "weights-unchanged", "learning-rate-too-low", "learning-rate-too-high")
+_ABOUT_THE_RATE = ("zero-learning-rate", "weights-unchanged", *POOR_FIT)
 # Each phase runs the whole `training_step` again, and so calls the layers of the earlier phases once more.
 _ABOUT_REPEATS = ("batchnorm-shared",)
 
@@ -146,7 +147,7 @@ def _set_aside(program: Program, is_steered: bool) -> Iterator[None]:
         for parameter in grads:
             parameter.grad = None
         for optimizer, group, rate in rates if is_steered else ():
-            group["lr"] = group.get("initial_lr") or rate or optimizer.defaults.get("lr")
+            group["lr"] = group.get("initial_lr") or rate or optimizer.defaults.get("lr") or _USUAL_RATE
         yield
     finally:
         for parameter, grad in grads.items():

@@ -6,6 +6,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from trainkit.attach.frameworks import verdict
@@ -107,7 +108,7 @@ class Guest:
         self._exits.enter_context(self._observer)
 
     def _preflight(self, adapter: Adapter, batch: Any) -> tuple[Report | None, bool, str]:
-        """The report, and whether the rebuilt step ever ran. Or else no report, and the reason. All ranks get it."""
+        """On all ranks: the report, and whether its errors are surely the user's. Or else none, and the reason."""
         assert self._records is not None
         folder, ranks = self._records.run.run_dir, Ranks(adapter.device)
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
@@ -122,7 +123,9 @@ class Guest:
                     report = adapted.preflight()
                     if folder is not None and self.config.report:
                         keep_debug_preview(folder, adapted.step)
-                    return report, report.ok or adapted.ever_runs(), ""
+                    # Preflight's own copies may be what memory ran out for.
+                    is_full = any(finding.code == "out-of-memory" for finding in report.findings)
+                    return report, report.ok or (adapted.ever_runs() and not is_full), ""
             except Unsupported as reason:
                 return None, False, str(reason)
             except Exception as error:  # a bug of ours must not end the user's training
@@ -151,7 +154,8 @@ class Guest:
             try:
                 result = training_step(*args, **kwargs)
             except Exception as error:
-                self._announce(report, error)
+                if not isinstance(error, torch.OutOfMemoryError):  # which a search for the batch size waits for
+                    self._announce(report, error)
                 raise
             self._skip(f"the step works only inside the trainer. Outside: {report.findings[0].message.rstrip('.')}")
             return result

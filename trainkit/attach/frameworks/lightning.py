@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from trainkit.preflight.rates import Span
 
 _PRECISIONS = {"bf16-mixed": "bf16", "16-mixed": "fp16"}
 _NO_LIMIT = (None, -1, 1000)  # the last is what Lightning takes for max_epochs if none is given
+_ABOUT_RATES = re.compile(r"param_groups|learning_rate|sched|(^|_)lr($|_)")
 # The hooks in which people set the learning rate by hand.
 _HOOKS = (
     "optimizer_step",
@@ -88,7 +90,7 @@ class LightningAdapter(Adapter):
             raise Unsupported("its training_step fetches the batches itself")
         if not self._module.automatic_optimization:
             parts = manual_parts(self, self._training_step, example())
-            return parts._replace(is_steered=parts.is_steered or self._sets_rate_by_hand())
+            return parts._replace(is_steered=parts.is_steered or (not parts.schedulers and self._sets_rate_by_hand()))
 
         def step_fn(model: nn.Module, batch: Any) -> Tensor:
             if (result := self._training_step(batch)) is None:
@@ -131,7 +133,11 @@ class LightningAdapter(Adapter):
             getattr(type(owner), name, None) for owner in (self._module, *self.trainer.callbacks) for name in _HOOKS
         )
         own = (inspect.unwrap(hook) for hook in hooks if inspect.isfunction(hook) and not _is_lightnings(hook))
-        return any("param_groups" in names_in(hook.__code__) for hook in own)
+        if any(_ABOUT_RATES.search(name) for hook in own for name in names_in(hook.__code__)):
+            return True
+        # A scheduler that Lightning was not given has left this in the optimizer.
+        given = [config.scheduler.optimizer for config in self.trainer.lr_scheduler_configs]
+        return any("initial_lr" in o.param_groups[0] for o in self.optimizers if o not in given)
 
 
 class _Mute:

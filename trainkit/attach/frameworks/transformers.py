@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainkit.attach.frameworks.adapter import Adapter, Parts, Plan, StepFn, Unsupported, nothing
-from trainkit.attach.observer import inner_optimizer
+from trainkit.attach.steps import inner_optimizer
 from trainkit.attach.taps import replaced
 from trainkit.data import length
 from trainkit.engine import plateau_in, unwrap
@@ -64,6 +64,8 @@ class TransformersAdapter(Adapter):
         with ExitStack() as exits:
             exits.enter_context(replaced(self.trainer, "log", nothing))
             exits.enter_context(replaced(self.trainer.callback_handler, "callbacks", []))
+            # Experiments step the optimizer inside Accelerate's wrapper, and the scheduler would warn of the order.
+            exits.enter_context(replaced(self.trainer.optimizer, "_opt_called", True))
             for module in self.model.modules():
                 exits.callback(setattr, module, "training", module.training)
             self.model.train()
