@@ -1,6 +1,6 @@
 """Lightning's and Transformers' trainers as Programs, and the callbacks for them. Neither library is imported here."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
@@ -14,7 +14,7 @@ from trainkit.config import Config
 
 __all__ = ["Adapted", "Unsupported", "adapt", "find_trainer"]
 
-_ADAPTERS: dict[str, type[Adapter]] = {
+_ADAPTERS: dict[str, Callable[[Any], Adapter]] = {
     "lightning": LightningAdapter,
     "pytorch_lightning": LightningAdapter,
     "transformers": TransformersAdapter,
@@ -37,6 +37,6 @@ def adapt(trainer: Any, config: Config, batch: Any = None) -> AbstractContextMan
     return adapting(kind(trainer), config, batch)
 
 
-def _adapter_for(value: Any) -> type[Adapter] | None:
+def _adapter_for(value: Any) -> Callable[[Any], Adapter] | None:
     homes = (str(base.__module__).partition(".")[0] for base in type(value).__mro__ if base.__name__ == "Trainer")
     return next((_ADAPTERS[home] for home in homes if home in _ADAPTERS), None)

@@ -88,8 +88,8 @@ class Guest:
         self._exits.enter_context(records.opened())
         try:
             adapter.require_whole_model()
-        except Unsupported as reason:
-            self._skip(f"{reason}. Nor does the Babysitter watch")
+        except Unsupported as refusal:
+            self._skip(f"{refusal}. Nor does the Babysitter watch")
             return
         sitting = Sitting(records, len(adapter.optimizers))
         if self.config.debug and (not run.step or self.config.checks.on_resume):
