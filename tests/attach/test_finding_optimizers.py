@@ -177,11 +177,11 @@ def on_a_rank():
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     found = {
+        "one rank watches": run(watches=rank == 0, rate=0.2),
         "healthy": run(),
         "another rate": run(rate=0.1 + rank / 100),
         "the wrapper is never called": run(bypasses=True),
         "separate runs": run(wraps=False),
-        "one rank watches": run(watches=rank == 0),
     }
     dist.destroy_process_group()
     return {name: codes for name, codes in found.items() if codes}

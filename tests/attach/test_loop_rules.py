@@ -232,13 +232,23 @@ def test_it_says_which_rules_were_not_reached():
     assert uncounted == {"schedule-too-slow": "the number of epochs is not known"}
 
 
+BUCKETS = """
+class Buckets:
+    def __iter__(self):
+        return iter(torch.randperm(128).view(8, 16).tolist())
+    def __len__(self):
+        return sum(1 for _ in self)
+train = DataLoader(train.dataset, batch_sampler=Buckets())
+"""
+
+
 def test_it_changes_no_run_and_leaves_torch_as_it_was():
     def torchs():
         loader, clip, module = torch.utils.data.dataloader, torch.nn.utils.clip_grad, torch.nn.modules.module
         hooks = len(module._global_forward_pre_hooks)
         return loader._BaseDataLoaderIter.__next__, clip._clip_grads_with_norm_, torch.nn.utils.clip_grad_value_, hooks
 
-    before, path = torchs(), write(SCALED | NO_EVAL)
+    before, path = torchs(), write(SCALED | NO_EVAL | {"# set-up": BUCKETS})
     run(path, plain := build(), is_cut=False)
     model = build()
     first, second = watch(model).__enter__(), watch(model).__enter__()

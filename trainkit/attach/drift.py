@@ -22,7 +22,7 @@ from trainkit.babysitter.records import trainable
 from trainkit.findings import Finding
 
 _WAIT_SECONDS = 10  # at the end, for a rank that is known to watch too
-_watched: Counter[int] = Counter()  # how often each model has been, so that the ranks agree on their keys
+_keys: Counter[str] = Counter()  # how often each has been used
 
 
 class Drift:
@@ -34,7 +34,7 @@ class Drift:
         self._parameters: dict[str, torch.Tensor] = {}
         if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
             return
-        named, ranks = trainable(model), list[int]()
+        named, group = trainable(model), None
         for wrapper in instances_of(DistributedDataParallel):
             # Under `join`, the ranks make different numbers of steps.
             if "reducer" in vars(wrapper) and not wrapper._join_config.enable:
@@ -42,12 +42,15 @@ class Drift:
                 shared = {p for name, p in wrapper.module.named_parameters() if name not in ignored}
                 if own := {name: p for name, p in named.items() if p in shared}:
                     self._parameters |= own
-                    ranks = dist.get_process_group_ranks(wrapper.process_group)
-        if not self._parameters:
+                    group = wrapper.process_group
+        if group is None:
             return
-        key = zlib.crc32(repr([(name, p.shape) for name, p in self._parameters.items()]).encode())
-        _watched[key] += 1
-        self._store = dist.PrefixStore(f"trainkit/{key}/{_watched[key]}", dist.distributed_c10d._get_default_store())
+        # The ranks agree on this with no word between them: the model, and how many collectives there have been.
+        shapes = repr([(name, parameter.shape) for name, parameter in self._parameters.items()])
+        key = f"{zlib.crc32(shapes.encode())}/{group._get_sequence_number_for_group()}"
+        _keys[key] += 1
+        ranks = dist.get_process_group_ranks(group)
+        self._store = dist.PrefixStore(f"trainkit/{key}/{_keys[key]}", dist.distributed_c10d._get_default_store())
         self._rank, self._ranks = dist.get_rank(), ranks
         self._others = ranks[1:] if self._rank == ranks[0] else ranks[:1]
 

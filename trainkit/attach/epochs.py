@@ -60,7 +60,15 @@ class Epochs:
         if iterator._num_yielded == 1 or iterator not in self._readings:
             sampler = getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
             subset = id(sampler) if hasattr(sampler, "indices") else None  # splits may share one dataset
-            samples, size = (id(iterator._dataset), subset), length(iterator)
+            samples = id(iterator._dataset), subset
+            size = length(iterator) if _is_stock(iterator._index_sampler) else None
             self._readings[iterator] = Reading((samples, id(sampler)), samples, size)
         self.latest = self._readings[iterator]
         self.latest.fetched += 1
+
+
+def _is_stock(sampler: Any) -> bool:
+    """A sampler of the user's may draw a whole epoch to learn its length, and that would change the run."""
+    parts = (vars(sampler).get(name) for name in ("sampler", "batch_sampler") if hasattr(sampler, "__dict__"))
+    is_known = type(sampler).__module__.partition(".")[0] in ("builtins", "torch", "accelerate")
+    return is_known and all(map(_is_stock, parts))

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from trainkit.attach.frameworks.adapter import Adapter, Parts, Plan, StepFn, Unsupported, nothing
 from trainkit.attach.steps import inner_optimizer
 from trainkit.attach.taps import replaced
-from trainkit.data import length
+from trainkit.data import generators_kept, length
 from trainkit.engine import plateau_in, unwrap
 from trainkit.preflight.rates import Span
 
@@ -32,7 +32,8 @@ class TransformersAdapter(Adapter):
 
     def plan(self) -> Plan:
         trainer, args, state = self.trainer, self.trainer.args, self.trainer.state
-        batches = length(trainer.callback_handler.train_dataloader)
+        with generators_kept(self.device):  # a sampler may draw an epoch to learn its length
+            batches = length(trainer.callback_handler.train_dataloader)
         per_epoch = math.ceil(batches / args.gradient_accumulation_steps) if batches else None
         settings = {
             "accumulate": args.gradient_accumulation_steps,
