@@ -5,6 +5,7 @@ import gc
 import json
 import math
 import pickle
+import sys
 import weakref
 from itertools import cycle, islice
 from pathlib import Path
@@ -14,11 +15,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from babysitter.programs import alarms, blobs, mlp, only_alarm, only_info, same_weights
-from processes import on_ranks
+from processes import Process, on_ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainkit import TrainingFailure, watch
+from trainkit.findings import load
 
 
 def batches(count, seed=0):
@@ -190,3 +192,12 @@ def on_a_rank():
 def test_ranks_that_drift_apart():
     drifted = {"another rate": ["ranks-drifted"], "the wrapper is never called": ["ranks-drifted"]}
     assert on_ranks(2, on_a_rank) == [drifted, drifted]
+
+
+def libraries_that_trainkit_loads():
+    load()
+    return [name for name in ("lightning", "pytorch_lightning", "transformers") if name in sys.modules]
+
+
+def test_lightning_and_transformers_stay_optional():
+    assert Process(libraries_that_trainkit_loads).wait().result == []
