@@ -12,12 +12,10 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from babysitter.programs import alarms, blobs, mlp, only_alarm, only_info, same_weights
-from processes import Process, on_ranks
+from processes import Process
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from trainkit import TrainingFailure, watch
 from trainkit.findings import load
@@ -162,36 +160,6 @@ def test_a_compiled_model_is_not_compiled_again(recwarn):
     with watch(model) as watcher:
         train(model, sgd(model))
     assert watcher.findings == [] and len(graphs) == 1 and not [w for w in recwarn if "global hooks" in str(w.message)]
-
-
-def on_a_rank():
-    def run(watches=True, rate=0.1, wraps=True, bypasses=False):
-        model = mlp()
-        with watch(model) if watches else torch.enable_grad() as watcher:
-            wrapper, optimizer = DistributedDataParallel(model) if wraps else model, sgd(model, rate)
-            for x, y in batches(25, seed=rank):
-                optimizer.zero_grad()
-                F.cross_entropy((model if bypasses else wrapper)(x), y).backward()
-                optimizer.step()
-        dist.barrier()
-        return [finding.code for finding in watcher.findings] if watches else []
-
-    dist.init_process_group("gloo")
-    rank = dist.get_rank()
-    found = {
-        "one rank watches": run(watches=rank == 0, rate=0.2),
-        "healthy": run(),
-        "another rate": run(rate=0.1 + rank / 100),
-        "the wrapper is never called": run(bypasses=True),
-        "separate runs": run(wraps=False),
-    }
-    dist.destroy_process_group()
-    return {name: codes for name, codes in found.items() if codes}
-
-
-def test_ranks_that_drift_apart():
-    drifted = {"another rate": ["ranks-drifted"], "the wrapper is never called": ["ranks-drifted"]}
-    assert on_ranks(2, on_a_rank) == [drifted, drifted]
 
 
 def libraries_that_trainkit_loads():

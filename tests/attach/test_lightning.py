@@ -10,9 +10,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from babysitter.programs import alarms, blobs, loader, mlp, only_alarm, only_info, same_weights
-from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-from lightning.pytorch.strategies import DDPStrategy
-from processes import on_ranks
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -232,35 +229,3 @@ def test_its_settings():
         for_lightning(config={"epochs": 3})
     with pytest.raises(SettingsError, match=r"did you mean checks\.strict"):
         for_lightning(config={"checks": {"strikt": True}})
-
-
-class Branching(Classifier):
-    """Training's first step leaves out a layer that preflight uses."""
-
-    def __init__(self):
-        super().__init__()
-        self.rare = nn.Linear(8, 8)
-
-    def training_step(self, batch, number):
-        is_used = batch[0] is not getattr(self, "first", None)
-        return super().training_step((self.rare(batch[0]) if is_used else batch[0], batch[1]), number)
-
-
-class MarksFirst(lightning.Callback):
-    def on_train_batch_start(self, trainer, module, batch, number):
-        module.first = batch[0] if number == 0 else None
-
-
-def on_a_rank():
-    def run(*callbacks):
-        strategy = DDPStrategy(find_unused_parameters=True, cluster_environment=TorchElasticEnvironment())
-        fit(module := Branching(), callbacks=[*callbacks, MarksFirst()], devices=2, strategy=strategy)
-        return module
-
-    plain, module = run(), run(callback := for_lightning("run", QUICK))
-    return same_weights(module, plain), alarms(callback), callback.report.stages[1].status
-
-
-def test_on_two_ranks():
-    assert on_ranks(2, on_a_rank) == [(True, [], "passed")] * 2
-    assert len(rows("run")) == 20

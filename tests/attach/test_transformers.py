@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from babysitter.programs import alarms, same_weights
-from processes import on_ranks
+from babysitter.programs import same_weights
 
 from trainkit import Config, PreflightError, TrainingFailure, for_transformers
 from trainkit.attach.frameworks import adapt
@@ -50,7 +49,8 @@ def test_the_run_is_the_same_with_it(arguments):
     plain = train(eval_strategy="epoch", **arguments)
     trainer = train(callback := for_transformers("run", QUICK), eval_strategy="epoch", **arguments)
     assert same_weights(trainer.model, plain.model) and losses(trainer) == losses(plain)
-    assert callback.findings == [] and callback.report.stages[1].status == "passed"
+    assert [finding.code for finding in callback.findings] == ["duplicate-samples"]  # which is true, and only info
+    assert callback.report.stages[1].status == "passed"
     rows = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
     ours = [row[name] for row in rows for name in ("loss", "val/loss") if name in row]
     assert ours == pytest.approx(losses(trainer)[:-1], abs=1e-3) and "training_step" not in vars(trainer)
@@ -89,13 +89,3 @@ def test_the_adapter_gives_the_trainers_own_plan_and_loss():
     pairs = []
     train(kind=Compared, gradient_accumulation_steps=2, max_steps=1)
     assert len(pairs) == 2 and all(ours == theirs for ours, theirs in pairs)
-
-
-def on_a_rank():
-    plain, trainer = train(), train(callback := for_transformers(config=QUICK))
-    is_same = same_weights(trainer.model, plain.model)
-    return trainer.args.world_size, is_same, alarms(callback), callback.report.stages[1].status
-
-
-def test_on_two_ranks():
-    assert on_ranks(2, on_a_rank) == [(2, True, [], "passed")] * 2

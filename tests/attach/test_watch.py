@@ -288,7 +288,7 @@ def test_in_lightning():
             trainer.fit(module, loader(), loader())
 
     fit(plain := Module(None), nullcontext())
-    fit(module := Module(None), watcher := watch(module, module.adam, "run"))
+    fit(module := Module(None), watcher := watch(module, run_dir="run"))
     assert watcher.findings == [] and same_weights(module, plain)
     assert len(rows("run")) == 20 and 1.2 < rows("run")[0]["loss"] < 1.6
     with pytest.raises(TrainingFailure, match="In step 4 the loss is nan"):
@@ -321,7 +321,7 @@ def test_in_the_transformers_trainer():
             report_to=[],
         )
         trainer = transformers.Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None))
-        with watch(model, optimizer, run_dir) if watching else nullcontext() as watcher:
+        with watch(model, optimizer if spoil else None, run_dir) if watching else nullcontext() as watcher:
             trainer.train()
         return trainer, watcher
 

@@ -21,7 +21,8 @@ from trainkit.babysitter.ranks import Fingerprint, drift
 from trainkit.babysitter.records import trainable
 from trainkit.findings import Finding
 
-_WAIT_SECONDS = 10  # at the end, for a rank that is known to watch too
+# Seconds to wait at the end: for a rank that is known to watch too, and for one that has not been heard of.
+_LONG_WAIT, _SHORT_WAIT = 10, 1
 _keys: Counter[str] = Counter()  # how often each has been used
 
 
@@ -65,10 +66,12 @@ class Drift:
     def on_end(self) -> Finding | None:
         if not self._looks:
             return None
-        last, deadline = next(reversed(self._looks)), time.monotonic() + _WAIT_SECONDS
+        last, began = max(map(int, self._looks)), time.monotonic()
         while True:
             theirs = self._read()
-            if all(max(map(int, looks)) >= int(last) for looks in theirs.values()) or time.monotonic() > deadline:
+            is_behind = any(max(map(int, looks)) < last for looks in theirs.values())
+            patience = _LONG_WAIT if is_behind else _SHORT_WAIT if len(theirs) < len(self._others) else 0
+            if time.monotonic() - began >= patience:
                 return self._compare(theirs)
             time.sleep(0.05)
 
@@ -91,7 +94,6 @@ class Drift:
         for step, own in self._looks.items():
             found = {rank: looks[step] for rank, looks in theirs.items() if step in looks} | {self._rank: own}
             if finding := drift([found.get(rank, {}) for rank in self._ranks], self._agreed_at):
-                self._parameters, self._looks = {}, {}
                 return finding
             if len(found) > len(self._others):
                 self._agreed_at = max(self._agreed_at, int(step))

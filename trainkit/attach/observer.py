@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import gc
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -89,10 +90,8 @@ class Observer:
     def __enter__(self) -> Observer:
         with ExitStack() as exits:
             exits.callback(self._stop_listening)
-            steps = Steps(
-                self.stack, partial(self._safely, self._begin_update), partial(self._safely, self._end_update)
-            )
-            exits.enter_context(steps.listening(self._given))
+            before, after = partial(self._safely, self._begin_update), partial(self._safely, self._end_update)
+            exits.enter_context(Steps(self.stack, before, after).listening(self._given))
             if self._model is None:
                 exits.enter_context(register_module_forward_pre_hook(partial(self._safely, self._discover)))
             if self._has_rules:
@@ -276,7 +275,7 @@ class Observer:
         for finding in findings:
             if finding.code not in self._given_codes:
                 self._given_codes.add(finding.code)
-                has_line = any(part.rpartition(":")[2].isdigit() and ":" in part for part in finding.where)
+                has_line = any(re.search(r":\d+$", part) for part in finding.where)
                 line = [] if has_line else (place or self.stack.place()).where()
                 self._report(replace(finding, where=[*finding.where, *line]))
 

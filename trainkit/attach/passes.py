@@ -23,6 +23,7 @@ class Passes:
 
     def __init__(self, models: Sequence[nn.Module], stack: Stack, on_pass: Callable[["Passes"], None]) -> None:
         self._models, self._stack, self._on_pass = models, stack, on_pass
+        self._hook = torch.compiler.disable(self._on_gradient)  # backward may be called from compiled code
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
         self.loss: float | None = None  # the sum over the passes taken since the gradients were cleared
         self._task = -1  # autograd's id of the last backward pass
@@ -36,7 +37,7 @@ class Passes:
         """Moves the hooks to these parameters."""
         for handle in self._handles:
             handle.remove()
-        self._handles = [p.register_hook(partial(self._on_gradient, p)) for p in parameters]
+        self._handles = [p.register_hook(partial(self._hook, p)) for p in parameters]
 
     def listen_to_few(self, parameters: Sequence[Tensor]) -> None:
         """A hook on every parameter is slow. Three that get gradients are enough to see each pass."""

@@ -39,6 +39,7 @@ class Watch:
         self._optimizers = list(dict.fromkeys(map(inner_optimizer, given)))
         config = Config(run_dir=None if run_dir is None else str(run_dir))
         self._records = Records(self._model, config, self._variables)
+        self._run = self._records.run
         self._exits: ExitStack | None = None
 
     @property
@@ -50,7 +51,7 @@ class Watch:
         return all(finding.severity == "info" for finding in self.findings)
 
     def __repr__(self) -> str:
-        heading = f"Watched {self._records.run.step} steps{'' if self.findings else ', and found nothing'}."
+        heading = f"Watched {self._run.step} steps{'' if self.findings else ', and found nothing'}."
         return "\n\n".join([heading, *(render_finding(finding).plain for finding in self.findings)])
 
     def __enter__(self) -> Watch:
