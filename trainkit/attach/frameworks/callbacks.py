@@ -54,10 +54,8 @@ class LightningCallback(Guest):
         """Preflight waits until here, since the module's own hooks at the start may prepare what its step needs."""
         adapter = LightningAdapter(trainer)
         # No hook is called for a batch that is None.
-        indices = self._indices.take(
-            adapter.train_loader(), 1 if self._last_batch is None else number - self._last_batch
-        )
-        self._last_batch = number
+        fetched = 1 if self._last_batch is None else number - self._last_batch
+        indices, self._last_batch = self._indices.take(adapter.train_loader(), fetched), number
         if not self._has_begun:
             self._begin(adapter, batch, has_own_loop=True)
             if self._doubted is not None:

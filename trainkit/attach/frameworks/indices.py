@@ -36,7 +36,9 @@ class Indices:
     def _on_draw(self, drawn: Any, iterator: Any) -> None:
         key, trip = id(iterator._index_sampler), iterator._sampler_iter
         known, waiting = self._drawn.pop(key, (None, deque()))
-        waiting = waiting if known is trip else deque(maxlen=_MAX_AHEAD)
+        if known is not trip:
+            # If another trip came in between, this one's place is lost, and it keeps nothing.
+            waiting = deque(maxlen=0 if iterator._num_yielded else _MAX_AHEAD)
         self._drawn[key] = trip, waiting
         if len(self._drawn) > _MAX_LOADERS:
             del self._drawn[next(iter(self._drawn))]
