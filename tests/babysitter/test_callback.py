@@ -135,7 +135,7 @@ def test_a_large_tensor_is_sampled_within_bounds():
     expected = 0.1 * model.weight.grad.norm() / model.weight.detach().norm()
     measurement = Measurement(model, optimizer)
     optimizer.step()
-    assert measurement.finish()[0].update_to_weight == close(expected, 0.05)
+    assert measurement.weights(measurement.read(), [], 1.0)[0].update_to_weight == close(expected, 0.05)
     assert measurement._before.numel() < 70_000
 
 
@@ -147,14 +147,14 @@ def test_one_synchronisation_on_a_gpu():
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with pytest.warns(UserWarning, match="synchroniz") as caught:
-            Measurement(model, optimizer).finish()
+            Measurement(model, optimizer).read()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
 
 
 def test_a_bug_in_it_is_said_once_and_training_goes_on(monkeypatch):
-    monkeypatch.setattr(Measurement, "finish", lambda *_: 1 / 0)
+    monkeypatch.setattr(Measurement, "read", lambda *_: 1 / 0)
     trainer = train(40)
     assert [(f.code, f.severity) for f in trainer.findings] == [("babysitter-stood-down", "info")]
     assert same_weights(trainer.model, train(40, watched=False).model)

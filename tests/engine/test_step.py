@@ -12,14 +12,14 @@ from torch import nn
 from trainkit import Config
 from trainkit.data import Batch
 from trainkit.engine import NonFiniteError, Objective, Phase, Program, Step
-from trainkit.parallel.ddp import strategy_for
 from trainkit.parallel.ranks import join
+from trainkit.parallel.strategy import Strategy
 
 CPU = torch.device("cpu")
 
 
 def make_step(model, phases, schedulers=(), **settings):
-    step = Step(Program(model, phases, None, {}, schedulers), Config(seed=0, **settings), strategy_for(join(), model))
+    step = Step(Program(model, phases, None, {}, schedulers), Config(seed=0, **settings), Strategy(join()))
     step.strategy.wrap(step.program)
     return step
 

@@ -80,7 +80,7 @@ class Reading(NamedTuple):
 
 
 class Measurement:
-    """Make it before the update, and `finish` it afterwards. `without` is the ids of parameters to leave out."""
+    """Make it before the update, and `read` it afterwards. `without` is the ids of parameters to leave out."""
 
     @torch.no_grad()
     def __init__(
@@ -106,7 +106,7 @@ class Measurement:
         self._before = self._concatenate(samples)
         nonzero = self._before != 0
         ratios = torch.where(nonzero, self._concatenate(list(map(self._sample, grads, tensors))) / self._before, 0)
-        # Four numbers for each parameter. They stay on the device until `finish`, which unpacks them in this order.
+        # Four numbers for each parameter. They stay on the device until `read`, which unpacks them in this order.
         self._norms_before = [
             *norms([g if has else g.new_zeros(1) for g, has in zip(grads, self._had_grad, strict=True)]),
             *self._norms(ratios, 1),
@@ -121,13 +121,8 @@ class Measurement:
             if id(p) in in_unit_layers and self._had_grad[i] and i not in self._sparse_rows and p.ndim
         }
 
-    def finish(self, grad_scale: float = 1.0) -> list[Weight]:
-        """`grad_scale` is the factor by which loss scaling had multiplied the gradients."""
-        return self.weights(self.read(), [], grad_scale)
-
     @torch.no_grad()
     def read(self) -> list[Reading]:
-        """The first half of `finish`."""
         if not self._parameters:
             return []
         after = self._concatenate(self._sample_weights())
@@ -145,7 +140,10 @@ class Measurement:
         return [Reading._make([*row, active.get(i)]) for i, row in enumerate(rows)]
 
     def weights(self, own: list[Reading], shards: Sequence[list[Reading]], grad_scale: float) -> list[Weight]:
-        """The second half. `shards` has the readings of all the ranks that hold rows of a sharded parameter."""
+        """`shards` has the readings of all the ranks that hold rows of a sharded parameter.
+
+        `grad_scale` is the factor by which loss scaling had multiplied the gradients.
+        """
         weights = []
         for i, (name, tensor) in enumerate(self._parameters.items()):
             reading = Reading.joined([each[i] for each in shards]) if is_sharded(tensor) else own[i]

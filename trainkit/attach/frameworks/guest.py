@@ -19,7 +19,7 @@ from trainkit.attach.sitting import Sitting
 from trainkit.config import Config, flatten, settings
 from trainkit.data import Batch
 from trainkit.findings import Code, Finding, PreflightError, Report, SettingsError, TrainingFailure, console, first_line
-from trainkit.parallel.ddp import strategy_for
+from trainkit.parallel.ddp import DDP
 from trainkit.parallel.ranks import ProcessGroup, Ranks
 from trainkit.report import keep_debug_preview
 
@@ -132,7 +132,7 @@ class Guest:
                 return None, False, f"trainkit met an error of its own, {first_line(error)}"
 
         with console.verbosity(self.config.verbose, ranks.is_main):
-            return strategy_for(ranks, adapter.model).with_whole_model(work)
+            return work() if ranks.is_alone else DDP(ranks, adapter.model).with_whole_model(work)
 
     def _announce(self, report: Report, cause: Exception | None = None) -> None:
         assert self._records is not None
