@@ -79,7 +79,8 @@ class ByCount(Weights):
         return counted(self._phase, self._step.program.model, self._samples)
 
     def weigh(self, outcome: Outcome, share: float) -> Any:
-        if not self.is_agreed and self._step.strategy.shards > 1:  # which averages each batch's gradients at once
+        # Collectives mix the ranks' gradients during backward, so it would be too late to weigh them after it.
+        if not self.is_agreed and self._step.strategy.holds_collectives and not self.measured:
             self._agree_beforehand(outcome, share)
         if not share:
             return 0

@@ -28,13 +28,15 @@ def local(tensor: Any) -> Tensor:
 
 def whole(tensor: Any) -> Tensor:
     """All its rows. For a DTensor, every rank must call it."""
-    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.fetched() if is_borrowed(tensor) else tensor
+    if is_sharded(tensor):
+        return tensor.detach().full_tensor()
+    return tensor.fetched() if is_borrowed(tensor) else tensor
 
 
-def identity(tensor: Tensor) -> tuple[int, int]:
+def identity(tensor: Any) -> tuple[int, int]:
     """Equal for a sharded tensor and its detached copies, even on a rank that holds none of its rows."""
     rows = local(tensor)
-    return rows.untyped_storage()._cdata, rows.storage_offset()
+    return rows.untyped_storage()._cdata, int(rows.storage_offset())
 
 
 def share_of(length: int, shard: int, shards: int) -> slice:

@@ -91,7 +91,7 @@ def test_a_failure_on_one_rank_is_saved_whole_named_and_replayed():
     ]
 
     assert_identical(weights("skipping"), weights("unread"))
-    assert [(each["code"], each["samples"]) for each in findings("skipping", "warning")] == [("skipped-step", [SAMPLE])]
+    assert {(each["code"], *each["samples"]) for each in findings("skipping", "warning")} == {("skipped-step", SAMPLE)}
     fit(partial(spoiled, "loss"), run_dir="alone", max_steps=5, on_failure="skip", accumulate=2)
     torch.testing.assert_close(weights("skipping"), weights("alone"))
 

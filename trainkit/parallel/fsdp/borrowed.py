@@ -58,20 +58,16 @@ class Borrowed(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = self.detach().clone()
-        return memo.setdefault(id(self), as_parameter(copy, self.requires_grad) if self._is_parameter else copy)
+        return as_parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             with torch._C.DisableTorchFunction():
                 is_on_lists = op.overloadpacket.__name__.startswith(_ON_LISTS)
                 return (_one_by_one if is_on_lists else _run)(op, args, kwargs or {})
         except Exception as error:  # failures are told apart by their last frames
             raise error.with_traceback(None) from None
-
-    @property
-    def _is_parameter(self) -> bool:
-        return isinstance(self, nn.Parameter)
 
     @property
     def _is_all(self) -> bool:
@@ -149,7 +145,8 @@ def _on_shards(op: Any, args: Any, kwargs: dict[str, Any], shape: Sequence[int])
     if "memory_format" in kwargs:
         kwargs = kwargs | {"memory_format": torch.contiguous_format}
     written = _written(op, args, kwargs)
-    refs = _leader().call(op, *tree_map_only(Borrowed, lambda t: t._shards.ref, (args, kwargs)), keep=not written)
+    args, kwargs = tree_map_only(Borrowed, lambda tensor: tensor._shards.ref, (args, kwargs))
+    refs = _leader().call(op, args, kwargs, keep=not written)
     if written:
         return written[0] if op._schema.returns else None
     return tree_map_only(Ref, lambda ref: Borrowed.of(ref, shape), refs)
@@ -174,7 +171,7 @@ def _on_whole(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _one_by_one(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """An optimizer's operation on lists, which would otherwise fetch all of a list together."""
-    results = []
+    results: list[Tensor] = []
     for at in range(len(args[0])):
         own = [argument[at : at + 1] if isinstance(argument, list | tuple) else argument for argument in args]
         results += _run(op, own, kwargs) or []

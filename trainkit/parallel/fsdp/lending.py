@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -45,12 +45,11 @@ def lent(program: Program, sharded: ShardedModel, leader: Leader, writable: bool
         stack.enter_context(sharded.unhooked())
         stack.enter_context(slots.filled(sharded.model, parameters))
         for optimizer in program.optimizers:
-            state: defaultdict[Any, Any] = defaultdict(dict)
+            state = {}
             for key, entries in optimizer.state.items():
-                state[parameters.get(key, key)] = tree_map_only(Tensor, lambda v, key=key: stand_in(v, key), entries)  # type: ignore[misc]
-            stack.callback(_refill, optimizer.state, dict(optimizer.state))
+                state[parameters.get(key, key)] = tree_map_only(Tensor, partial(stand_in, owner=key), entries)
+            stack.enter_context(slots.refilled(optimizer.state, state))
             stack.callback(slots.repoint, optimizer, {new: old for old, new in parameters.items()})
-            _refill(optimizer.state, state)
             slots.repoint(optimizer, parameters)
         yield
 
@@ -61,9 +60,3 @@ def _smallest(parameters: list[Tensor], room: int) -> set[Tensor]:
         if (room := room - parameter.nbytes) >= 0:
             found.add(parameter)
     return found
-
-
-def _refill(state: dict[Any, Any], entries: dict[Any, Any]) -> None:
-    """In place, since an optimizer that wraps another may share it."""
-    state.clear()
-    state.update(entries)

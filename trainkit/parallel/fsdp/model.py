@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -32,7 +31,7 @@ _HOOKS = (
 )
 
 
-class Root(nn.Module):
+class _Root(nn.Module):
     """Holds the model, and runs a whole objective as its forward pass. A step_fn may then call any of its layers."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -48,8 +47,8 @@ class ShardedModel:
 
     def __init__(self, program: Program, settings: FsdpConfig, grid: Grid) -> None:
         self.model, self._grid = program.model, grid
-        self.root: Any = Root(self.model)
-        refusals.check_program(program, self.root)
+        self.root: Any = _Root(self.model)
+        refusals.check_program(program)
         self.blocks = blocks.choose(self.model, settings)
         self._old_slots = slots.slots_in(self.model)
         units = self._units()
@@ -64,7 +63,6 @@ class ShardedModel:
         self._place_the_rest(program)
         for unit, parameters in units.items():
             self._shard(unit, parameters, settings.reshard)
-        self.root.set_reduce_scatter_unused_params(True)  # or a rank that leaves one out would shift the others
         self._follow_in_optimizers(program)
         self.slots = {p: places for p, places in slots.slots_in(self.model).items() if sharding.is_sharded(p)}
         self.names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
@@ -95,11 +93,11 @@ class ShardedModel:
                 stack.callback(setattr, block, "__class__", type(block))
                 block.__class__ = kind
             for hooks in (hooks for hooks in self._hook_tables() if not self._added_hooks.isdisjoint(hooks)):
-                stack.callback(_refill, hooks, hooks.copy())
-                _refill(hooks, OrderedDict((key, hook) for key, hook in hooks.items() if key not in self._added_hooks))
+                own = {key: hook for key, hook in hooks.items() if key not in self._added_hooks}
+                stack.enter_context(slots.refilled(hooks, own))
             yield
 
-    def _hook_tables(self) -> list[OrderedDict[int, Any]]:
+    def _hook_tables(self) -> list[dict[int, Any]]:
         return [getattr(module, table) for module in self.model.modules() for table in _HOOKS]
 
     def _units(self) -> dict[nn.Module, list[Tensor]]:
@@ -141,6 +139,7 @@ class ShardedModel:
         scalars = {parameter for parameter in unit.parameters() if not parameter.ndim}
         reshard = reshard and unit is not self.root
         fully_shard(unit, mesh=self._grid.mesh, reshard_after_forward=reshard, ignored_params=scalars)
+        unit.set_reduce_scatter_unused_params(True)  # type: ignore[operator]  # or leaving one out would shift the rest
         for old in parameters:
             vars(getattr(*self._old_slots[old][0])).update(vars(old))
             slots.Moved.forward(old, self._old_slots[old][0])
@@ -165,8 +164,3 @@ class ShardedModel:
 def _beside(value: Any, parameter: Tensor) -> Any:
     is_alike = isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape
     return sharding.spread_like(value.to(parameter.device), parameter) if is_alike else value
-
-
-def _refill(hooks: OrderedDict[int, Any], entries: OrderedDict[int, Any]) -> None:
-    hooks.clear()
-    hooks.update(entries)

@@ -25,10 +25,10 @@ _ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAda
 _TRIAL_STEPS = 3
 
 
-def check_program(program: Program, root: nn.Module) -> None:
+def check_program(program: Program) -> None:
     if not hasattr(FSDPModule, "reset_iter_state"):
         raise SettingsError(f"parallel=fsdp needs torch 2.13 or later, and this is {torch.__version__}")
-    for problem in _problems(root):
+    for problem in _problems(program.model):
         raise _refusal(problem)
     for optimizer in (each for each in program.optimizers if hasattr(each, "consolidate_state_dict")):
         raise _refusal(f"{type(optimizer).__name__}, which shards its state itself; pass the optimizer inside it")
@@ -61,17 +61,16 @@ def check_optimizer(optimizer: torch.optim.Optimizer, grid: Grid) -> None:
         raise _refusal(f"with the optimizer {name}, which makes other updates from shards than from whole weights")
 
 
-def _problems(root: nn.Module) -> Iterator[str]:
-    for path, module in root.named_modules():
-        path = path.removeprefix("model.")
+def _problems(model: nn.Module) -> Iterator[str]:
+    for path, module in model.named_modules():
+        path = path or "the model"
         if isinstance(module, torch.jit.ScriptModule) and any(True for _ in module.parameters()):
             yield f"{path}, which is TorchScript; pass the module that it was made from"
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             yield f"{path}, which has sparse gradients; set sparse=False"
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             yield f"{path}, whose max_norm writes to its weight in the forward pass; normalise the output instead"
-    for path, parameter in root.named_parameters():
-        path = path.removeprefix("model.")
+    for path, parameter in model.named_parameters():
         if is_lazy(parameter):
             yield f"{path}, which is lazy; run a batch through the model before you build the optimizer"
         elif type(parameter).__torch_dispatch__ is not Tensor.__torch_dispatch__:

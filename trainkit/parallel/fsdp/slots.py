@@ -27,7 +27,7 @@ def fill(slots: Iterable[Slot], parameter: Tensor) -> None:
 
 
 @contextmanager
-def filled(root: nn.Module, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
+def filled(root: nn.Module, stand_ins: Mapping[Any, Tensor]) -> Iterator[None]:
     """Inside, the modules hold these in place of their parameters."""
     slots = slots_in(root)
     try:
@@ -37,6 +37,19 @@ def filled(root: nn.Module, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None
     finally:
         for parameter in stand_ins:
             fill(slots[parameter], parameter)
+
+
+@contextmanager
+def refilled(table: dict[Any, Any], entries: Mapping[Any, Any]) -> Iterator[None]:
+    """Inside, it has these entries instead. It stays the same object, since others may share it."""
+    before = dict(table)
+    table.clear()
+    table.update(entries)
+    try:
+        yield
+    finally:
+        table.clear()
+        table.update(before)
 
 
 class Moved(nn.Parameter):
