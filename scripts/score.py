@@ -1,6 +1,6 @@
 """Scores the checks on tests/cases: the faults whose cause is named, and the false alarms.
 
-python scripts/score.py [--seeds 0 1 2] [--preflight-only] [--show] [--cases FOLDER] [name or set ...]
+python scripts/score.py [--seeds 0 1 2] [--precision bf16] [--preflight-only] [--show] [name or set ...]
 """
 
 import argparse
@@ -18,6 +18,10 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help="only these sets, and the cases whose name contains one of these")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument(
+        "--precision", choices=scoring.PRECISIONS, default="fp32", help="tf32: fp32 with TF32 on"
+    )
+    parser.add_argument("--budget", type=float, help="checks.budget, for a slow or busy machine")
     parser.add_argument("--preflight-only", action="store_true", help="do not train")
     parser.add_argument("--show", action="store_true", help="print every stage and finding")
     parser.add_argument("--only", choices=["broken", "correct"], help="leave out the other kind of program")
@@ -37,12 +41,13 @@ def main() -> int:
     faults = [name for name in names if scoring.PATHS[name].parent.name == "faults"]
     programs = [(name, True) for name in faults if options.only != "correct"]
     programs += [(name, False) for name in names if options.only != "broken"]
+    budget = {"checks": {"budget": options.budget}} if options.budget else {}
     counts: dict[tuple[str, int], Counter[str]] = {}
     print(f"{'case':48} {'seed':>4}  {'outcome':9} {'CPU s':>5}  warnings and errors")
     for name, broken in programs:
         for seed in options.seeds:
-            with tempfile.TemporaryDirectory() as folder:
-                outcome = scoring.run(name, broken, seed, Path(folder), train=not options.preflight_only)
+            with tempfile.TemporaryDirectory() as folder, scoring.computing_in(options.precision) as settings:
+                outcome = scoring.run(name, broken, seed, Path(folder), not options.preflight_only, **settings | budget)
             verdict = (outcome.when_named() or "MISSED") if broken else "ALARM" if outcome.alarms else "clean"
             counts.setdefault((scoring.set_of(name), seed), Counter())[verdict] += 1
             if options.show:

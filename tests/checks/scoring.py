@@ -5,16 +5,21 @@ import logging
 import re
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from trainkit import DebugTrainer, Report, TrainingFailure
+from trainkit.analysis.tf32 import without_tf32
 from trainkit.findings.terminal import render_report
 
 CASES = Path(__file__).parent.parent / "cases"
 PATHS = {path.stem: path for path in sorted(CASES.rglob("*.py"))}
 FAULTS = [name for name, path in PATHS.items() if path.parent.name == "faults"]
 HEALTHY = [name for name in PATHS if name not in FAULTS]
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 
 
 def set_of(name):
@@ -56,17 +61,30 @@ def load(name):
     return sys.modules[f"case_{name}"]
 
 
-def arguments(name, broken, seed, folder):
+def arguments(name, broken, seed, folder, **settings):
     case = load(name)
     config = {"max_steps": case.STEPS, "seed": seed, "run_dir": str(folder), "report": False, "verbose": 0}
     built = case.build(broken) if PATHS[name].parent.name == "faults" else case.build()
-    return built | {"config": config | built.get("config", {})}
+    return built | {"config": config | built.get("config", {}) | settings}
 
 
-def run(name, broken, seed, folder, train=True):
+@contextmanager
+def computing_in(precision):
+    """Sets torch's switches as a user would, and gives the trainer's settings."""
+    if precision in ("bf16", "fp16"):
+        yield {"precision": precision}
+        return
+    with without_tf32():  # which also puts the switches back
+        if precision == "tf32":
+            torch.set_float32_matmul_precision("high")
+            torch.backends.cudnn.allow_tf32 = True
+        yield {}
+
+
+def run(name, broken, seed, folder, train=True, **settings):
     logging.getLogger("trainkit").addHandler(_SILENCE)
     try:
-        trainer = DebugTrainer(**arguments(name, broken, seed, folder))
+        trainer = DebugTrainer(**arguments(name, broken, seed, folder, **settings))
         started = time.process_time()
         report = trainer.preflight()
         seconds, failures = time.process_time() - started, []

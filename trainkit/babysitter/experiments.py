@@ -112,7 +112,10 @@ def _lab_for(run: Run, kept: list[Batch]) -> Iterator[Lab | None]:
                 snapshot.copy_what_numpy_writes(lambda: step.forward(kept[0].copy()))
                 step.forward(batch)
             # A step that writes to its batch has already done so to these, so they are not what it should get.
-            yield lab if batches.digest(batch.data) == batches.digest(kept[0].data) else None
+            is_usable = batches.digest(batch.data) == batches.digest(kept[0].data)
+            with lab.precision.full():
+                # The first passes show whether the program can run in float32.
+                yield lab if is_usable and lab.passes else None
 
 
 class _NoBackward(TorchFunctionMode):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 
 from trainkit.analysis.imbalance import LOPSIDED, decisions
-from trainkit.analysis.observation import Observation
 from trainkit.analysis.operations import CONVOLUTIONS
 from trainkit.data import Batch
 from trainkit.findings import Code, Finding
@@ -74,8 +73,7 @@ def one_class(lab: Lab, may_train: bool) -> list[Finding]:
 def _count(lab: Lab, batches: Iterable[Batch]) -> _Count | None:
     pairs = []
     for batch in batches:
-        with lab.budget.spend("forward", lab.sampler.size(batch)):
-            term = Observation(lab.step, batch).run().main
+        term = lab.observe_as_is(batch).main
         if term is None or (decided := decisions(term)) is None:
             return None
         pairs.append(decided)

@@ -93,6 +93,7 @@ class Trials:
         lab.reset()
         if cured is not None and (cure := CODES[cured.code].cure):
             lab = Lab(lab.step.alone(phases=cure(lab.program, cured.where).phases), lab.span, lab.reset, lab.budget)
+            lab.precision = self._lab.precision
         for group in lab.program.param_groups:
             if group.get("lr") is not None:
                 group["lr"] = group["lr"] * factor

@@ -82,17 +82,21 @@ class Rule(NamedTuple):
     cost: float
     needs_step: bool
     reads: str
+    real_precision: bool
 
 
 CODES: dict[str, Code] = {}
 _RULES: list[Rule] = []
 
 
-def check(stage: str, cost: float = 0, needs_step: bool = True, reads: str = "lab") -> Callable[[_F], _F]:
+def check(
+    stage: str, cost: float = 0, needs_step: bool = True, reads: str = "lab", real_precision: bool = False
+) -> Callable[[_F], _F]:
     """Registers a function as a check in one of preflight's stages.
 
     `cost` is its weight in the budget, and 0 if it only reads the first pass. A check gets the Lab. In the data
     scan it may instead read "training" (a Survey), "splits" (two), or "batches" (a Survey, and it gives Watchers).
+    Its experiments run in float32, unless it is about the run's `real_precision`.
     """
     if stage not in STAGES:
         raise ValueError(f"preflight has no stage {stage!r}; {nearest(stage, STAGES)}")
@@ -100,7 +104,7 @@ def check(stage: str, cost: float = 0, needs_step: bool = True, reads: str = "la
         raise ValueError(f"a check in the stage {stage!r} cannot read {reads!r}")
 
     def register(function: _F) -> _F:
-        _RULES.append(Rule(function, stage, cost, needs_step, reads))
+        _RULES.append(Rule(function, stage, cost, needs_step, reads, real_precision))
         return function
 
     return register

@@ -60,13 +60,15 @@ def _goes_away(lab: Lab, finders: Mapping[int, Finder], symptom: Finding, causes
             program = CODES[cause.code].cure(program, cause.where)  # type: ignore[misc]
         return program
 
-    cured = split(Lab(lab.whole.step.alone(phases=start_cured().phases), lab.span, start_cured, lab.budget))
+    cured = Lab(lab.whole.step.alone(phases=start_cured().phases), lab.span, start_cured, lab.budget)
+    cured.precision = lab.precision
+    split(cured)
     cured.sampled, cured.adds_metrics = lab.whole.sampled, lab.adds_metrics
     if lab is not lab.whole:
         cured = cured.phases[lab.whole.phases.index(lab)]
     if symptom.stage != "overfit sweep":  # some checks are only as severe as the sweep's verdict
         cured.learns = lab.learns
-    found = [f for f in finders[id(symptom)].rule.function(cured) if isinstance(f, Finding) and f.severity != "info"]
+    found = [f for f in cured.run(finders[id(symptom)].rule) if isinstance(f, Finding) and f.severity != "info"]
     if cured.blocker or any(finding.code == symptom.code for finding in found):
         return False
     if symptom.code == "cannot-overfit":  # the sweep can judge the optimizer's settings only now

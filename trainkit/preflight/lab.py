@@ -13,14 +13,17 @@ from torch import Tensor, nn
 
 from trainkit.analysis.graph import Op
 from trainkit.analysis.observation import Observation
+from trainkit.analysis.precision import real_precision
 from trainkit.data import Batch, fingerprint
 from trainkit.engine import NonFiniteError, Step, evaluating
 from trainkit.failure.attempt import Attempt
 from trainkit.failure.explain import explain
-from trainkit.findings import Code, Finding, grouped
+from trainkit.findings import Code, Finding, Rule, grouped
 from trainkit.preflight.budget import Budget, OutOfTime
 from trainkit.preflight.counting import passes_beside
+from trainkit.preflight.precision import Precision
 from trainkit.preflight.rates import Rates, Span, dry_run, own_warm_up
+from trainkit.preflight.results import Results
 from trainkit.preflight.sampling import Sampler
 
 LONGEST_WARM_UP = 30  # steps; experiments shorten a longer warm-up to this
@@ -56,6 +59,8 @@ class Lab:
         self.names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
         self.initial_fingerprints = {parameter: fingerprint(parameter) for parameter in step.program.parameters}
         self.scratch = step.alone(schedulers=())  # for experiments, which set the learning rate themselves
+        self.precision = Precision(step)
+        self.noise: float | None = None  # how far two equal passes differ; see influence.py
         self.warnings: list[warnings.WarningMessage] = []  # those of real steps, not of experiments
         self.has_callbacks = False  # the user's own, which no check runs
         self.adds_metrics = False  # whether one of those may add a metric to a validation
@@ -86,9 +91,15 @@ class Lab:
                 seconds = self.budget.estimate(f"forward{self.prefix}", self.sampler.size(batch))
                 if seconds > self.config.checks.budget / 100 and any(trace.error is None for trace in found):
                     break
-                with self.recording_warnings():
-                    found.append(self.observe(batch, essential=not found))
+                found.append(self._try(batch, essential=not found))
         return found
+
+    def _try(self, batch: Batch, essential: bool) -> Observation:
+        """The real precision decides whether a batch works. If it does, the checks read a pass in float32."""
+        with self.precision.full(False), self.recording_warnings():
+            trace = self.observe(batch, essential=essential)
+        with self.precision.full():
+            return self.observe(batch, essential=essential) if self.precision.adds_to(trace) else trace
 
     @cached_property
     def passes(self) -> list[Observation]:
@@ -99,7 +110,8 @@ class Lab:
             if sound is None or not isinstance(trace.error, NonFiniteError):
                 return False
             self.reset()
-            return passes_beside(self.scratch, trace.batch, sound)
+            with self.precision.full(False):
+                return passes_beside(self.scratch, trace.batch, sound)
 
         return [trace for trace in self._tried if not is_harmless(trace)]
 
@@ -133,6 +145,11 @@ class Lab:
         self.reset()
         return rates
 
+    def run(self, rule: Rule) -> Results:
+        """Runs a check, in the precision that it asks for."""
+        with self.precision.full(not rule.real_precision):
+            yield from rule.function(self)
+
     @contextmanager
     def recording_warnings(self) -> Iterator[None]:
         with warnings.catch_warnings(record=True) as caught:
@@ -164,20 +181,31 @@ class Lab:
         phase = self.phases[-1]
         # A loss that is written by hand is known only by its gradient.
         by_hand = in_eval and keep.get("whole") and any(term.by_hand for term in self.first.terms)
-        with self.budget.spend(f"forward{self.prefix}", self.sampler.size(batch), essential):
+
+        def run() -> Observation:
             self.reset()
             phase.lead_up([batch], in_eval)
             with (
                 evaluating(self.model) if in_eval else nullcontext(),
                 torch.enable_grad() if by_hand else nullcontext(),
             ):
-                trace = Observation(phase.step, batch, **keep).run()
+                return Observation(phase.step, batch, **keep).run()
+
+        with self.budget.spend(f"forward{self.prefix}", self.sampler.size(batch), essential):
+            trace = self.precision.trace(run, in_eval)
         if phase._main_at is None and trace.error is None and trace.main:
             phase._main_at = len(trace.terms), trace.terms.index(trace.main)
         trace.main_at = phase._main_at
         return trace
 
-    def take_step(self, window: Sequence[Batch], step: Step | None = None, essential: bool = False) -> float:
+    def observe_as_is(self, batch: Batch, **keep: bool) -> Observation:
+        """A traced forward pass, from the state that the model is in now."""
+        with self.budget.spend(f"forward{self.prefix}", self.sampler.size(batch)):
+            return self.precision.trace(lambda: Observation(self.step, batch, **keep).run())
+
+    def take_step(
+        self, window: Sequence[Batch], step: Step | None = None, essential: bool = False, update: bool = True
+    ) -> float:
         """Returns the last phase's loss, and leaves its gradients. By default, the step is that of all phases."""
         step, grads = step or self.whole.step, dict[Tensor, Tensor | None]()
         last, parameters = step.program.phases[-1], step.program.parameters
@@ -186,10 +214,15 @@ class Lab:
             if step.phase is last:
                 grads.update((parameter, parameter.grad) for parameter in parameters)
 
+        def run() -> None:
+            while f"{last.prefix}loss" not in metrics:  # or else fp16 overflowed, and the scale is now lower
+                step.run(
+                    [batch.copy() for batch in window], before_update=keep_gradients, update=update, metrics=metrics
+                )
+
         metrics: dict[str, float] = {}
         with self.budget.spend(f"step{last.prefix}", sum(map(self.sampler.size, window)), essential):
-            while f"{last.prefix}loss" not in metrics:  # or else fp16 overflowed, and the scale is now lower
-                step.run([batch.copy() for batch in window], before_update=keep_gradients, metrics=metrics)
+            self.precision.step(run)
         for parameter, grad in grads.items():
             if grad is not parameter.grad:
                 parameter.grad = grad
@@ -234,6 +267,7 @@ class Lab:
             return error.with_traceback(None)
         return None
 
+    @real_precision()
     def explain_failure(
         self,
         window: Sequence[Batch],

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from trainkit.analysis import objects
+from trainkit.analysis.precision import real_precision
 from trainkit.analysis.snapshot import Snapshot
 from trainkit.data import StreamSource
 from trainkit.engine import Step
@@ -49,7 +50,7 @@ class ReadAhead:
     @contextmanager
     def _reading(self) -> Iterator[None]:
         """The stream's state must not be wound back, even if the step holds it."""
-        with self._snapshot.for_good(), register_module_forward_pre_hook(self._notice):
+        with self._snapshot.for_good(), real_precision(), register_module_forward_pre_hook(self._notice):
             yield
 
     def _notice(self, module: nn.Module, inputs: Any) -> None:

@@ -124,7 +124,7 @@ def _run_stage(lab: Lab, name: str, found: list[tuple[Finding, Finder]]) -> Stag
 
 def _results(rule: Rule, lab: Lab) -> Results:
     try:
-        yield from rule.function(lab)
+        yield from lab.run(rule)
     except OutOfTime:
         yield Note("out of time: raise checks.budget", inconclusive=True)
     except SettingsError:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainkit.analysis.graph import Op
 from trainkit.analysis.places import Place, is_users
+from trainkit.analysis.precision import ROUNDING
 from trainkit.analysis.recorder import Recorder
 from trainkit.analysis.sandbox import try_fetching
 from trainkit.analysis.snapshot import Snapshot
@@ -23,7 +24,6 @@ _BATCHES, _BATCHES_FOR_TAPES = 2, 4
 _QUICK_SHARE = 1 / 400  # of the budget; with a slower forward pass, whole steps are not compared
 _SLOW_SHARE = 1 / 10  # and with one that is slower than this, nothing is
 _CONFIRMATIONS = 3  # a kernel that is not deterministic may well give the same bits twice
-_ROUNDING = 0.02  # of the loss: more than the order of a sum can change it, even in half precision
 _MAX_FINGERPRINTED = 1 << 22  # elements
 _ENTROPY, _CLOCKS = ("urandom", "getrandom"), ("time", "perf_counter", "monotonic", "process_time", "now", "seed")
 
@@ -244,7 +244,7 @@ def _entropy_noted() -> Iterator[list[str]]:
 
 def _far_apart(one: str, other: str) -> bool:
     try:
-        return abs(float(one) - float(other)) > _ROUNDING * abs(float(one))
+        return abs(float(one) - float(other)) > ROUNDING * abs(float(one))
     except ValueError:  # one of them is an error
         return one != other
 

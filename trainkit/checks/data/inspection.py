@@ -79,7 +79,7 @@ def check_other_batches(lab: Lab) -> Results:
             return
 
 
-@check("batch inspection", cost=1)
+@check("batch inspection", cost=1, real_precision=True)
 @whole_program
 def check_last_batch(lab: Lab) -> Results:
     last = lab.sampled[1]
@@ -100,7 +100,7 @@ def _is_carried(lab: Lab, last: Batch, error: Exception) -> bool:
     return isinstance(error, NonFiniteError) and not is_alone and passes_beside(lab.scratch, last, lab.first.batch)
 
 
-@check("batch inspection", cost=1)
+@check("batch inspection", cost=1, real_precision=True)
 @whole_program
 def check_validation_batches(lab: Lab) -> Results:
     if not all(phase.observations for phase in lab.phases):

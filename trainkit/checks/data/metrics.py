@@ -71,7 +71,7 @@ class _Pair(NamedTuple):
     target: Any
 
 
-@check("batch inspection", cost=1)
+@check("batch inspection", cost=1, real_precision=True)
 @whole_program
 def check_metrics(lab: Lab) -> Results:
     followed = {} if lab.adds_metrics else following.followed_metrics(lab.config, lab.program)

@@ -5,7 +5,7 @@ from trainkit.preflight import Lab, Results, whole_program
 from trainkit.preflight.scan.scanner import Scan
 
 
-@check("data scan", cost=1.5, needs_step=False)
+@check("data scan", cost=1.5, needs_step=False, real_precision=True)
 @whole_program
 def scan_splits(lab: Lab) -> Results:
     term = lab.first.main if lab.sampled[0] else None

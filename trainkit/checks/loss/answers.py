@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trainkit.analysis.graph import where_of
 from trainkit.analysis.operations import LOSSES
+from trainkit.analysis.precision import ROUNDING
 from trainkit.analysis.tail import Tail
 from trainkit.checks.loss.common import LOSS_SYMPTOMS
 from trainkit.checks.loss.predictions import NOT_PROBABILITIES
@@ -53,7 +54,7 @@ def check_right_answer(lab: Lab) -> Results:
         return  # PyTorch's own losses keep the law, and other checks look at what they are given
     rows = lab.sampler.size(trace.batch) if lab.sampler.has_rows(trace.batch) else 0
     with suppress(RuntimeError, ValueError):  # the tail cannot take other values, as when they pick its shapes
-        if math.isclose(tail.loss_with(tail.scores, tail.scores), trace.value, rel_tol=0.02):
+        if math.isclose(tail.loss_with(tail.scores, tail.scores), trace.value, rel_tol=ROUNDING):
             target = tail.target.detach().float()
             found = _mask_unscaled(tail, target, rows) or _worst_when_right(tail, target) or _has_pole(tail, target)
             if not found and not trace.terms:  # beside one of PyTorch's losses, the data may be a mask or an action

@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any
 
 from trainkit.analysis.graph import Op, where_of
-from trainkit.analysis.observation import Observation
 from trainkit.analysis.summands import Parts, summands
 from trainkit.analysis.terms import Term, bounds
 from trainkit.checks.loss.common import LOSS_SYMPTOMS
@@ -79,8 +78,7 @@ def _gradient_ratio(loud: Lab, quiet: Lab) -> float:
     norms = []
     for lab in (loud, quiet):
         lab.reset()
-        with lab.budget.spend("step", lab.sampler.size(lab.probe_batches[0])):
-            lab.scratch.run([lab.probe_batches[0].copy()], update=False)
+        lab.take_step(lab.probe_batches[:1], lab.scratch, update=False)
         norms.append({p: p.grad.float().norm().item() for p in lab.program.optimized if p.grad is not None})
     shared = [p for p, norm in norms[0].items() if norm and p in norms[1]]
     first, second = (math.hypot(*(each[p] for p in shared)) for each in norms)
@@ -94,7 +92,7 @@ def _progress(lab: Lab) -> Iterator[float]:
     while True:
         for _ in range(_ROUND):
             next(steps)
-        terms = [term for batch in batches[:4] for term in Observation(lab.step, batch).run().terms]
+        terms = [term for batch in batches[:4] for term in lab.observe_as_is(batch).terms]
         floor, chance = (bounds(terms) if terms else None) or (0.0, 0.0)
         yield (chance - statistics.fmean(term.mean for term in terms)) / (chance - floor) if chance > floor else 0.0
 

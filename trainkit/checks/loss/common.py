@@ -11,7 +11,6 @@ from trainkit.analysis.terms import Term
 from trainkit.findings import POOR_FIT, WEAK_GRADIENT, Finding
 from trainkit.preflight import Lab
 
-TOLERANCE = 0.02  # wide enough for bf16
 # What any mistake in the loss can lead to.
 LOSS_SYMPTOMS = (
     *POOR_FIT,

@@ -9,9 +9,10 @@ from trainkit.analysis import cures
 from trainkit.analysis.graph import Op, where_of
 from trainkit.analysis.observation import Observation
 from trainkit.analysis.operations import BINARY, CASTS, CLASSIFYING, CONVOLUTIONS, DROPOUTS, MOVES, REGRESSING, RESHAPES
+from trainkit.analysis.precision import ROUNDING
 from trainkit.analysis.properties import CLAMPS, RECTIFIERS, normalised_scores, rectifies
 from trainkit.analysis.terms import Term
-from trainkit.checks.loss.common import LOSS_SYMPTOMS, TOLERANCE, each_term, term_details, within
+from trainkit.checks.loss.common import LOSS_SYMPTOMS, each_term, term_details, within
 from trainkit.findings import FAILED_STEP, Code, Finding, check
 from trainkit.preflight import Lab, Note, Results
 
@@ -237,7 +238,7 @@ def _normalisation(term: Term) -> Finding | None:
         )
     if (
         term.name in _LOG_PROBABILITIES
-        and scores.max() > TOLERANCE
+        and scores.max() > ROUNDING
         and (term.reduction != "none" or last.is_layer or last.name in _SQUASHES)
     ):
         given = "probabilities" if last.name in _SQUASHES else "raw scores"
@@ -256,4 +257,4 @@ def _normalisation(term: Term) -> Finding | None:
 
 
 def _are_probabilities(values: Tensor, axis: int) -> bool:
-    return bool(values.min() >= 0) and within(values.sum(axis), 1, 1, TOLERANCE)
+    return bool(values.min() >= 0) and within(values.sum(axis), 1, 1, ROUNDING)

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from trainkit.analysis.alignment import LENGTHEN_HINT, Shortfall, too_short
 from trainkit.analysis.graph import Op
 from trainkit.analysis.operations import BINARY, REGRESSING
+from trainkit.analysis.precision import ROUNDING
 from trainkit.analysis.recorder import Recorder
 from trainkit.analysis.terms import Term
-from trainkit.checks.loss.common import LOSS_SYMPTOMS, TOLERANCE, each_term, term_details, within
+from trainkit.checks.loss.common import LOSS_SYMPTOMS, each_term, term_details, within
 from trainkit.checks.sequences.probing import probe
 from trainkit.findings import Code, Finding, check
 from trainkit.preflight import Lab, OutOfTime, Results
@@ -81,7 +82,7 @@ def _targets(term: Term) -> Finding | None:
         sums = target.sum(term.class_axis)
     elif term.name not in BINARY | {"kl_div"}:
         return None
-    if within(target, 0, 1, TOLERANCE) and (sums is None or within(sums, 0, 1, 0.2)):
+    if within(target, 0, 1, ROUNDING) and (sums is None or within(sums, 0, 1, 0.2)):
         return None
     given = (
         "rows that sum to more than 1"
@@ -104,12 +105,12 @@ def _output_range(term: Term) -> Finding | None:
         term.name == "binary_cross_entropy"
         and last.name == "softmax"
         and target.ndim > 1
-        and not any(within(target.sum(axis), 0, 1, TOLERANCE) for axis in range(1, target.ndim))
+        and not any(within(target.sum(axis), 0, 1, ROUNDING) for axis in range(1, target.ndim))
     ):
         problem = "makes the outputs sum to 1, but a sample can have several labels"
     elif term.name in REGRESSING and name in _RANGES and not term.labeller.learned and term.reduction != "none":
         low, high = _RANGES[name]
-        margin = 0.25 * target.std().nan_to_num().item() + TOLERANCE  # room for noise in the targets
+        margin = 0.25 * target.std().nan_to_num().item() + ROUNDING  # room for noise in the targets
         if ((target < low - margin) | (target > high + margin)).float().mean() < 0.1:
             return None
         span = f"{target.min():.3g} to {target.max():.3g}"

@@ -101,7 +101,7 @@ def _test(lab: Lab, base: Observation, term: Term, task: _Task) -> Results:
                 help="Shift once. A Hugging Face model shifts its labels itself, so give it labels=input_ids.",
             )
         else:
-            yield Note("no position sees its future")
+            yield Note("no position sees its future" + ", as far as rounding lets it show" * lab.precision.is_coarse)
     elif task.shift:
         yield _sees_future(lab, base, task, at)
     elif not depends_on(slice(answer + 1, None)) and depends_on(slice(0, answer)):  # causal, so no autoencoder

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from trainkit.analysis.graph import Op, where_of
 from trainkit.analysis.observation import Observation
 from trainkit.analysis.operations import DROPOUTS, name_of
+from trainkit.analysis.precision import ROUNDING
 from trainkit.checks.model.modes import DROPOUT_TOO_HIGH
 from trainkit.data import Batch
 from trainkit.engine import Step, evaluating
@@ -78,7 +79,7 @@ def check_dropout_by_hand(lab: Lab) -> Results:
     for number, (trained, evaluated) in pairs:
         if trained.values.shape != evaluated.values.shape:
             return
-        if torch.allclose(trained.values, evaluated.values, rtol=1e-2, atol=1e-5):
+        if torch.allclose(trained.values, evaluated.values, rtol=ROUNDING / 2, atol=1e-5):
             continue
         # Only the first difference can be judged, since all that follows differs with it.
         if trained.source.learned and (finding := next(_judge_mask(*trained, evaluated.values), None)):
@@ -101,7 +102,7 @@ def _judge_mask(layer: Op, source: Op, trained: Tensor, evaluated: Tensor) -> It
     shown = evaluated.abs() > 1e-3 * evaluated.abs().mean()
     dropped, kept = shown & (trained == 0), shown & (trained != 0)
     count, factors = int(shown.sum()), trained[kept] / evaluated[kept]
-    if count < _MIN_VALUES or not dropped.any() or len(factors) < 2 or factors.std() > 0.02 * factors.mean().abs():
+    if count < _MIN_VALUES or not dropped.any() or len(factors) < 2 or factors.std() > ROUNDING * factors.mean().abs():
         return
     for axis in range(trained.ndim):
         if trained.shape[axis] > 1 and not (dropped.any(axis) & kept.any(axis)).any():
@@ -119,7 +120,7 @@ def _judge_mask(layer: Op, source: Op, trained: Tensor, evaluated: Tensor) -> It
             help="Turn the mask's comparison around, or use 1 - p.",
         )
     elif is_biased:
-        how = "does not rescale the rest" if abs(scale - 1) < 0.02 else f"scales the rest by {scale:.3g}"
+        how = "does not rescale the rest" if abs(scale - 1) < ROUNDING else f"scales the rest by {scale:.3g}"
         yield DROPOUT_NOT_RESCALED.finding(
             f"A dropout before {before} drops {share:.0%} of the values and {how}, so on average that layer's input "
             f"is {1 / mean:.3g} times as large in eval mode as in training.",

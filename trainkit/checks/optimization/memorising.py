@@ -130,18 +130,13 @@ def ignores_input(lab: Lab, batches: Sequence[Batch], tolerance: float = 0.0, se
     else:
         return False
     other = other._replace(epoch=first.epoch, number=first.number)  # for the same random numbers
-    one, two = seen or _observe(lab, first), _observe(lab, other)
+    one, two = seen or lab.observe_as_is(first, whole=True), lab.observe_as_is(other, whole=True)
     outputs = _outputs(one), _outputs(two)
     if one.error or two.error or not outputs[0] or [t.shape for t in outputs[0]] != [t.shape for t in outputs[1]]:
         return False
     if one.main and two.main and torch.equal(one.main.target, two.main.target):
         return False  # the same output is then right
     return all((a - b).abs().max() <= tolerance * a.abs().max() for a, b in zip(*outputs, strict=True))
-
-
-def _observe(lab: Lab, batch: Batch) -> Observation:
-    with lab.budget.spend(f"forward{lab.prefix}", lab.sampler.size(batch)):
-        return Observation(lab.step, batch, whole=True).run()
 
 
 def _outputs(trace: Observation) -> list[Tensor]:

@@ -27,7 +27,7 @@ _SMALL = 1 << 16  # bytes or items; anything larger is taken for data, not state
 _CALLED = "_opt_called"  # torch's mark on an optimizer, which rightly differs after a load
 
 
-@check("resume", cost=2)
+@check("resume", cost=2, real_precision=True)
 @whole_program
 def check_resume(lab: Lab) -> Results:
     causes = resume.obstacles(lab.step)

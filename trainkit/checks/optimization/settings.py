@@ -16,6 +16,8 @@ from trainkit.checks.optimization.too_high import (
     try_fresh_batches,
     try_lower_rates,
 )
+from trainkit.data import Batch
+from trainkit.engine import NonFiniteError
 from trainkit.findings import Code, Finding
 from trainkit.preflight import LONGEST_WARM_UP, Fit, Goal, Lab, OutOfTime, Verdict, fit
 
@@ -108,6 +110,9 @@ def _try_real_batches(lab: Lab, is_bold: bool) -> Iterator[Finding]:
     size = _weight_norm(lab)
     baseline = trial()
     shrunk = _weight_norm(lab) < 0.9 * size
+    if baseline.succeeded and (found := _fails_when_rounded(lab, windows)):
+        yield from found
+        return
     if chance and (baseline.succeeded or baseline.final < 0.9 * chance):
         return
     # A custom loss may fall far by learning a constant. What that constant scores is then the loss to beat.
@@ -145,6 +150,17 @@ def _try_real_batches(lab: Lab, is_bold: bool) -> Iterator[Finding]:
         yield from _try_lower_settings(lab, baseline, trial, shrunk) or _try_higher_rates(lab, baseline, trial, fell)
     elif baseline.losses != sorted(baseline.losses, reverse=True) or baseline.losses[0] > 1.1 * goal.initial:
         yield from _try_lower_settings(lab, baseline, trial, shrunk)  # it wanders, or is recovering from a leap
+
+
+def _fails_when_rounded(lab: Lab, windows: list[list[Batch]]) -> list[Finding]:
+    """Straight after a trial in float32. Once a model is sure, half precision may round a probability to 0 or 1."""
+    for window in windows if lab.precision.is_reduced else ():
+        try:
+            with lab.precision.full(False):
+                lab.take_step(window, lab.scratch, update=False)
+        except NonFiniteError as error:
+            return [replace(lab.explain_failure(window, error, lambda: None), severity="warning")]
+    return []
 
 
 def _try_lower_settings(lab: Lab, baseline: Fit, trial: Callable[..., Fit], shrunk: bool) -> list[Finding]:

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-import torch
-
+from trainkit.analysis.precision import HALF
 from trainkit.checks.optimization.strides import Weights, first_update, typical_stride
 from trainkit.findings import POOR_FIT, Code, Finding, check
 from trainkit.preflight import Lab, Results
@@ -41,7 +40,7 @@ UPDATE_SWALLOWED = Code(
 )
 
 
-@check("check_flow", cost=0.3)
+@check("check_flow", cost=0.3, real_precision=True)
 def check_updates(lab: Lab) -> Results:
     """It runs nothing unless the weights' type or a setting gives a reason to."""
     with suppress(Exception):  # a step that fails, as it may at the magnified rate, is for other checks to explain
@@ -49,7 +48,7 @@ def check_updates(lab: Lab) -> Results:
 
 
 def _rounded_away(lab: Lab) -> Iterator[Finding]:
-    coarse = [p for p in lab.program.optimized if p.dtype in (torch.bfloat16, torch.float16) and p.requires_grad]
+    coarse = [p for p in lab.program.optimized if p.dtype in HALF and p.requires_grad]
     if 2 * sum(p.numel() for p in coarse) <= sum(p.numel() for p in lab.program.optimized if p.requires_grad):
         return
     batch = lab.probe_batches[0]

@@ -74,7 +74,7 @@ STEP_WARNING = Code(
 )
 
 
-@check("verify_step", cost=3)
+@check("verify_step", cost=3, real_precision=True)
 def verify_step(lab: Lab) -> Results:
     phases = {name: {"status": "skipped", "summary": "not reached"} for name in _PHASES}
     yield Note(details={"phases": phases})
