@@ -18,9 +18,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help="only these sets, and the cases whose name contains one of these")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument(
-        "--precision", choices=scoring.PRECISIONS, default="fp32", help="tf32: fp32 with TF32 on"
-    )
+    parser.add_argument("--precision", choices=scoring.PRECISIONS, default="fp32", help="tf32: fp32 with TF32 on")
     parser.add_argument("--budget", type=float, help="checks.budget, for a slow or busy machine")
     parser.add_argument("--preflight-only", action="store_true", help="do not train")
     parser.add_argument("--show", action="store_true", help="print every stage and finding")

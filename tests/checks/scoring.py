@@ -65,6 +65,8 @@ def arguments(name, broken, seed, folder, **settings):
     case = load(name)
     config = {"max_steps": case.STEPS, "seed": seed, "run_dir": str(folder), "report": False, "verbose": 0}
     built = case.build(broken) if PATHS[name].parent.name == "faults" else case.build()
+    if settings.get("precision") == "fp16" and any(p.dtype == torch.bfloat16 for p in built["model"].parameters()):
+        settings["precision"] = "bf16"  # torch cannot run such weights in fp16
     return built | {"config": config | built.get("config", {}) | settings}
 
 

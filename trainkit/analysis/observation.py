@@ -11,7 +11,6 @@ from torch import Tensor
 
 from trainkit.analysis.graph import Op, is_formula
 from trainkit.analysis.operations import LOSSES, MOVES, NORMALISED_BY
-from trainkit.analysis.precision import HALF
 from trainkit.analysis.properties import measured_activation
 from trainkit.analysis.recognition import recognise
 from trainkit.analysis.recorder import Recorder
@@ -51,7 +50,7 @@ class Observation(Recorder):
         self.loss_calls: list[Term] = []  # metrics as well as terms of the loss
         self.spreads: dict[Op, float] = {}  # how much each layer's output differs from row to row
         self.outputs: dict[Op, Tensor] = {}
-        self.has_half = False  # whether the model computed anything from the batch in half precision
+        self.has_half = False  # whether the model computed anything from the batch in half precision, or less
         self.tail: Tail | None = None
         self.arguments: list[Op] = []  # the tensors that the model was called with
         self.main_at: tuple[int, int] | None = None  # the number of terms in another pass, and which was its main one
@@ -129,13 +128,13 @@ class Observation(Recorder):
 
     def after(self, op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         output = outputs[0]
-        self.has_half |= output.dtype in HALF and op.learned and bool(op.fields)
         if (op.is_layer or (self._is_formula and op.weights and op.fields)) and op.requires_grad:
             self._calls = [Call(op, ((), {}), outputs)] if has_values(output) else []
         elif self._calls:
             self._calls.append(Call(op, self._arguments, outputs))
         if not has_values(output) or not output.is_floating_point():
             return
+        self.has_half |= output.itemsize < 4 and op.learned and bool(op.fields)
         if self.loss_calls and self.loss_calls[-1].op is op:
             self.loss_calls[-1].value = output.detach().float().mean().item()
             self._results[self.loss_calls[-1]] = output

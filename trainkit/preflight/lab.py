@@ -147,6 +147,7 @@ class Lab:
 
     def run(self, rule: Rule) -> Results:
         """Runs a check, in the precision that it asks for."""
+        self.precision.begin_check()
         with self.precision.full(not rule.real_precision):
             yield from rule.function(self)
 
@@ -216,9 +217,8 @@ class Lab:
 
         def run() -> None:
             while f"{last.prefix}loss" not in metrics:  # or else fp16 overflowed, and the scale is now lower
-                step.run(
-                    [batch.copy() for batch in window], before_update=keep_gradients, update=update, metrics=metrics
-                )
+                copies = [batch.copy() for batch in window]
+                step.run(copies, before_update=keep_gradients, update=update, metrics=metrics)
 
         metrics: dict[str, float] = {}
         with self.budget.spend(f"step{last.prefix}", sum(map(self.sampler.size, window)), essential):

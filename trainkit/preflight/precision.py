@@ -28,7 +28,7 @@ class Precision:
     def __init__(self, step: Step) -> None:
         self._device, self._parameters = step.device, step.program.parameters
         self.is_reduced = step.config.precision != "no" or allows_tf32(step.device)  # a pass may show it too
-        self.is_coarse = False  # whether an experiment's pass in eval mode has had less than float32
+        self.is_coarse = False  # whether one of this check's passes in eval mode has had less than float32
         self._is_wanted = self._has_worked = False
         self._refused: set[_Work] = set()
 
@@ -42,6 +42,11 @@ class Precision:
         finally:
             self._is_wanted = before
             self._apply()
+
+    def begin_check(self) -> None:
+        """Each check compares passes of its own, and those may be on fewer rows than did not fit before."""
+        self._refused.discard("pass in eval mode")
+        self.is_coarse = False
 
     def adds_to(self, real: Observation) -> bool:
         """Whether a pass that has been made in the real precision should be made in float32 too."""
@@ -103,7 +108,7 @@ class Precision:
         return self._device.type != "cpu" or 4 * values < read_memory().available
 
     def _refuse(self, work: _Work, error: Exception) -> None:
-        logger.info("A %s fails in float32, so the checks keep to the run's precision: %s", work, first_line(error))
+        logger.debug("A %s fails in float32, so the checks keep to the run's precision: %s", work, first_line(error))
         self._refused |= {work, "step"}
         self._apply()
 

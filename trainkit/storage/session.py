@@ -12,6 +12,7 @@ import torch
 from trainkit.config import Config, settings
 from trainkit.data import StreamSource, deterministic_kernels, fingerprint, generators_kept
 from trainkit.engine import NonFiniteError, Step, materialise
+from trainkit.engine.half_kernels import half_kernels
 from trainkit.findings import Finding, Journal, SettingsError, console, logger
 from trainkit.storage import resume, run_folder, weights
 from trainkit.storage.background import Writer
@@ -72,6 +73,7 @@ class Session:
             console.verbosity(config.verbose, self.ranks.is_main),
             generators_kept(self.ranks.device),
             deterministic_kernels(config.deterministic),
+            half_kernels(self.program.model, config.precision, self.ranks.device),
             torch.enable_grad(),
             torch.autograd.set_detect_anomaly(config.detect_anomaly or torch.is_anomaly_enabled()),
         ):
