@@ -132,11 +132,11 @@ def test_an_overflow_that_only_fp16_has_is_an_error():
 
 def test_a_probability_that_bf16_rounds_to_one_after_some_steps_is_found():
     def step(model, batch):
-        p, y = model(batch[0]).squeeze(1).sigmoid(), batch[1].float()
+        p, y = model(batch[0]).squeeze(1).clamp(-12, 12).sigmoid(), batch[1].float()
         return -(y * p.log() + (1 - y) * (1 - p).log()).mean()
 
     def built():
-        return program(mlp(8, 32, 1), blobs(classes=2), lr=0.02, step_fn=step)
+        return program(mlp(8, 32, 1), blobs(classes=2), lr=0.05, step_fn=step)
 
     assert warnings_of(built(), "overfit sweep") == []
     assert warnings_of(built(), "overfit sweep", precision="bf16") == ["non-finite-loss"]
