@@ -53,10 +53,11 @@ def _without_autocast() -> Iterator[None]:
     """An inner `torch.autocast` wins over an outer one, so this takes the place of the function that it calls."""
     original, thread = torch.set_autocast_enabled, threading.get_ident()
 
-    def set_enabled(*args: Any) -> None:
+    def set_enabled(*args: Any, **kwargs: Any) -> None:
         # On a GPU, backward has threads of its own, and repeats a checkpointed block there.
-        is_ours = threading.get_ident() == thread or torch._C._current_graph_task_id() != -1
-        original(*args[:-1], args[-1] and not is_ours)
+        if threading.get_ident() == thread or torch._C._current_graph_task_id() != -1:
+            args, kwargs = tree_map_only(bool, lambda _: False, (args, kwargs))
+        original(*args, **kwargs)
 
     torch.set_autocast_enabled = set_enabled  # type: ignore[assignment]
     try:

@@ -192,7 +192,7 @@ class Lab:
             ):
                 return Observation(phase.step, batch, **keep).run()
 
-        with self.budget.spend(f"forward{self.prefix}", self.sampler.size(batch), essential):
+        with self.budget.spend(self.precision.timed_as(f"forward{self.prefix}"), self.sampler.size(batch), essential):
             trace = self.precision.trace(run, in_eval)
         if phase._main_at is None and trace.error is None and trace.main:
             phase._main_at = len(trace.terms), trace.terms.index(trace.main)
@@ -221,7 +221,8 @@ class Lab:
                 step.run(copies, before_update=keep_gradients, update=update, metrics=metrics)
 
         metrics: dict[str, float] = {}
-        with self.budget.spend(f"step{last.prefix}", sum(map(self.sampler.size, window)), essential):
+        rows = sum(map(self.sampler.size, window))
+        with self.budget.spend(self.precision.timed_as(f"step{last.prefix}"), rows, essential):
             self.precision.step(run)
         for parameter, grad in grads.items():
             if grad is not parameter.grad:

@@ -15,7 +15,7 @@ from trainkit.engine import NonFiniteError, Step
 from trainkit.findings import first_line, logger
 
 _T = TypeVar("_T")
-# They need ever more memory. A step is any work but a traced pass, and cannot be widened, since its writes must last.
+# A step is any work but a traced pass. Its writes must last, so it cannot run on widened copies of half tensors.
 _Work = Literal["pass in eval mode", "pass", "step"]
 
 
@@ -47,6 +47,10 @@ class Precision:
         """Each check compares passes of its own, and those may be on fewer rows than did not fit before."""
         self._refused.discard("pass in eval mode")
         self.is_coarse = False
+
+    def timed_as(self, kind: str) -> str:
+        """The budget plans experiments by earlier times, and on a GPU the real precision's may be a tenth of theirs."""
+        return f"real {kind}" if self._allows("step") and not self._is_wanted else kind
 
     def adds_to(self, real: Observation) -> bool:
         """Whether a pass that has been made in the real precision should be made in float32 too."""
