@@ -59,7 +59,7 @@ def _without_autocast() -> Iterator[None]:
             args, kwargs = tree_map_only(bool, lambda _: False, (args, kwargs))
         original(*args, **kwargs)
 
-    torch.set_autocast_enabled = set_enabled  # type: ignore[assignment]
+    torch.set_autocast_enabled = set_enabled
     try:
         yield
     finally:
