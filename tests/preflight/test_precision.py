@@ -28,6 +28,7 @@ def seeded():
         ("decoder_without_causal_mask", "bf16"),
         ("einsum_attention_without_causal_mask", "fp16"),
         ("softmax_before_gathered_log_softmax", "fp16"),
+        ("pairwise_distance_sqrt_of_zero", "fp16"),  # its NaN gradient is no overflow
         ("bf16_updates_rounded_away", "bf16"),
         ("view_instead_of_transpose", "tf32"),
         ("hard_coded_batch_size", "bf16"),  # it has an LSTM

@@ -277,7 +277,13 @@ class Lab:
         validating: bool = False,
     ) -> Finding:
         """Why a real step failed. `reset` goes back to the state in which it did."""
-        whole, restore, phase = self.whole, reset or self.reset, self.phases[-1]
+        whole, phase = self.whole, self.phases[-1]
+
+        def restore() -> None:
+            (reset or self.reset)()
+            if scaler := whole.step.scaler:  # at a higher scale, a gradient that is not finite passes for an overflow
+                scaler.load_state_dict(scaler.state_dict() | {"scale": 1.0})
+
         if len(whole.phases) > 1 and Attempt(whole.step, restore, validating)(window, update=True):
             phase = next(each for each in whole.phases if each.prefix == whole.step.phase.prefix)
 
