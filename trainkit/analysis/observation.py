@@ -50,6 +50,7 @@ class Observation(Recorder):
         self.loss_calls: list[Term] = []  # metrics as well as terms of the loss
         self.spreads: dict[Op, float] = {}  # how much each layer's output differs from row to row
         self.outputs: dict[Op, Tensor] = {}
+        self.has_half = False  # whether the model computed anything from the batch in half precision, or less
         self.tail: Tail | None = None
         self.arguments: list[Op] = []  # the tensors that the model was called with
         self.main_at: tuple[int, int] | None = None  # the number of terms in another pass, and which was its main one
@@ -133,6 +134,7 @@ class Observation(Recorder):
             self._calls.append(Call(op, self._arguments, outputs))
         if not has_values(output) or not output.is_floating_point():
             return
+        self.has_half |= output.itemsize < 4 and op.learned and bool(op.fields)
         if self.loss_calls and self.loss_calls[-1].op is op:
             self.loss_calls[-1].value = output.detach().float().mean().item()
             self._results[self.loss_calls[-1]] = output

@@ -13,6 +13,7 @@ from torch import nn
 from trainkit.config import Config, settings
 from trainkit.data import StreamSource, deterministic_kernels, fingerprint, generators_kept
 from trainkit.engine import NonFiniteError, Step, materialise
+from trainkit.engine.half_kernels import half_kernels
 from trainkit.findings import Finding, Journal, SettingsError, console, logger
 from trainkit.parallel import devices
 from trainkit.parallel.fsdp import slots
@@ -77,6 +78,7 @@ class Session:
             devices.selected(self.ranks.device),
             generators_kept(self.ranks.device),
             deterministic_kernels(config.deterministic),
+            half_kernels(self.program.model, config.precision, self.ranks.device),
             torch.enable_grad(),
             torch.autograd.set_detect_anomaly(config.detect_anomaly or torch.is_anomaly_enabled()),
         ):
