@@ -80,7 +80,7 @@ class ByCount(Weights):
 
     def weigh(self, outcome: Outcome, share: float) -> Any:
         # Collectives mix the ranks' gradients during backward, so it would be too late to weigh them after it.
-        if not self.is_agreed and self._step.strategy.holds_collectives and not self.measured:
+        if not self.is_agreed and self._step.strategy.holds_collectives and not self._units:
             self._agree_beforehand(outcome, share)
         if not share:
             return 0
