@@ -16,7 +16,7 @@ from trainkit.analysis.places import users_thread_is_running
 from trainkit.analysis.snapshot import Snapshot
 from trainkit.analysis.tapes import is_sealed_iterator
 from trainkit.data import IndexedSource, Source, generators_kept
-from trainkit.engine import Step, numbered
+from trainkit.engine import Step, checked_ranges, numbered
 from trainkit.findings import listed, logger
 
 
@@ -25,7 +25,8 @@ def sandbox(roots: Mapping[str, Any], traceable: bool = True, on_disk: bool = Fa
     """Undoes whatever the body does to `roots`, to all that they hold, and to the global generators.
 
     The snapshot's `restore` starts over in between. `traceable` also turns off what would hide operations from
-    the recorder. `on_disk` spares main memory a copy of the weights. What could not be put back is logged.
+    the recorder, and keeps a bad index from ruining the device. `on_disk` spares main memory a copy of the weights.
+    What could not be put back is logged.
     """
     changed: list[str] = []
     with ExitStack() as stack:
@@ -33,6 +34,8 @@ def sandbox(roots: Mapping[str, Any], traceable: bool = True, on_disk: bool = Fa
         stack.enter_context(snapshot.taping_iterators())
         for device in {torch.device("cpu"), *(tensor.device for tensor in snapshot.weights if not tensor.is_meta)}:
             stack.enter_context(generators_kept(device))
+            if traceable:
+                stack.enter_context(checked_ranges(device))
         if traceable:
             stack.enter_context(eager())
             stack.enter_context(torch.inference_mode(False))

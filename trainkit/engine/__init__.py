@@ -6,6 +6,7 @@ from trainkit.engine.modes import evaluation_weights
 from trainkit.engine.objective import Objective, Outcome, split_target
 from trainkit.engine.phases import check_objective
 from trainkit.engine.program import Phase, Program, numbered
+from trainkit.engine.ranges import checked_ranges
 from trainkit.engine.schedules import Schedules, learning_rates, optimizer_of, plateau_in
 from trainkit.engine.signals import StopSignals, stop_requested
 from trainkit.engine.step import Step
@@ -28,6 +29,7 @@ __all__ = [
     "Totals",
     "accuracy",
     "check_objective",
+    "checked_ranges",
     "evaluate",
     "evaluating",
     "evaluation_weights",

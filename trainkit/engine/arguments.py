@@ -14,6 +14,7 @@ from trainkit.data import IndexedSource, Source, StreamSource
 from trainkit.engine import following
 from trainkit.engine.phases import check_name, make_phases
 from trainkit.engine.program import Program
+from trainkit.engine.ranges import checked_ranges
 from trainkit.engine.schedules import is_timms, plateau_in, required_arguments
 from trainkit.engine.scores import is_metric
 from trainkit.engine.step import Step
@@ -79,7 +80,12 @@ def materialise(step: Step) -> None:
     program = step.program
     if any(map(is_lazy, (*program.parameters, *program.model.buffers()))):
         # If this fails, so will the first step, where the failure is explained.
-        with suppress(Exception), torch.compiler.set_stance("force_eager"), evaluating(program.model):
+        with (
+            suppress(Exception),
+            torch.compiler.set_stance("force_eager"),
+            checked_ranges(step.device),
+            evaluating(program.model),
+        ):
             for phase in program.phases:
                 step.alone().forward(program.train.peek(1)[0], "lazy", phase)
 

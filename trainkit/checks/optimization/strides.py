@@ -19,7 +19,7 @@ Weights = dict[Tensor, Tensor]
 def sample_weights(parameters: Iterable[Tensor]) -> Weights:
     """Evenly spaced values of each. An odd spacing keeps them out of one column."""
     dense = (p for p in parameters if p.is_floating_point() and p.layout == torch.strided)
-    return {p: p.detach().flatten()[:: p.numel() // _KEPT | 1].to("cpu", torch.float64, copy=True) for p in dense}
+    return {p: p.detach().flatten()[:: p.numel() // _KEPT | 1].cpu().to(torch.float64, copy=True) for p in dense}
 
 
 def change_since(before: Weights) -> Weights:
