@@ -6,6 +6,7 @@ from collections import OrderedDict
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -37,6 +38,13 @@ def build(cfg: Config) -> dict[str, Any]:
     }
 
 
+class GlobalMaxPool(nn.Module):
+    """`nn.AdaptiveMaxPool2d(1)`, whose backward pass CUDA refuses under `deterministic=true`."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return F.max_pool2d(x, x.shape[-2:])
+
+
 def small_cnn(classes: int, dropout: float) -> nn.Sequential:
     def block(inputs: int, outputs: int) -> nn.Sequential:
         conv = nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False)
@@ -46,7 +54,7 @@ def small_cnn(classes: int, dropout: float) -> nn.Sequential:
         block1=block(3, 16),
         block2=block(16, 32),
         block3=block(32, 64),
-        pool=nn.AdaptiveMaxPool2d(1),
+        pool=GlobalMaxPool(),
         flatten=nn.Flatten(),
         dropout=nn.Dropout(dropout),
         head=nn.Linear(64, classes),

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from trainkit.analysis.memory import device_memory, resident_bytes
 from trainkit.callbacks import Run
+from trainkit.data.batches import to_device
 from trainkit.parallel.norms import norms, stored_values
 
 _MAX_SAMPLED_TOTAL = 1 << 22  # the ratios use only a sample of the elements, to keep the copies to tens of MiB
@@ -63,7 +64,7 @@ class Measurement:
         tensors = list(self._parameters.values())
         if not tensors:
             return
-        self._device = tensors[0].device
+        self._device = next((p for p in tensors if not p.is_cpu), tensors[0]).device  # a scalar may be on the CPU
         self._sample_size = min(_MAX_SAMPLED_EACH, max(64, _MAX_SAMPLED_TOTAL // len(tensors)))
         # A sparse gradient is compared with the rows that it touches.
         self._sparse_rows = {
@@ -106,7 +107,7 @@ class Measurement:
             *torch._foreach_norm(list(self._parameters.values())),
             *self._norms(after, 1),
         ]
-        stacked = torch.stack([scalar.to(self._device) for scalar in scalars])
+        stacked = torch.stack(self._moved(scalars))
         fetched = self._concatenate([stacked, *self._active_units.values()]).cpu().numpy()  # the one synchronisation
         ends = np.cumsum([len(scalars), *map(len, self._active_units.values())]).tolist()
         active = {i: fetched[a:b] != 0 for i, a, b in zip(self._active_units, ends, ends[1:], strict=False)}
@@ -146,8 +147,11 @@ class Measurement:
         return torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
 
     def _concatenate(self, tensors: Sequence[Tensor]) -> Tensor:
-        joined = torch.cat([tensor.to(self._device) for tensor in tensors])
+        joined = torch.cat(self._moved(tensors))
         return joined if joined.dtype == torch.float64 else joined.float()
+
+    def _moved(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor if tensor.device == self._device else to_device(tensor, self._device) for tensor in tensors]
 
     def _norms(self, joined: Tensor, order: int) -> Sequence[Tensor]:
         return torch._foreach_norm(joined.split_with_sizes(self._sizes), order)

@@ -62,9 +62,12 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
+    # Unless it is waited for, a copy to the CPU may be read too soon, and one to MPS may outlive its source.
+    waits = device.type in ("cpu", "mps")
+
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf.to(device, non_blocking=device.type == "cuda")
+            return leaf.to(device, non_blocking=not waits)
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
     return map_leaves(move, batch)

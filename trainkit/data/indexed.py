@@ -44,7 +44,7 @@ class IndexedSource(Source):
 
     def load(self, tickets: Iterable[Batch], epoch: int = 0) -> Iterator[Batch]:
         """The batches with their data, through the loader's workers if it has any."""
-        pin_memory = self.loader.pin_memory and self.ranks.device.type == "cuda"
+        pin_memory = self.loader.pin_memory and self.ranks.device.type not in ("cpu", "mps")
         if not self.loader.num_workers and not pin_memory:
             return map(self._fetcher.__getitem__, tickets)
         self._workers = self._workers or WorkerPool(self, self._fetcher, pin_memory)

@@ -12,8 +12,8 @@ import torch
 
 from trainkit import __version__
 from trainkit.config import settings
-from trainkit.data import Batch, IndexedSource, Source, StreamSource, derive, leaves
-from trainkit.failure import folders
+from trainkit.data import Batch, IndexedSource, Source, StreamSource, derive, leaves, tensors
+from trainkit.failure import devices, folders
 from trainkit.failure.attempt import Failure
 from trainkit.failure.differences import RecentSteps
 from trainkit.findings import Finding, SettingsError, to_json
@@ -34,7 +34,7 @@ class Incident(NamedTuple):
 def write(session: Session, incident: Incident) -> Path:
     """Needs no other rank. If the state cannot be read, as after a CUDA assert, everything else is still saved."""
     seed, failure, loader = session.step.seed, incident.failure, session.program.train.loader
-    split = "val" if incident.validating else "train"
+    split, is_lost = "val" if incident.validating else "train", devices.is_lost(session.ranks.device)
     batches = [
         {
             "epoch": batch.epoch,
@@ -52,6 +52,7 @@ def write(session: Session, incident: Incident) -> Path:
         "phase": failure.activity,
         "validating": incident.validating,
         "skipped": incident.skipped,
+        "device_lost": is_lost,
         "time": time.time(),
         "error": failure.headline,
         "traceback": trace,
@@ -63,10 +64,7 @@ def write(session: Session, incident: Incident) -> Path:
         "prefetched": getattr(loader, "num_workers", 0) * (getattr(loader, "prefetch_factor", 0) or 0),
         "position": list(session.state.progress.position),
         "val": next((prefix for prefix, source in session.program.vals.items() if source is session.step.val), ""),
-        "batches": [
-            entry | {"data": batch.data, "loaded": batch.error is None}
-            for entry, batch in zip(batches, incident.batches, strict=True)
-        ],
+        "batches": [entry | _contents(batch, is_lost) for entry, batch in zip(batches, incident.batches, strict=True)],
         "past": [list(incident.past.rows), list(incident.past.specs), incident.past.lr],
     }
     path = folders.new_path(session.run_dir, incident.step)
@@ -79,10 +77,16 @@ def write(session: Session, incident: Incident) -> Path:
         store.write(path, state | {"failure": record, "of_one_rank": differing}, texts, notes)
 
     try:
-        save({} if session.state.newly_non_finite_weights() else session.state_dict())
+        save({} if is_lost or session.state.newly_non_finite_weights() else session.state_dict())
     except Exception:  # also from a user's state_dict, which may be the very failure
         save({})
     return path
+
+
+def _contents(batch: Batch, device_is_lost: bool) -> dict[str, Any]:
+    if device_is_lost and not all(field.is_cpu for field in tensors(batch.data).values()):
+        return {"data": None, "loaded": False}  # replay fetches it again
+    return {"data": batch.data, "loaded": batch.error is None}
 
 
 def add_finding(path: Path, finding: Finding) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from trainkit.analysis.places import short_path
 from trainkit.analysis.sandbox import sandbox
 from trainkit.data import Batch, IndexedSource, Source, tensors
-from trainkit.failure import bundle, commands, explain
+from trainkit.failure import bundle, commands, devices, explain
 from trainkit.findings import Finding, first_line, logger
 from trainkit.storage.session import Session
 
@@ -19,13 +19,16 @@ def capture(session: Session, incident: bundle.Incident) -> tuple[Finding, BaseE
     assert source is not None
     folder, notes = None, dict[str, str]()
     try:
-        incident = incident._replace(batches=_as_loaded(incident.batches, source))
+        with suppress(RuntimeError):  # the dataset may lie on a device that is lost
+            incident = incident._replace(batches=_as_loaded(incident.batches, source))
         folder = bundle.write(session, incident)
     except Exception as error:
         notes["not saved"] = first_line(error)
     finding, origin = explain.investigate(session.step, incident, source)
     finding = replace(finding, step=incident.step, rank=session.ranks.rank)
     with suppress(Exception):
+        if devices.is_lost(session.ranks.device):
+            notes["weights"] = _what_is_left(session)
         if folder is not None and incident.failure.activity not in ("callback", "between"):
             notes["replay"] = commands.replay_command(session, folder)
         elif folder is not None:
@@ -36,6 +39,12 @@ def capture(session: Session, incident: bundle.Incident) -> tuple[Finding, BaseE
     if folder is not None:
         _add_explanation(folder, finding, incident, source)
     return finding, origin
+
+
+def _what_is_left(session: Session) -> str:
+    saved = session.claimed_folder.checkpoints.all()
+    start = f"the checkpoint of step {saved[-1].step}" if saved else "the start, as there is no checkpoint yet"
+    return f"lost with the device; replay or continue in a new process, which trains again from {start}"
 
 
 def _as_loaded(batches: Sequence[Batch], source: Source) -> Sequence[Batch]:

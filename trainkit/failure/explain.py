@@ -6,7 +6,7 @@ from typing import Any
 from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.data import Batch, Source
 from trainkit.engine import Step
-from trainkit.failure import exceptions, loading, numerics
+from trainkit.failure import devices, exceptions, loading, lost_device, numerics
 from trainkit.failure.bundle import Incident
 from trainkit.failure.differences import RecentSteps
 from trainkit.failure.inquiry import Inquiry
@@ -30,6 +30,8 @@ def investigate(step: Step, incident: Incident, source: Source) -> tuple[Finding
     """The cause of a failure that has already happened, and an exception to open a debugger on."""
     weightless = step.weightless
     step, failure = step.alone(phases=[step.phase]), incident.failure
+    if devices.is_lost(step.device):
+        return lost_device.cause(step, incident, source), failure.error
 
     def new_inquiry(reset: Any) -> Inquiry:
         attempt = LeanAttempt(step, reset, incident.validating, failure)

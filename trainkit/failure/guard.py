@@ -206,7 +206,9 @@ class Guard:
             self._session.journal.report(replace(finding, step=self.monitor.number))
 
     def _incident(self, failure: Failure, skipped: bool = False) -> Incident:
-        monitor, rate = self.monitor, learning_rates(self._step.phase.optimizers[0].param_groups)[0]
+        monitor, rate = self.monitor, None
+        with suppress(RuntimeError):  # it may be a tensor on a device that is lost
+            rate = learning_rates(self._step.phase.optimizers[0].param_groups)[0]
         past = RecentSteps(list(monitor.rows), [] if monitor.is_validating else list(monitor.specs), rate)
         return Incident(monitor.number, failure, monitor.batches, monitor.is_validating, past, skipped)
 

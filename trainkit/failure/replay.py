@@ -8,11 +8,11 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainkit.analysis.sandbox import sandbox, step_objects
+from trainkit.analysis.sandbox import eager, sandbox, step_objects
 from trainkit.config import settings
 from trainkit.data import Batch, Position, Source
-from trainkit.engine import Step, evaluation_weights, materialise, open_source, open_validation
-from trainkit.failure import bundle, debugger, explain, folders, killed, workers
+from trainkit.engine import Step, checked_ranges, evaluation_weights, materialise, open_source, open_validation
+from trainkit.failure import bundle, debugger, devices, explain, folders, killed, lost_device, workers
 from trainkit.failure.attempt import Attempt, Failure
 from trainkit.failure.buffers import BufferBackup
 from trainkit.failure.differences import RecentSteps
@@ -44,10 +44,12 @@ class Replay:
 def replay(session: Session, path: Path, refetch: bool) -> Replay:
     if not session.ranks.is_alone:
         raise SettingsError("replay runs in one process, whichever rank failed; start it without a launcher")
+    if devices.is_lost(session.ranks.device):
+        raise SettingsError(f"replay: this process can no longer use {session.ranks.device}; replay in a new one")
     folder = folders.newest_failure(path)
     if folders.was_killed(folder) and RunFolder(folder).is_live():
         raise SettingsError(f"replay: {folder} is still running; name one of its failures' folders")
-    with session.environment(), ExitStack() as stack:
+    with session.environment(), checked_ranges(session.ranks.device), ExitStack() as stack:
         saved, precision = settings.from_saved(folder), session.config.precision
         if (old_precision := settings.lookup(saved, "precision")) != precision:
             logger.warning("The step failed with precision=%s, and is replayed with %s.", old_precision, precision)
@@ -86,6 +88,7 @@ class _Replayer:
         self._buffers = BufferBackup(*state.step.program.forward_objects().values())
         self._notes: list[Finding] = []
         self._old_error, self._old_code = "", ""  # both stay empty for a kill
+        self._lost_device = False
 
     def replay_failure(self, refetch: bool) -> Replay:
         summary = folders.summary(self._folder)
@@ -95,8 +98,14 @@ class _Replayer:
         self._old_code = (summary.get("finding") or {}).get("code", "")
         step, validating, past = summary["step"], summary["validating"], RecentSteps(*record["past"])
         self._step.val = self._step.program.vals.get(record.get("val", ""), self._step.val)
+        self._lost_device = summary.get("device_lost", False)
+        if self._lost_device and record["batches"]:
+            batches = bundle.saved_batches(record, self._source(validating), refetch)
+            if failure := self._out_of_range(batches, validating):
+                return self._result(step, failure, batches, validating, RecentSteps(specs=past.specs))
         if "model" not in saved:  # the weights were non-finite, or could not be read
-            return self._train_up_to(step, Position(*record["position"]), summary["ranks"], validating)
+            with eager() if self._lost_device else nullcontext():  # a compiled kernel's indices cannot be checked
+                return self._train_up_to(step, Position(*record["position"]), summary["ranks"], validating)
         if summary["phase"] in ("callback", "between"):
             raise SettingsError(f"replay: {self._folder} failed between steps, so there is no step to run again")
         self._state.load_state_dict(saved)
@@ -113,6 +122,12 @@ class _Replayer:
         position = Position(record["epoch"], record["batch"])
         step = record["step"] + 1 if record["phase"] in ("save", "between") else record["step"]
         return self._train_up_to(step, position, record["ranks"], record["phase"] == "validation")
+
+    def _out_of_range(self, batches: Sequence[Batch], validating: bool) -> Failure | None:
+        """A bad label or index fails under the weights that are at hand too, with no training up to its step."""
+        with sandbox(step_objects(self._step, with_data=False), on_disk=True):
+            failure = Attempt(self._step, lambda: None, validating)(batches) if batches else None
+        return failure if failure and lost_device.is_range_error(failure) else None
 
     def _train_up_to(self, step: int, target: Position, ranks: int, validating: bool) -> Replay:
         # With no saved state for the failed step, train up to it from the last checkpoint before it.
@@ -196,6 +211,7 @@ class _Replayer:
         # The failure is the same if the exception's type is. A dead worker can raise any of several types.
         same = not self._old_error or self._old_error.partition(":")[0] == failure.headline.partition(":")[0]
         same = same or finding.code == self._old_code == WORKER_DIED.name
+        same = same or (self._lost_device and lost_device.is_range_error(failure))
         finding = replace(finding, step=step, evidence=finding.evidence | ({} if same else {"before": self._old_error}))
         console.show(terminal.render_finding(finding), logging.ERROR)
         logger.warning("Reproduced: step %d fails %s.", step, "again" if same else "again, though in another way")

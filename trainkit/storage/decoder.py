@@ -40,6 +40,7 @@ class Decoder:
 
     def __init__(self, tensors: Any, shared: Mapping[str, Any] | None = None, device: Any = "cpu") -> None:
         self.tensors, self.shared, self.device = tensors, shared, torch.device(device)
+        self.was_on_cpu = True  # whether the saved run was, so that it says nothing of what belongs on a device
         self.lost: dict[str, bool] = {}  # the paths of what did not come back, each with whether it held any state
         self.overridden: list[str] = []  # the paths of the settings that today's program has changed
         self.originals = Originals()  # of the object whose state is being decoded
@@ -179,6 +180,8 @@ class Decoder:
             tensor = self.tensors(node["key"]).to(self.device if "device" in node else "cpu")
             if "strides" in node:
                 tensor = tensor.new_empty_strided(tensor.shape, node["strides"]).copy_(tensor)
+        if self.was_on_cpu and isinstance(live, Tensor) and live.device == self.device:
+            tensor = tensor.to(self.device)
         if "parameter" not in node or self.shared is None:
             return tensor
         is_learned = isinstance(live, Tensor) and (isinstance(live, nn.Parameter) or live.requires_grad)

@@ -24,6 +24,7 @@ class Loader:
         self.state, self.program = state, state.step.program
         self.nodes = by_rank.for_rank(saved.nodes, state.step.strategy.ranks)
         self.decoder = Decoder(saved.tensors, state.shared(), state.step.device)
+        self.decoder.was_on_cpu = modules.was_on_cpu(self.nodes["model"])
         self.of_callbacks = self.decoder
 
     def value(self, key: str, live: Any = None) -> Any:
@@ -52,6 +53,7 @@ class Loader:
         # The load may have made or replaced buffers, which a callback may hold.
         self.decoder.shared = self.state.shared()
         self.of_callbacks = CallbackDecoder(self.decoder.tensors, self.decoder.shared, self.decoder.device)
+        self.of_callbacks.was_on_cpu = self.decoder.was_on_cpu
         for name, part in parts.items():
             if name in saved_parts:
                 kept = [path.removeprefix(f"{name}.") for path in overridden if path.startswith(f"{name}.")]

@@ -96,9 +96,12 @@ def beside_state_dict(module: nn.Module) -> dict[str, Any]:
 
 def load_whole(module: nn.Module | None, node: dict[str, Any], decoder: Decoder, path: str) -> nn.Module | None:
     """Loads a module in a callback's state. Returns None if the program has none yet, and it cannot be made."""
-    if module is None and (module := blueprints.build(node["blueprint"], decoder)) is None:
-        return None
     nodes = decoder.entries(node["state"])
+    if module is None:
+        if (module := blueprints.build(node["blueprint"], decoder)) is None:
+            return None
+        if was_on_cpu(nodes) and not decoder.was_on_cpu:  # it was kept off the device on purpose
+            module.cpu()
     versions = decoder(node["state"].get("versions")) if "$" in node["state"] else None
     load(BufferChanges(module, as_built=False), nodes, node["changes"], decoder, path, versions)
     evaluating, frozen = set(node["evaluating"]), set(node["frozen"])
@@ -107,6 +110,11 @@ def load_whole(module: nn.Module | None, node: dict[str, Any], decoder: Decoder,
     for name, parameter in module.named_parameters():
         parameter.requires_grad = name not in frozen
     return module
+
+
+def was_on_cpu(nodes: Mapping[str, Any]) -> bool:
+    """Whether all of a saved state_dict was."""
+    return not any(isinstance(node, dict) and "device" in node for node in nodes.values())
 
 
 def _make_room(module: nn.Module, key: str, node: Any, decoder: Decoder, any_shape: bool) -> None:

@@ -1,7 +1,8 @@
 """Tensors that were initialised like weights, but are plain attributes, which nothing trains or saves."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -9,7 +10,7 @@ from trainkit.analysis.graph import Op, where_of
 from trainkit.analysis.objects import attributes
 from trainkit.analysis.observation import Observation
 from trainkit.data import fingerprint, has_values
-from trainkit.findings import POOR_FIT, Code, check, listed
+from trainkit.findings import POOR_FIT, Code, Finding, check, listed
 from trainkit.preflight import Lab, Results
 
 _MIN_RANDOM = 16  # values; fewer may be a table that was typed in
@@ -33,7 +34,7 @@ TENSOR_NOT_A_PARAMETER = Code(
 @check("model", cost=0.1)
 def check_plain_tensors(lab: Lab) -> Results:
     lab.reset()
-    held = {name: tensor for name, tensor in _plain_tensors(lab.model) if _is_random(tensor) or _is_blank(tensor)}
+    held = fresh_tensors(lab.model)
     before = {name: fingerprint(tensor) for name, tensor in held.items()}
     if not held:
         return
@@ -47,14 +48,23 @@ def check_plain_tensors(lab: Lab) -> Results:
         if now.get(name) is tensor and fingerprint(tensor) == before[name] and (use := _use(trace, tensor)):
             found[name] = use
     if found:
-        kind = "random" if any(held[name].any() for name in found) else "zero"
-        yield TENSOR_NOT_A_PARAMETER.finding(
-            f"The {kind} values in {listed(found)} are a plain tensor and not an nn.Parameter, so model.parameters() "
-            "misses them: they are never trained, and state_dict() lacks them.",
-            [*found, *where_of(*found.values())[:2]],
-            severity="info" if all(_makes_waves(trace, use) for use in found.values()) else "warning",
-            help="Wrap it in nn.Parameter. If it is meant to stay fixed, use register_buffer, so that it is saved.",
-        )
+        is_meant = all(_makes_waves(trace, use) for use in found.values())
+        yield replace(plain_tensor_finding(held, found), severity="info" if is_meant else "warning")
+
+
+def fresh_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The plain attributes that look as an initialiser left them."""
+    return {name: tensor for name, tensor in _plain_tensors(model) if _is_random(tensor) or _is_blank(tensor)}
+
+
+def plain_tensor_finding(tensors: Mapping[str, Tensor], uses: Mapping[str, Op]) -> Finding:
+    kind = "random" if any(tensors[name].any() for name in uses) else "zero"
+    return TENSOR_NOT_A_PARAMETER.finding(
+        f"The {kind} values in {listed(uses)} are a plain tensor and not an nn.Parameter, so model.parameters() "
+        "misses them: they are never trained, and state_dict() lacks them.",
+        [*uses, *where_of(*uses.values())[:2]],
+        help="Wrap it in nn.Parameter. If it is meant to stay fixed, use register_buffer, so that it is saved.",
+    )
 
 
 def _plain_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

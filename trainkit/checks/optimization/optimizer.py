@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from trainkit.analysis import cures, objects
+from trainkit.analysis.places import Place
 from trainkit.analysis.sandbox import step_objects
 from trainkit.analysis.weights import looks_trained
 from trainkit.checks.gradients.cuts import is_teacher, untrained_severity
@@ -123,10 +124,13 @@ def _outside_model(lab: Lab, parameters: set[Tensor]) -> Iterator[Finding]:
         )
     reused = {p for trace in lab.observations[1:] for p in trace.uses}
     if len(lab.observations) > 1 and (made := [p for p in lab.first.uses if p in parameters - reused - set(paths)]):
-        place = lab.first.uses[made[0]][0].place
-        yield LAYER_BUILT_IN_FORWARD.finding(
-            "A layer is built anew in every forward pass, so it has fresh random weights each time and never learns.",
-            place.where(),
-            evidence={"line": place.source},
-            help="Build it once, in __init__.",
-        )
+        yield built_in_forward(lab.first.uses[made[0]][0].place)
+
+
+def built_in_forward(place: Place) -> Finding:
+    return LAYER_BUILT_IN_FORWARD.finding(
+        "A layer is built anew in every forward pass, so it has fresh random weights each time and never learns.",
+        place.where(),
+        evidence={"line": place.source},
+        help="Build it once, in __init__.",
+    )

@@ -11,6 +11,7 @@ from trainkit.analysis.places import short_path
 from trainkit.analysis.sandbox import step_objects
 from trainkit.checks.data.inspection import explain_pass
 from trainkit.checks.gradients import cuts
+from trainkit.checks.optimization.left_behind import left_on_the_cpu
 from trainkit.checks.optimization.optimizer import check_optimizer
 from trainkit.checks.optimization.phases import swapped_optimizers
 from trainkit.data import Batch, fingerprint, non_finite
@@ -111,7 +112,7 @@ def _whole_step(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus, str]]:
         if in_loss := bool(first.loss_calls) or isinstance(first.error, NonFiniteError):
             yield "forward", "passed", "it runs"
         yield "loss" if in_loss else "forward", "failed", f"{type(first.error).__name__}: {first.error}"
-        yield explain_pass(lab, first, first.error)
+        yield left_on_the_cpu(lab) or explain_pass(lab, first, first.error)
 
 
 def _backward_and_update(lab: Lab) -> Iterator[Finding | tuple[str, StageStatus, str]]:
