@@ -38,7 +38,7 @@ _IN_HALF = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv1d", "conv
 _IN_FULL = ("cross_entropy_loss", "nll_loss", "mse_loss", "binary_cross_entropy_with_logits", "layer_norm")
 # The CPU's words for what a GPU finds only inside the kernel.
 _FOUND_IN_KERNEL = re.compile(
-    r"index.*out of (bounds|range)|Target .* out of bounds|out of range: tried|target out of range|between 0 and 1"
+    r"ind(ex|ices).*out of (DATA )?(bounds|range)|Target .* out of bounds|out of range: tried|target out of range|between 0 and 1"
     r"|probability tensor|invalid multinomial|p_in >= 0|idx >= 0|Index \d+ of input takes",
     re.IGNORECASE,
 )
@@ -184,7 +184,8 @@ def _lift(host, given):
 
 def _asserting(op, args, kwargs):
     try:
-        return op(*args, **kwargs)
+        if not (state.asserted and "backward" in op._opname):  # which would trust the forward pass's indices
+            return op(*args, **kwargs)
     except (IndexError, RuntimeError) as error:
         if not _FOUND_IN_KERNEL.search(str(error)):
             raise

@@ -1,13 +1,16 @@
 """Parts of the model that training leaves out: layers that no optimizer holds, and statistics that never move."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from trainkit.analysis.statistics import STATISTICS_NEVER_MOVE, has_initial_statistics, never_move
 from trainkit.babysitter.records import Weight, groups_by_parameter, trainable
 from trainkit.callbacks import Run
+from trainkit.data import has_values
+from trainkit.engine import to_floats
 from trainkit.findings import Code, Finding, grouped, listed
 
 _PATIENCE = 30  # steps
@@ -78,9 +81,8 @@ class StillStatistics:
         modules = {name.replace("_orig_mod.", ""): module for name, module in run.model.named_modules()}
         still = {
             name: module
-            for name, module in modules.items()
-            if isinstance(module, _BatchNorm) and (name in trained or module.num_batches_tracked)
-            if has_initial_statistics(module)
+            for name, module in _with_zero_means(modules).items()
+            if (name in trained or module.num_batches_tracked) and has_initial_statistics(module)
         }
         if in_train_mode := {name: module for name, module in still.items() if module.training}:
             return replace(never_move(in_train_mode, f"{run.step} steps"), step=1)
@@ -94,3 +96,11 @@ class StillStatistics:
             step=1,
             help="Freeze BatchNorm only where its statistics were loaded with pretrained weights.",
         )
+
+
+def _with_zero_means(modules: Mapping[str, nn.Module]) -> dict[str, _BatchNorm]:
+    """The BatchNorms whose running mean is still 0, with one wait for the accelerator however many there are."""
+    norms = {name: module for name, module in modules.items() if isinstance(module, _BatchNorm)}
+    means = {name: mean for name, norm in norms.items() if (mean := norm.running_mean) is not None and has_values(mean)}
+    moved = to_floats([mean.any() for mean in means.values()])
+    return {name: norms[name] for name, has_moved in zip(means, moved, strict=True) if not has_moved}

@@ -162,7 +162,7 @@ def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
             yield from _numbers(f"{name}/{key}", part)
         return
     try:
-        values = torch.as_tensor(value, dtype=torch.float64, device="cpu").flatten().tolist()
+        values = torch.as_tensor(on_cpu(value), dtype=torch.float64, device="cpu").flatten().tolist()
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(f"it must give a number, a vector or a dict of those, not {type(value).__name__}") from None
     if len(values) > _MOST_VALUES:

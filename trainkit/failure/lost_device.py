@@ -23,7 +23,9 @@ from trainkit.findings import Code, Finding, logger
 
 _SECONDS = 60.0
 # The CPU's words for what a device finds by an assertion.
-_OUT_OF_RANGE = re.compile(r"out of (bounds|range)|between 0 and 1|Class values must|probability tensor|multinomial")
+_OUT_OF_RANGE = re.compile(
+    r"out of (DATA )?(bounds|range)|not in the valid range|between 0 and 1|Class values|probability tensor|multinomial"
+)
 
 
 DEVICE_LOST = Code(

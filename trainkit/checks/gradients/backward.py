@@ -91,8 +91,17 @@ def _noting_calls(functions: Sequence[type[Function]], calls: dict[type[Function
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    copy = tensor.detach().to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+    device = tensor.device if _has_float64(tensor.device) else "cpu"
+    copy = tensor.detach().to(device).to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
     return copy.requires_grad_(tensor.requires_grad)
+
+
+def _has_float64(device: torch.device) -> bool:
+    try:
+        torch.zeros((), dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):  # as on MPS
+        return False
+    return True
 
 
 def _errors(apply: Callable[..., Any], arguments: Sequence[Any]) -> Iterator[tuple[int, float]]:
