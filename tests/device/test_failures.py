@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from device.indexing import WAYS, outcome
 from device.pretend import state
 from device.running import DEVICE, on_the_device, run, start
-from helpers import RECIPE, findings, linear, lines, steps_saved, weights, assert_identical
+from helpers import RECIPE, assert_identical, findings, linear, lines, steps_saved, weights
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -126,10 +126,12 @@ def test_what_the_cpu_cannot_tell_is_left_to_replay(bug):
 def drifting(**config):
     """Its output leaves the range of a probability only once it has been trained."""
     model = nn.Linear(1, 1)
-    nn.init.zeros_(model.weight), nn.init.constant_(model.bias, 0.2)
-    loss_fn = lambda scores, labels: F.binary_cross_entropy(scores[:, 0].abs().clamp(min=0.01) ** 0.5 - 0.1, labels)  # noqa: E731
-    trainer = linear(torch.zeros(24, 1), torch.ones(24), model, loss_fn=loss_fn, config={"epochs": 9} | config)
-    return trainer
+    nn.init.constant_(model.bias, 0.2)
+
+    def loss_fn(scores, labels):
+        return F.binary_cross_entropy(scores[:, 0].sqrt() - 0.1, labels)
+
+    return linear(torch.zeros(24, 1), torch.ones(24), model, loss_fn=loss_fn, config={"epochs": 9} | config)
 
 
 def fail_drifting():

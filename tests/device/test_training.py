@@ -1,18 +1,18 @@
 """Training on the pretend accelerator."""
 
 import copy
-import warnings
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from device.pretend import state
-from device.running import DEVICE, on_the_device, run, start
-from helpers import RECIPE, assert_identical, assert_same_run, findings, linear, lines, toy, weights
+from device.running import DEVICE, on_the_device, start
+from helpers import assert_identical, assert_same_run, findings, linear, lines, toy
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from trainkit import Babysitter, DebugTrainer, Trainer
+from trainkit import Babysitter
 from trainkit.recipes.shapes import small_cnn
 from trainkit.run import main
 
@@ -38,9 +38,9 @@ def test_the_main_job():
     settings = ["recipe=shapes", "debug=true", "max_steps=30", "validate_every=15", "deterministic=true"]
     small = ["data.size=16", "data.batch_size=8", "val_batches=2", "checks.budget=3"]
     assert main([*settings, *small, "run_dir=run"]) == 0
-    assert "could not run" not in open("run/preflight.json").read()  # noqa: SIM115
+    assert "could not run" not in Path("run/preflight.json").read_text()
     assert not [found for found in findings("run") if found["severity"] != "info" or "stood-down" in found["code"]]
-    assert "val/accuracy" in lines("run", "metrics.jsonl")[-1] and "data:image" in open("run/report.html").read()  # noqa: SIM115
+    assert "val/accuracy" in lines("run", "metrics.jsonl")[-1] and "data:image" in Path("run/report.html").read_text()
 
 
 def test_the_shapes_recipe_pools_as_it_was_released():
