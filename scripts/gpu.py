@@ -136,9 +136,8 @@ def main() -> int:
         summary, passed = score(names, (job.output for own, job in cases if own == precision))
         print(f"Cases in {precision}: {summary}")
         is_sound &= passed
-    print(
-        f"\n{title}: {'passed' if is_sound else 'FAILED'} in {time.monotonic() - started:.0f} s. The logs are in {out}"
-    )
+    verdict = "passed" if is_sound else "FAILED"
+    print(f"\n{title}: {verdict} in {time.monotonic() - started:.0f} s. The logs are in {out}")
     return int(not is_sound)
 
 

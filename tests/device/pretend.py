@@ -38,8 +38,8 @@ _IN_HALF = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv1d", "conv
 _IN_FULL = ("cross_entropy_loss", "nll_loss", "mse_loss", "binary_cross_entropy_with_logits", "layer_norm")
 # The CPU's words for what a GPU finds only inside the kernel.
 _FOUND_IN_KERNEL = re.compile(
-    r"ind(ex|ices).*out of (DATA )?(bounds|range)|Target .* out of bounds|out of range: tried|target out of range|between 0 and 1"
-    r"|probability tensor|invalid multinomial|p_in >= 0|idx >= 0|Index \d+ of input takes",
+    r"(ind(ex|ices)|target).*out of (DATA )?(bounds|range)|out of range: tried|not in the valid range"
+    r"|between 0 and 1|probability tensor|invalid multinomial|idx >= 0",
     re.IGNORECASE,
 )
 

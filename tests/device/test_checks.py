@@ -32,9 +32,8 @@ def test_a_case_is_named(name, tmp_path):
 @on_the_device
 def test_weights_that_stay_on_the_cpu_are_named_for_what_they_are():
     def plain_tensor(_):
-        return programs.program(
-            programs.Net(lambda m, x: m.head(x @ m.mix), mix=torch.randn(8, 8), head=programs.mlp())
-        )
+        model = programs.Net(lambda m, x: m.head(x @ m.mix), mix=torch.randn(8, 8), head=programs.mlp())
+        return programs.program(model)
 
     def in_a_closure(_):
         head = nn.Linear(4, 4)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from device.indexing import WAYS, outcome
 from device.pretend import state
 from device.running import DEVICE, on_the_device, run, start
-from helpers import RECIPE, assert_identical, findings, linear, lines, steps_saved, weights
+from helpers import RECIPE, assert_identical, findings, linear, lines, steps_saved, toy, weights
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -165,6 +165,12 @@ def test_the_commands_of_a_lost_run_replay_it_and_go_on():
     assert run("resume=run", "skip_samples=[37]").code == 0
     assert run(*settings, "run_dir=straight", "skip_samples=[37]").code == 0
     assert_identical(weights("run"), weights("straight"))
+
+
+@on_the_device
+def test_a_bad_step_is_skipped():
+    assert toy("data.fault=nan", "on_failure=skip", "epochs=1", "run_dir=run") == 0
+    assert [(found["code"], found["samples"]) for found in findings("run", "warning")] == [("skipped-step", [37])]
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,13 @@ def test_the_main_job():
     assert "val/accuracy" in lines("run", "metrics.jsonl")[-1] and "data:image" in Path("run/report.html").read_text()
 
 
+@on_the_device
+def test_a_program_with_phases():
+    settings = ["recipe=gan", "debug=true", "max_steps=3", "data.size=8", "data.batch_size=8", "model.width=8"]
+    assert main([*settings, "checks.budget=2", "report=false", "run_dir=run"]) == 0
+    assert "could not run" not in Path("run/preflight.json").read_text() and Path("run/generated.png").exists()
+
+
 def test_the_shapes_recipe_pools_as_it_was_released():
     model, released = small_cnn(3, 0.0), small_cnn(3, 0.0)
     released.pool = nn.AdaptiveMaxPool2d(1)
