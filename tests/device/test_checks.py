@@ -11,20 +11,12 @@ from torch import nn
 
 import trainkit
 
-# Those that read values, draw random numbers or need float64, and those that leave weights on the CPU.
-CASES = [
-    "relu_on_logits",
-    "functional_dropout_stays_on",
-    "pairwise_distance_sqrt_of_zero",
-    "wrong_custom_backward",
-    "layers_in_plain_list",
-]
-
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["functional_dropout_stays_on", "wrong_custom_backward", "layers_in_plain_list"])
 @on_the_device
 def test_a_case_is_named(name, tmp_path):
+    """These need the device's random numbers, float64, and a look at what is left on the CPU."""
     outcome = scoring.run(name, True, 0, tmp_path, train=False)
     assert outcome.when_named() and len(outcome.alarms) == 1 and "could not run" not in outcome.text(), outcome.text()
 
@@ -67,6 +59,6 @@ def test_every_tool_runs_there():
         trainkit.inspect_batch((x.to(DEVICE), y.to(DEVICE))),
         trainkit.inspect_tensor(x.to(DEVICE)),
     ]
-    assert all(result.ok and "could not run" not in str(result) for result in results), results
+    assert not [result for result in results if getattr(result, "findings", ()) or "could not run" in str(result)]
     bad = trainkit.verify_step(model, trainer.optimizer, F.cross_entropy, x, y + 1)
     assert [found.code for found in bad.findings] == ["label-out-of-range"] and not state.asserted

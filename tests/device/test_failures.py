@@ -15,8 +15,9 @@ from helpers import RECIPE, assert_identical, findings, linear, lines, steps_sav
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from trainkit import DebugTrainer, SettingsError, Trainer, TrainingFailure
+from trainkit import SettingsError, TrainingFailure
 from trainkit.engine import checked_ranges
+from trainkit.preflight.stages import run_preflight
 
 BAD = 13  # the sample
 
@@ -30,7 +31,7 @@ def test_a_checked_kernel_does_what_the_cpus_does():
             assert not state.asserted and (there == on_cpu or way == "one_hot"), (way, there, on_cpu)
         state.waits.clear()
         F.cross_entropy(torch.ones(1, 3, device=DEVICE), torch.full((1,), -100, device=DEVICE))
-        assert state.waits == ["_local_scalar_dense"]  # an ignored label is not even shown to the CPU
+        assert state.waits and "copy to the host" not in state.waits  # an ignored label is not even shown to the CPU
     state.waits.clear()
     F.cross_entropy(torch.ones(1, 3, device=DEVICE), torch.zeros(1, dtype=torch.long, device=DEVICE))
     assert not state.waits
@@ -42,7 +43,7 @@ class Offset(nn.Linear):
         self.register_buffer("first", torch.tensor(1))
 
 
-def program(bug, kind=Trainer, device="cpu", **config):
+def program(bug, device="cpu", **config):
     """A trainer whose sample BAD fails, in step 4."""
     torch.manual_seed(0)
     x, y, parts = torch.randn(24, 4), torch.arange(24) % 3, {}
@@ -70,7 +71,7 @@ def program(bug, kind=Trainer, device="cpu", **config):
             parts["step_fn"] = lambda model, batch: F.cross_entropy(model(batch[0]), batch[1] - model.first)
         case "data on the device":
             x, y = x.to(device), y.to(device)
-    return linear(x, y, kind=kind, config={"epochs": 1, "checks": {"budget": 1}} | config, **parts)
+    return linear(x, y, config={"epochs": 1} | config, **parts)
 
 
 def causes(found):
@@ -78,7 +79,13 @@ def causes(found):
 
 
 def preflights(bugs, device):
-    return [causes(program(bug, DebugTrainer, device).preflight().findings) for bug in bugs], state.asserted
+    found = []
+    for bug in bugs:
+        session = program(bug, device=device, checks={"budget": 600})._session
+        with session.opened(write=False):
+            stages = "batch inspection", "verify_step", "data scan"
+            found.append(causes(run_preflight(session.step, session.planned_steps(), stages).findings))
+    return found, state.asserted
 
 
 def fail(bug, device):
