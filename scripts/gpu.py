@@ -26,6 +26,7 @@ CASES = {path.stem: path.parent.name == "faults" for path in sorted(ROOT.glob("t
 PRECISIONS = ("fp32", "tf32", "bf16")
 CASES_A_JOB = 8  # each job pays for importing torch and starting CUDA
 BYTES_A_WORKER = 2 << 30  # of the GPU's memory
+MOST_WORKERS = 16  # they slow each other, and the checks have a budget of time
 SPEED_SHARE = 0.35  # of the time
 VERDICT = re.compile(r"^(\w+) +\d+ +(preflight|training|MISSED|clean|ALARM) ", re.MULTILINE)
 
@@ -73,7 +74,7 @@ def parse() -> argparse.Namespace:
 
 
 def workers_that_fit(has_gpu: bool) -> int:
-    cores = len(os.sched_getaffinity(0))
+    cores = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
     return max(1, min(cores, torch.cuda.mem_get_info()[0] // BYTES_A_WORKER)) if has_gpu else cores
 
 

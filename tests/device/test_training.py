@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from trainkit import Babysitter
+from trainkit.data.batches import to_device
 from trainkit.recipes.shapes import small_cnn
 from trainkit.run import main
 
@@ -117,6 +118,13 @@ def test_the_babysitter_waits_once_more_in_a_step_that_it_samples():
     linear(x, x[:, :3].argmax(1), normalised(), callbacks=callbacks, config={"max_steps": 60}).fit()
     counts = {step: len(each) for step, each in waits.by_step.items() if step > 2 and len(each) != 1}
     assert counts == dict.fromkeys(range(10, 61, 10), 2) | {30: 3}, waits.by_step
+
+
+@on_the_device
+def test_a_packed_sequence_keeps_its_sizes_on_the_cpu():
+    packed = nn.utils.rnn.pack_sequence([torch.ones(1, 2), torch.ones(3, 2)], enforce_sorted=False)
+    (moved,) = to_device([packed], torch.device(DEVICE))
+    assert [part.is_cpu for part in moved] == [False, True, False, False]
 
 
 def with_a_scalar_on_the_cpu(first, callbacks=()):

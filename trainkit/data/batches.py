@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from trainkit.data.tensors import fingerprint
 
@@ -45,6 +46,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
         return function(value)
     if isinstance(value, list | tuple) and not _is_column(value):
         mapped = [map_leaves(function, part) for part in value]
+        if isinstance(value, PackedSequence):
+            mapped[1] = value.batch_sizes  # which must stay on the CPU
         return type(value)(*mapped) if hasattr(value, "_fields") else type(value)(mapped)
     parts = named_parts(value)
     if parts is None:
