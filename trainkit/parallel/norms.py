@@ -23,8 +23,6 @@ def norms(grads: Sequence[Tensor], exact: bool = False) -> Sequence[Tensor]:
 def total_norm(grads: Sequence[Tensor], exact: bool = False) -> Tensor | float:
     """The norm of all together. On an accelerator it stays there, so that nothing waits for it yet."""
     each = norms(grads, exact)
-    if (device := next((norm.device for norm in each if not norm.is_cpu), None)) is None:
+    if (device := next((norm.device for norm in each if not norm.is_cpu), None)) is None:  # a scalar may be on the CPU
         return math.hypot(*map(Tensor.item, each))
-    # A scalar parameter may be on the CPU. Copying its norm would wait for the device, and filling does not.
-    there = [torch.full((), norm.item(), device=device) if norm.is_cpu else norm.to(device) for norm in each]
-    return torch.linalg.vector_norm(torch.stack(there))
+    return torch.linalg.vector_norm(torch.stack([norm.to(device, non_blocking=device.type != "mps") for norm in each]))
