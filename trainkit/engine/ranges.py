@@ -92,7 +92,8 @@ def _subscripts(given: Arguments) -> bool:
 
 
 def _rows(given: Arguments) -> bool:
-    return _within(given["indices"], 0, _length(given.get("weight", given.get("self")), 0) - 1)
+    table = given["weight" if "weight" in given else "self"]
+    return _within(given["indices"], 0, _length(table, 0) - 1)
 
 
 def _probabilities(given: Arguments) -> bool:
