@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from trainkit.data.tensors import fingerprint
 
@@ -45,6 +46,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
         return function(value)
     if isinstance(value, list | tuple) and not _is_column(value):
         mapped = [map_leaves(function, part) for part in value]
+        if isinstance(value, PackedSequence):
+            mapped[1] = value.batch_sizes  # which must stay on the CPU
         return type(value)(*mapped) if hasattr(value, "_fields") else type(value)(mapped)
     parts = named_parts(value)
     if parts is None:
@@ -62,9 +65,12 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
+    # Unless it is waited for, a copy to the CPU may be read too soon, and one to MPS may outlive its source.
+    waits = device.type in ("cpu", "mps")
+
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf.to(device, non_blocking=device.type == "cuda")
+            return leaf.to(device, non_blocking=not waits)
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
     return map_leaves(move, batch)

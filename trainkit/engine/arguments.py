@@ -15,6 +15,7 @@ from trainkit.engine import following
 from trainkit.engine.compiling import compiled_model
 from trainkit.engine.phases import check_name, make_phases
 from trainkit.engine.program import Program
+from trainkit.engine.ranges import checked_ranges
 from trainkit.engine.schedules import is_timms, plateau_in, required_arguments
 from trainkit.engine.scores import is_metric
 from trainkit.engine.step import Step
@@ -86,7 +87,12 @@ def materialise(step: Step) -> None:
     program = step.program
     if any(map(is_lazy, (*program.parameters, *program.model.buffers()))):
         # If this fails, so will the first step, where the failure is explained.
-        with suppress(Exception), torch.compiler.set_stance("force_eager"), evaluating(program.model):
+        with (
+            suppress(Exception),
+            torch.compiler.set_stance("force_eager"),
+            checked_ranges(step.device),
+            evaluating(program.model),
+        ):
             for phase in program.phases:
                 step.alone().forward(program.train.peek(1)[0], "lazy", phase)
 

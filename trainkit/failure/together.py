@@ -4,15 +4,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from trainkit.failure import peers
+from trainkit.failure import devices, peers
 from trainkit.findings import logger
 from trainkit.storage.session import Session
 
 
 def meet(session: Session, claim: peers.Claim, error: Exception) -> int | None:
-    """Brings the ranks together after an exception on any. Returns the one that failed first, if they all came."""
+    """Brings the ranks together after an exception on any. Returns the one that failed first.
+
+    It is None if some shards are gone: if a rank does not come, or can no longer use its device.
+    """
     is_first = not peers.is_lost_peer(error) and claim.acquire()
     if not claim.is_taken() or not session.strategy.regroup():  # with no claim, a rank has been killed
+        return None
+    if session.ranks.anywhere(devices.is_lost(session.ranks.device)):
         return None
     return next((rank for rank, failed in enumerate(session.ranks.gather(is_first)) if failed), None)
 
@@ -23,14 +28,17 @@ def shards_saved(session: Session) -> Iterator[dict[str, Any]]:
     progress, state = session.state.progress, {}
     with ExitStack() as stack:
         try:
-            state = session.state_dict()
+            state = {} if session.state.newly_non_finite_weights() else session.state_dict()
         except Exception:  # a user's state_dict may be the very failure
             logger.debug("The state could not be read", exc_info=True)
         # One rank may have failed just before an update that the others then made.
         are_apart = session.ranks.differ(lambda: (progress.step, *progress.unfinished))
         try:
-            is_unsound = session.ranks.anywhere(not state or bool(session.state.newly_non_finite_weights()))
-            state = {} if are_apart or is_unsound else stack.enter_context(session.shards_written(state))
+            state = (
+                {}
+                if are_apart or session.ranks.anywhere(not state)
+                else stack.enter_context(session.shards_written(state))
+            )
         except Exception:
             logger.debug("The shards could not be saved", exc_info=True)
             state = {}

@@ -23,6 +23,6 @@ def norms(grads: Sequence[Tensor], exact: bool = False) -> Sequence[Tensor]:
 def total_norm(grads: Sequence[Tensor], exact: bool = False) -> Tensor | float:
     """The norm of all together. On an accelerator it stays there, so that nothing waits for it yet."""
     each = norms(grads, exact)
-    if not each or each[0].is_cpu:
+    if (device := next((norm.device for norm in each if not norm.is_cpu), None)) is None:  # a scalar may be on the CPU
         return math.hypot(*map(Tensor.item, each))
-    return torch.linalg.vector_norm(torch.stack([norm.to(each[0].device) for norm in each]))
+    return torch.linalg.vector_norm(torch.stack([norm.to(device, non_blocking=device.type != "mps") for norm in each]))

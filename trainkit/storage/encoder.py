@@ -191,7 +191,8 @@ class Encoder:
         if is_lazy(value) or value.is_meta:
             return self._unsaved(value, path)
         if is_sharded(value):  # sharded.py takes it out before a file is written
-            return {"$": "tensor", "key": self._key(value.detach())} | _learned(value)
+            place = {} if value.is_cpu else {"device": value.device.type}
+            return {"$": "tensor", "key": self._key(value.detach())} | place | _learned(value)
         if not value.is_nested and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             if not is_traceable_wrapper_subclass(value):
                 return self._unsaved(value, path)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -67,13 +67,13 @@ class FSDP(Strategy):
 
     @contextmanager
     def solo(self) -> Iterator[None]:
-        """The model can be used only if the other ranks are attending."""
+        """The model has values only if the other ranks are attending."""
         leader, self._leader = self._leader, None
         try:
             with (
                 collectives.mirrored(),
                 synchronised_on_cpu(self._program.model, alone=True),
-                lending.lent(self._program, self._sharded, leader) if leader else nullcontext(),
+                lending.lent(self._program, self._sharded, leader) if leader else self._sharded.unhooked(),
                 ZeroedMemory(),
             ):
                 yield
