@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -109,9 +110,9 @@ class _Replayer:
         step, validating = summary["step"], summary["validating"]
         self._step.val = self._step.program.vals.get(record.get("val", ""), self._step.val)
         self._lost_device = summary.get("device_lost", False)
-        if self._lost_device and record["batches"]:
-            if result := self._with_whole_model(lambda: self._out_of_range(record, step, validating, refetch)):
-                return result
+        shortcut = partial(self._out_of_range, record, step, validating, refetch)
+        if self._lost_device and record["batches"] and (result := self._with_whole_model(shortcut)):
+            return result
         if "model" not in saved:  # the weights were non-finite, or could not be read
             with eager() if self._lost_device else nullcontext():  # a compiled kernel's indices cannot be checked
                 return self._train_up_to(step, Position(*record["position"]), summary["ranks"], validating)

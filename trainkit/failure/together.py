@@ -33,12 +33,9 @@ def shards_saved(session: Session) -> Iterator[dict[str, Any]]:
             logger.debug("The state could not be read", exc_info=True)
         # One rank may have failed just before an update that the others then made.
         are_apart = session.ranks.differ(lambda: (progress.step, *progress.unfinished))
+        is_sound = not are_apart and not session.ranks.anywhere(not state)
         try:
-            state = (
-                {}
-                if are_apart or session.ranks.anywhere(not state)
-                else stack.enter_context(session.shards_written(state))
-            )
+            state = stack.enter_context(session.shards_written(state)) if is_sound else {}
         except Exception:
             logger.debug("The shards could not be saved", exc_info=True)
             state = {}
