@@ -1,0 +1,127 @@
+"""Sees what a script's own lines do with tensors: each call of an outermost module, and each operation beside those."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Self
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from trainkit.analysis.operations import name_of
+from trainkit.attach.script.frames import Position, caller, is_scripts, position_of
+
+Site = tuple[Position, str]  # with the name of the operation, or of the module's class
+Slot = tuple[int | str, int | None]  # an argument, and a place in it if it is a list of tensors
+
+
+class Call(NamedTuple):
+    site: Site
+    module: nn.Module | None
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def slots(self) -> Iterator[tuple[Slot, Any]]:
+        for key, value in (*enumerate(self.args), *self.kwargs.items()):
+            if type(value) in (list, tuple) and value and any(isinstance(part, Tensor) for part in value[:8]):
+                yield from (((key, index), part) for index, part in enumerate(value))
+            else:
+                yield (key, None), value
+
+    def with_values(self, values: Mapping[Slot, Any]) -> "Call":
+        given: dict[Any, Any] = dict(enumerate(self.args)) | self.kwargs
+        for (key, index), value in values.items():
+            if index is not None:
+                value = type(given[key])([*given[key][:index], value, *given[key][index + 1 :]])
+            given[key] = value
+        return self._replace(args=tuple(given.pop(index) for index in range(len(self.args))), kwargs=given)
+
+
+class Calls(TorchFunctionMode):
+    """A subclass acts in `before`, `after` and `failed`, whose own operations nothing sees."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.depth = 0  # while it is above 0, nothing is reported
+
+    def before(self, call: Call) -> Call:
+        return call
+
+    def after(self, call: Call, result: Any) -> None:
+        pass
+
+    def failed(self, error: Exception, operation: str | None, arguments: Any) -> None:
+        """Called for the operation that raised, however deep, and then with None for the module around it."""
+
+    def __enter__(self) -> Self:
+        self._exits, self._owner = ExitStack(), (os.getpid(), threading.get_ident())
+        call_impl = nn.Module._call_impl
+
+        def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if (call := self._begin(module, type(module).__name__, args, kwargs)) is None:
+                return call_impl(module, *args, **kwargs)
+            self.depth += 1
+            try:
+                result = call_impl(module, *call.args, **call.kwargs)
+            except Exception as error:
+                self.failed(error, None, ())
+                raise
+            finally:
+                self.depth -= 1
+            return self._end(call, result)
+
+        self._exits.enter_context(patch.object(nn.Module, "_call_impl", call_module))
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self.release_modules()
+
+    def release_modules(self) -> None:
+        self._exits.close()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self.depth and (call := self._begin(None, name_of(function), args, kwargs)):
+            args, kwargs = call.args, call.kwargs
+        else:
+            call = None
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            self.failed(error, name_of(function), (args, kwargs))
+            raise
+        return result if call is None else self._end(call, result)
+
+    def _begin(self, module: nn.Module | None, name: str, args: Any, kwargs: dict[str, Any]) -> Call | None:
+        if self.depth or self._owner != (os.getpid(), threading.get_ident()):
+            return None
+        frame = sys._getframe(2)
+        while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # another mode has passed it on
+            frame = frame.f_back
+        if (origin := caller(frame)) is None or not is_scripts(origin.f_code.co_filename):
+            return None
+        with torch._C.DisableTorchFunction():
+            return self.before(Call((position_of(origin), name), module, args, kwargs))
+
+    def _end(self, call: Call, result: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            self.after(call, result)
+        return result
+
+
+def backward_root(tensors: Any, gradient: Any = None, *_: Any, grad_tensors: Any = None, **__: Any) -> Tensor:
+    """The one number whose gradient a call of either `backward` computes."""
+    roots = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    given = grad_tensors if gradient is None else gradient
+    weights = [given] if isinstance(given, Tensor) else list(given or [None] * len(roots))
+    if len(roots) == 1 and weights[0] is None and roots[0].numel() == 1:
+        return roots[0]
+    if any(weight is None and root.numel() != 1 for root, weight in zip(roots, weights, strict=True)):
+        raise RuntimeError("grad can be implicitly created only for scalar outputs")  # as backward itself says
+    terms = [(root if weight is None else root * weight).sum() for root, weight in zip(roots, weights, strict=True)]
+    return sum(terms[1:], terms[0])

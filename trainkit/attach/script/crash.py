@@ -1,0 +1,178 @@
+"""Explains an exception of the script's: as a failed step where its lines can be run again, and else from its traceback."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from types import FrameType, TracebackType
+
+import torch
+from torch import nn
+
+from trainkit.analysis.fields import describe
+from trainkit.analysis.places import Locator, Place
+from trainkit.analysis.sandbox import sandbox, step_objects
+from trainkit.attach.script import Refusal, parts
+from trainkit.attach.script.cuts import Cut, cuts_of
+from trainkit.attach.script.fetches import Fetch
+from trainkit.attach.script.frames import Spot, is_scripts, position_of
+from trainkit.attach.script.rebuilding import Rebuilt
+from trainkit.attach.script.recording import Recording
+from trainkit.attach.script.replay import Replay
+from trainkit.attach.script.rounds import Round
+from trainkit.attach.script.trainers import FrameworkRun
+from trainkit.checks.optimization.verify import STATE_NOT_DETACHED
+from trainkit.config import Config
+from trainkit.data import Batch, IndexedSource, tensors_in
+from trainkit.engine import Objective, Phase, Program, Step, open_source
+from trainkit.failure.attempt import Attempt
+from trainkit.failure.exceptions import EXCEPTION, OUT_OF_MEMORY, is_out_of_memory
+from trainkit.failure.explain import explain
+from trainkit.findings import FAILED_STEP, Finding, first_line, listed, logger
+from trainkit.parallel.ranks import Ranks
+from trainkit.parallel.strategy import Strategy
+
+_SURE = (NameError, AttributeError, TypeError, ImportError)  # no shortened epoch causes these
+
+
+def is_scripts_own(error: Exception, recording: Recording, has_diverted: bool) -> bool:
+    """Not if the check may have caused it: by ending an epoch early, by undoing the updates, or by diverting a file."""
+    if not recording.passes:
+        return True
+    in_step = recording.raised is not None and recording.raised.error is error and recording.raised.in_model
+    if in_step or any(fetch.error is error for fetch in recording.fetches):
+        return True
+    if isinstance(error, AssertionError) or (isinstance(error, OSError) and has_diverted):
+        return False
+    is_sure = isinstance(error, _SURE) and not isinstance(error, UnboundLocalError) and "NoneType" not in str(error)
+    return (
+        not recording.progress.has_cut
+        or is_sure
+        or (bool(recording.fetches) and not recording.fetches[-1].reading.has_ended)
+    )
+
+
+def explain_crash(
+    error: Exception, recording: Recording, framework: FrameworkRun | None, config: Config
+) -> list[Finding]:
+    plain, found = _from_traceback(error, recording), []
+    fetch = next((fetch for fetch in recording.fetches if fetch.error is error), None)
+    try:
+        if fetch is not None:
+            found = _in_loader(error, fetch, config)
+        elif framework is not None:
+            found = _in_framework(error, recording, framework, config)
+        elif not is_out_of_memory(error):
+            found = _in_step(error, plain, recording, config)
+    except Exception:
+        logger.debug("The crash could not be run again", exc_info=True)
+    return [replace(each, where=each.where or plain.where) for each in found or [plain]]
+
+
+def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    """Outermost first."""
+    return list(traceback.walk_tb(error.__traceback__))
+
+
+def _explain_batch(error: Exception, step: Step, batch: Batch) -> Finding | None:
+    """None unless the step fails on this batch as the script did."""
+    with sandbox(step_objects(step)) as snapshot:
+        failure = Attempt(step, snapshot.restore)([batch], update=True)
+        if failure is None or not _is_same(error, failure.error):
+            return None
+        return explain(step, [batch], step.program.train, snapshot.restore)
+
+
+def _from_traceback(error: Exception, recording: Recording) -> Finding:
+    frames = frames_of(error)
+    modules = (frame.f_locals.get("self") for frame, _ in frames if frame.f_code.co_name == "forward")
+    model = next((module for module in modules if isinstance(module, nn.Module)), nn.Module())
+    place = Locator(model).place(reversed(frames))
+    if isinstance(error, SyntaxError) and error.filename:
+        place = Place(None, error.filename, error.lineno or 0)
+    evidence = {"line": place.source}
+    if (raised := recording.raised) is not None and raised.error is error and raised.operation:
+        evidence |= {
+            "operation": raised.operation,
+            "inputs": "\n".join(map(describe, tensors_in(raised.arguments)[:3])),
+        }
+    evidence = {name: value for name, value in evidence.items() if value}
+    when = f"after {len(recording.passes)} backward passes" if recording.passes else "before its first backward pass"
+    code = OUT_OF_MEMORY if is_out_of_memory(error) else EXCEPTION
+    message = f"The script raised {first_line(error)}, {when}."
+    return code.finding(
+        message, place.where(), evidence=evidence, help="Mend the line that raised, or what it was given."
+    )
+
+
+def _as_batch(step: Step, data: object, indices: object) -> Batch:
+    source = step.program.train
+    if not isinstance(source, IndexedSource) or indices is None:
+        return Batch(0, 0, None, data)
+    return Batch(0, 0, source.order._as_list(indices), data)
+
+
+def _in_loader(error: Exception, fetch: Fetch, config: Config) -> list[Finding]:
+    ranks = Ranks(torch.device("cpu"))
+    source = open_source(parts.plain(fetch.reading.loader), ranks, config.seed or 0, "train")
+    if not isinstance(source, IndexedSource):
+        return []
+    phase = Phase(
+        Objective(None, lambda model, batch: torch.zeros((), requires_grad=True), "no", ranks.device),
+        [parts.StandIn([torch.zeros(1)])],
+    )
+    step = Step(Program(nn.Module(), [phase], source), config, Strategy(ranks))
+    batch = source.fetch(_as_batch(step, None, fetch.indices).indices or [])
+    return list(filter(None, [_explain_batch(error, step, batch)]))
+
+
+def _in_framework(error: Exception, recording: Recording, framework: FrameworkRun, config: Config) -> list[Finding]:
+    with framework.adapted(config) as adapted:
+        # The trainer may have read ahead, so the batch that failed is one of the last.
+        batches = [_as_batch(adapted.step, fetch.data, fetch.indices) for fetch in recording.fetches]
+        found = (_explain_batch(error, adapted.step, batch) for batch in batches)
+        return list(filter(None, [next(filter(None, found), None)]))
+
+
+def _in_step(error: Exception, plain: Finding, recording: Recording, config: Config) -> list[Finding]:
+    recording.first.find_objects()
+    crashed = Round([recording.unfinished(list(_spots(error.__traceback__))[::-1])])
+    for cut in cuts_of([crashed], recording.flow):
+        if recording.passes and (kept := _kept_graph(error, cut, plain)):
+            return [kept]
+        rebuilt, trial = Rebuilt(Replay(cut, recording.first), [crashed], recording, config), cut.trials[0]
+        if finding := _explain_batch(error, rebuilt.step, _as_batch(rebuilt.step, trial.batch, trial.indices)):
+            causes = []
+            with suppress(Refusal):  # this stage knows causes that no traceback shows, such as a cut in the graph
+                causes = rebuilt.preflight(("verify_step",)).findings if finding.code in FAILED_STEP else []
+            causes = [cause for cause in causes if cause.severity == "error" and cause.code not in FAILED_STEP]
+            return [*causes, replace(finding, where=list(dict.fromkeys([*finding.where, *plain.where[-1:]])))]
+    return []
+
+
+def _spots(trace: TracebackType | None) -> Iterator[Spot]:
+    while trace is not None:
+        frame = trace.tb_frame
+        if is_scripts(frame.f_code.co_filename):
+            yield Spot(id(frame), frame.f_code, frame.f_globals, position_of(frame, trace.tb_lasti), [])
+        trace = trace.tb_next
+
+
+def _is_same(error: Exception, again: Exception) -> bool:
+    return first_line(error).partition(": ")[2] == first_line(again).partition(": ")[2]
+
+
+def _kept_graph(error: Exception, cut: Cut, plain: Finding) -> Finding | None:
+    """Blames the variables that the step reads while they still have the last step's graph."""
+    variables = cut.trials[0].spot.variables
+    kept = [v.name for v in variables if v.has_graph and (v.namespace is not None or v.name in cut.body.inputs)]
+    signs = ("backward through the graph a second time", "modified by an inplace operation")
+    if not kept or not any(sign in str(error) for sign in signs):
+        return None
+    return STATE_NOT_DETACHED.finding(
+        f"{listed(kept)} is kept from one batch to the next without being detached, so the second backward pass runs "
+        "into the graph of the first.",
+        [*kept, *cut.trials[0].spot.place.where(), *plain.where],
+        evidence={"error": first_line(error).partition(". ")[0]},
+        help="Store it as tensor.detach(), which keeps the values and drops their history.",
+    )

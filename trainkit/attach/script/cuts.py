@@ -1,0 +1,159 @@
+"""Where to cut the step out of the script's loop: just after the loader's batch arrives, or else at the model."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from trainkit.attach.script import source
+from trainkit.attach.script.calls import Site
+from trainkit.attach.script.fields import Fields, Use, find_fields
+from trainkit.attach.script.flow import Flow
+from trainkit.attach.script.frames import Spot, Variable
+from trainkit.attach.script.rounds import Arrival, Randomness, Round
+from trainkit.attach.script.statements import ARGUMENTS, KEYWORDS, Body, call_at
+from trainkit.attach.script.templates import Mixed, Part, is_equal, parts_of
+
+
+class Trial(NamedTuple):
+    """One recorded round, as a cut sees it."""
+
+    round: Round
+    spot: Spot  # where it begins, with the variables
+    randomness: Randomness
+    batch: Any
+    indices: Any = None
+
+
+@dataclass
+class Cut:
+    body: Body
+    trials: list[Trial]  # the step starts from the variables of the first
+    loader: DataLoader[Any] | None  # with none, the trials' batches are all the data
+    templates: dict[str, Part | Mixed]  # the variables that get a part of the batch
+    substitutes: dict[Use, Part] = field(default_factory=dict)  # and the arguments of calls that do
+    first_call: Site | None = None  # before which the statements only make a batch that is not used
+    whole_rows: int = 0  # of the tensor that the script picks its batch from, if it does
+
+
+def cuts_of(rounds: Sequence[Round], flow: Flow) -> Iterator[Cut]:
+    """The likelier first. The first round may differ from the others, so the second is tried as the base too."""
+    for skipped in range(2 if len(rounds) > 2 else 1):
+        if cut := _at_loader(rounds[skipped:]):
+            yield cut
+    for skipped in range(2 if len(rounds) > 2 else 1):
+        if cut := _at_model(rounds[skipped:], flow):
+            yield cut
+
+
+def _at_loader(rounds: Sequence[Round]) -> Cut | None:
+    arrivals = [(each, arrival) for each in rounds if (arrival := _arrival_in(each))]
+    # A batch that serves several passes, whole or in pieces, is not the step's.
+    if len(arrivals) < len(rounds):
+        return None
+    first = arrivals[0][1]
+    trials = [Trial(each, a.spot, a.randomness, a.fetch.data, a.fetch.indices) for each, a in arrivals]
+    return Cut(Body(first.spot, _ends(rounds[0], first.spot)), trials, first.fetch.reading.loader, first.templates)
+
+
+def _arrival_in(round: Round) -> Arrival | None:
+    """That of the innermost frame which is still there at each backward."""
+    arrivals = round.passes[0].arrivals
+    for spot in round.passes[0].spots:
+        arrival = next((arrival for arrival in arrivals if spot.same_frame_in([arrival.spot])), None)
+        if arrival is not None and arrival.spot.line <= spot.line and _lasts(spot, round):
+            return arrival
+    return None
+
+
+def _at_model(rounds: Sequence[Round], flow: Flow) -> Cut | None:
+    start = rounds[0].start
+    if start is None or (spot := _start_in(rounds[0])) is None:
+        return None
+    rounds = [each for each in rounds if each.start and each.start.call.site == start.call.site and _start_in(each)]
+    if (fields := find_fields(rounds, spot, flow)) is None:
+        return None
+    # In `model(*next_batch())` the batch is ours to give, and the script's data must not be used up for nothing.
+    call = call_at(source.statements_at(spot.code, spot.line), spot) if spot is start.spots[0] else None
+    makes_batch = call is not None and any(map(_has_call, (*call.args, *call.keywords)))
+    is_fixed = makes_batch and start.call.module is not None and fields.covers(start.call)
+    given = (
+        [Variable(None, ARGUMENTS, start.call.args), Variable(None, KEYWORDS, start.call.kwargs)] if is_fixed else []
+    )
+    trials = []
+    for each, batch in fields.batches:
+        own = _start_in(each)
+        assert each.start is not None and own is not None
+        trials.append(Trial(each, own._replace(variables=own.variables + given), each.start.randomness, batch))
+    parts = {name: Part((name,), device) for name, device in fields.devices.items()}
+    loader = None
+    if (found := _in_loader(fields, trials)) is not None:
+        loader, paths, trials = found
+        parts = {name: part._replace(path=paths[name]) for name, part in parts.items()}
+    return Cut(
+        Body(spot, _ends(rounds[0], spot), is_fixed),
+        trials,
+        loader,
+        {variable: parts[name] for variable, name in fields.variables.items()},
+        {use: parts[name] for use, name in fields.uses.items()},
+        start.call.site,
+        fields.whole_rows,
+    )
+
+
+def _start_in(round: Round) -> Spot | None:
+    spots = round.start.spots if round.start else []
+    lasting = [spot for spot in spots if _lasts(spot, round)]
+    if round.passes[-1].site:
+        return next(iter(lasting), None)
+    # A crash does not show where backward would have been.
+    return next((spot for spot in lasting if _may_call_backward(spot)), None)
+
+
+def _lasts(spot: Spot, round: Round) -> bool:
+    has_source = bool(source.statements_of(spot.code))
+    return has_source and all(spot.same_frame_in(each.spots) for each in round.passes)
+
+
+def _may_call_backward(spot: Spot) -> bool:
+    return "backward" in spot.code.co_names
+
+
+def _ends(round: Round, spot: Spot) -> list[int]:
+    return [end.line for each in round.passes if each.site and (end := spot.same_frame_in(each.spots))]
+
+
+def _has_call(node: ast.AST) -> bool:
+    return any(isinstance(part, ast.Call) for part in ast.walk(node))
+
+
+def _in_loader(fields: Fields, trials: list[Trial]) -> tuple[DataLoader[Any], dict[str, Any], list[Trial]] | None:
+    """If every field is a part of what one DataLoader gave, preflight can have the loader, and name its samples."""
+    start = trials[0].round.start
+    for latest in reversed(start.fetches if start else ()):
+        parts = list(parts_of(latest.data))
+        paths = {}
+        for name in fields.devices:
+            matching = (path for path, part in parts if _all_hold(trials, latest.reading.loader, name, path))
+            paths[name] = next(matching, None)
+        if None not in paths.values():
+            fetched = [(trial, _fetch_of(trial, latest.reading.loader, paths)) for trial in trials]
+            own = [trial._replace(batch=fetch.data, indices=fetch.indices) for trial, fetch in fetched if fetch]
+            if len(own) == len(trials):
+                return latest.reading.loader, paths, own
+    return None
+
+
+def _all_hold(trials: list[Trial], loader: DataLoader[Any], name: str, path: Any) -> bool:
+    return all(_fetch_of(trial, loader, {name: path}) for trial in trials[:3])
+
+
+def _fetch_of(trial: Trial, loader: DataLoader[Any], paths: dict[str, Any]) -> Any:
+    for fetch in reversed(trial.round.start.fetches if trial.round.start else ()):
+        parts = dict(parts_of(fetch.data))
+        has_all = all(path in parts and is_equal(parts[path], trial.batch[name]) for name, path in paths.items())
+        if fetch.reading.loader.dataset is loader.dataset and has_all:
+            return fetch
+    return None

@@ -1,0 +1,112 @@
+"""Proves that a rebuilt step is the script's: it gives the script's own losses, and does so on other batches too."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trainkit.attach.script import Refusal
+from trainkit.attach.script.cuts import Cut, Trial, cuts_of
+from trainkit.attach.script.recording import Recording
+from trainkit.attach.script.replay import Replay
+from trainkit.attach.script.rounds import Round
+from trainkit.attach.script.templates import is_equal
+from trainkit.data import batches, length, row_count
+from trainkit.findings import first_line
+
+_OTHER_BATCHES = 3
+_TOLERANCE, _TOLERANCE_ON_DEVICE = 1e-5, 2e-3  # an accelerator may add in any order
+
+
+class Proof(NamedTuple):
+    replay: Replay
+    batches: int  # the different ones that it was shown on
+    carries_state: bool  # from step to step, which preflight holds as it was at first
+
+
+def prove(rounds: Sequence[Round], recording: Recording) -> Proof:
+    """The first cut that holds. One that needs nothing but the batch beats one that needs the script's state too."""
+    refusals, carrying = list[Refusal](), list[Proof]()
+    for cut in cuts_of(rounds, recording.flow):
+        try:
+            proof = _prove(cut, Replay(cut, recording.first), recording)
+        except Refusal as refusal:
+            refusals.append(refusal)
+            continue
+        if not proof.carries_state:
+            return proof
+        carrying.append(proof)
+    if carrying:
+        carrying[0].replay.start_from(carrying[0].replay.cut.trials[0])
+        return carrying[0]
+    raise (refusals or [Refusal("no lines of the script lead from a batch through the model to backward()")])[0]
+
+
+def agree(wanted: Sequence[float], got: Sequence[float], on_cpu: bool) -> bool:
+    tolerance = _TOLERANCE if on_cpu else _TOLERANCE_ON_DEVICE
+    pairs = zip(wanted, got, strict=False)
+    return len(wanted) == len(got) and all(
+        math.isclose(a, b, rel_tol=tolerance, abs_tol=1e-12) or (math.isnan(a) and math.isnan(b)) for a, b in pairs
+    )
+
+
+def mismatch(wanted: Sequence[float], got: Sequence[float]) -> str:
+    return (
+        f"{', '.join(f'{loss:.7g}' for loss in got)} where the script had {', '.join(f'{loss:.7g}' for loss in wanted)}"
+    )
+
+
+def distinct(trials: Sequence[Trial], most: int | None = None) -> list[Trial]:
+    found: dict[int, list[Trial]] = {}
+    for trial in trials:
+        alike = found.setdefault(batches.digest(trial.batch), [])
+        if sum(map(len, found.values())) != most and not any(is_equal(trial.batch, each.batch) for each in alike):
+            alike.append(trial)
+    return [trial for alike in found.values() for trial in alike]
+
+
+def _prove(cut: Cut, replay: Replay, recording: Recording) -> Proof:
+    base, *others = distinct(cut.trials, 1 + _OTHER_BATCHES)
+    on_cpu = all(weight.device.type == "cpu" for weight in base.round.passes[0].weights)
+
+    def losses(trial: Trial, with_state: bool = False) -> list[float]:
+        replay.start_from(base, [v for v in trial.spot.variables if v.is_state] if with_state else ())
+        try:
+            found = replay.losses(batches.clone(trial.batch), len(trial.round.passes), cut.body.function, trial)
+        except Exception as error:
+            raise Refusal(f"the step that was rebuilt raises {first_line(error)}, and the script's did not") from None
+        return [loss.item() for loss in found]
+
+    recording.first.restore()
+    if not agree(base.round.losses, got := losses(base), on_cpu):
+        raise Refusal(
+            f"the step that was rebuilt gives the loss {mismatch(base.round.losses, got)}, so the script's depends on "
+            "something that cannot be put back, such as a clock, a file or a generator of its own"
+        )
+    carries_state = False
+    # A late round, since a script may change its ways after a while. With one batch, any other round will do.
+    for trial in (*others, *(last for last in cut.trials[1:][-1:] if not any(last is each for each in others))):
+        try:
+            is_exact = agree(trial.round.losses, losses(trial), on_cpu)
+        except Refusal:  # the state may have another shape
+            is_exact = False
+        if not is_exact and not agree(trial.round.losses, got := losses(trial, with_state=True), on_cpu):
+            raise Refusal(
+                f"on a later batch the step that was rebuilt gives the loss {mismatch(trial.round.losses, got)}, so "
+                "it does not get all that changes from step to step"
+            )
+        carries_state |= not is_exact
+    if not others:
+        _require_whole_data(cut, carries_state)
+    replay.start_from(base)
+    return Proof(replay, 1 + len(others), carries_state)
+
+
+def _require_whole_data(cut: Cut, carries_state: bool) -> None:
+    """One batch for ever is right only if it is all that there is."""
+    rows, steps = row_count(cut.trials[0].batch), len(cut.trials)
+    if cut.loader is not None and (length(cut.loader) or 2) > 1:
+        raise Refusal(f"the batches do not vary: the loader gave the same one in each of {steps} steps")
+    if cut.loader is None and cut.whole_rows > 2 * rows:
+        raise Refusal(f"the batches do not vary: each of {steps} steps took the same {rows} of {cut.whole_rows} rows")
+    if carries_state and any(type(v.value) is int for v in cut.trials[0].spot.variables) and cut.loader is None:
+        raise Refusal("the loss changes from step to step, but no batch that varies was found")

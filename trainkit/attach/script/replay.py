@@ -1,0 +1,177 @@
+"""Runs the statements of a cut on any batch, for their losses and for nothing else."""
+
+import io
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+
+from trainkit.attach.script.calls import Call, Calls, Site, backward_root
+from trainkit.attach.script.cuts import Cut, Trial
+from trainkit.attach.script.frames import Variable
+from trainkit.attach.script.weights import FirstState, parameters_of
+from trainkit.attach.taps import replaced
+
+
+class BatchSkipped(Exception):
+    """The script's loop went on without a backward pass, as it may for a short batch."""
+
+
+class _Reached(BaseException):
+    """Ends a replay at the script's backward. No `except Exception` of the script's can catch it."""
+
+
+class Replay:
+    def __init__(self, cut: Cut, first: FirstState) -> None:
+        self.cut, self._first, base = cut, first, cut.trials[0]
+        self.unfaithful: Exception | None = None  # raised by lines that preflight's batch has no part in
+        self._modes, self._autocast = base.round.modes, base.round.passes[0].autocast
+        held = (weight for optimizer in first.optimizers for weight in parameters_of(optimizer))
+        self._weights = list(dict.fromkeys([*(w for each in base.round.passes for w in each.weights), *held]))
+        self.start_from(base)
+
+    def start_from(self, trial: Trial, state: Sequence[Variable] = ()) -> None:
+        """Puts the script back as it was in this round, but for `state`."""
+        variables = [*trial.spot.variables, *state]
+        self.cut.body.restore(variables)
+        self._each_time = [v for v in variables if v.namespace is None and v.name in self.cut.body.assigned]
+        self._first.restore_buffers()
+        for module, training in self._modes.items():
+            module.training = training
+        for weight in (weight for each in trial.round.passes for weight in each.weights):
+            weight.requires_grad_()  # a GAN may freeze one network while the other trains
+
+    def step_fn(self, first: int, last: int, factor: int) -> Callable[[nn.Module, Any], Tensor]:
+        """For the sum of these passes' losses. The sandbox finds the script's objects through `script`."""
+        script = self.cut.body.function
+
+        def step(model: nn.Module, batch: Any) -> Tensor:
+            # The script may refill a tensor after one backward, while ours has yet to run.
+            copies = torch.autograd.graph.saved_tensors_hooks(_copy_of_data, lambda saved: saved)
+            with copies if last - first > 1 else nullcontext():
+                losses = self.losses(batch, last, script)[first:]
+            total = sum(losses[1:], losses[0])
+            return total if factor == 1 else total * factor
+
+        return step
+
+    def losses(self, batch: Any, count: int, script: Callable[[], Any], recorded: Trial | None = None) -> list[Tensor]:
+        """Those of the first so many passes. With `recorded`, the random numbers and the buffers are that round's."""
+        cut, found = self.cut, list[Tensor]()
+
+        def backward(*args: Any, **kwargs: Any) -> None:
+            found.append(backward_root(*args, **kwargs))
+            if len(found) >= count:
+                raise _Reached
+            if recorded is not None:
+                self._first.restore_buffers()
+
+        cut.body.restore(self._each_time)
+        for name, template in cut.templates.items():
+            cut.body.set(name, template.of(batch))
+        begin = recorded.randomness.restore if recorded else lambda: None
+        begin()
+        swaps = _Substitution(cut, batch, begin) if cut.first_call else None
+        try:
+            with self._muted(backward), suppress(_Reached), swaps or nullcontext():
+                script()
+        except Exception as error:
+            self.unfaithful = error if swaps is not None and not swaps.has_begun else self.unfaithful
+            raise
+        if len(found) < count:
+            raise BatchSkipped("the script's loop skips this batch")
+        return found[:count]
+
+    @contextmanager
+    def _muted(self, backward: Callable[..., None]) -> Iterator[None]:
+        """Preflight does the rest of the step, so whatever else the script does to the training is left undone."""
+        with ExitStack() as exits:
+            patches = {
+                (Tensor, "backward"): backward,
+                (torch.autograd, "backward"): backward,
+                (GradScaler, "scale"): lambda scaler, outputs: outputs,
+                (GradScaler, "step"): _nothing,
+                (GradScaler, "update"): _nothing,
+                (GradScaler, "unscale_"): _nothing,
+            }
+            if any(module.training != training for module, training in self._modes.items()):  # a check has set them
+                patches[nn.Module, "train"] = lambda module, mode=True: module
+            for (owner, name), value in patches.items():
+                exits.enter_context(patch.object(owner, name, value))
+            for optimizer in self._first.optimizers:
+                exits.enter_context(replaced(optimizer, "step", lambda closure=None: closure and closure()))
+            for scheduler in self._first.schedulers:
+                exits.enter_context(replaced(scheduler, "step", _nothing))
+            for kind, dtype in self._autocast.items():
+                exits.enter_context(torch.autocast(kind, dtype))
+            exits.enter_context(self._training_state_kept())
+            exits.enter_context(_silenced())
+            yield
+
+    @contextmanager
+    def _training_state_kept(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self._modes]
+        groups = [(group, dict(group)) for optimizer in self._first.optimizers for group in optimizer.param_groups]
+        with torch._C.DisableTorchFunction():
+            weights = [(weight, weight.grad, weight.requires_grad) for weight in self._weights]
+            for weight in self._weights:
+                weight.grad = None  # so that the script's zero_grad does not spoil an accumulation
+        try:
+            yield
+        finally:
+            for module, training in modes:
+                vars(module)["training"] = training
+            for group, settings in groups:
+                group.update(settings)
+            with torch._C.DisableTorchFunction():
+                for weight, grad, requires_grad in weights:
+                    weight.requires_grad_(requires_grad).grad = grad
+
+
+class _Substitution(Calls):
+    """Gives calls the batch's fields in place of the data that the script has handed them."""
+
+    def __init__(self, cut: Cut, batch: Any, on_first_call: Callable[[], None]) -> None:
+        super().__init__()
+        self.has_begun, self._first_call, self._on_first_call = False, cut.first_call, on_first_call
+        self._counts = Counter[Site]()
+        self._values: dict[tuple[Site, int], dict[Any, Any]] = {}
+        fields = {part: part.of(batch) for part in set(cut.substitutes.values())}
+        for use, part in cut.substitutes.items():
+            self._values.setdefault((use.site, use.occurrence), {})[use.slot] = fields[part]
+
+    def before(self, call: Call) -> Call:
+        if not self.has_begun and call.site == self._first_call:
+            self.has_begun = True
+            self._on_first_call()
+        if not self.has_begun:
+            return call
+        values = self._values.get((call.site, self._counts[call.site]))
+        self._counts[call.site] += 1
+        return call.with_values(values) if values else call
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _copy_of_data(tensor: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunction():
+        return tensor.detach() if tensor.requires_grad else tensor.clone()
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
