@@ -63,7 +63,7 @@ def _arrival_in(round: Round) -> Arrival | None:
     arrivals = round.passes[0].arrivals
     for spot in round.passes[0].spots:
         arrival = next((arrival for arrival in arrivals if spot.same_frame_in([arrival.spot])), None)
-        if arrival is not None and arrival.spot.line <= spot.line and _lasts(spot, round):
+        if arrival is not None and arrival.spot.line <= spot.line and _lasts(arrival.spot, round):
             return arrival
     return None
 
@@ -114,7 +114,17 @@ def _start_in(round: Round) -> Spot | None:
 
 def _lasts(spot: Spot, round: Round) -> bool:
     has_source = bool(source.statements_of(spot.code))
-    return has_source and all(spot.same_frame_in(each.spots) for each in round.passes)
+    ends = [spot.same_frame_in(each.spots) for each in round.passes]
+    return has_source and all(ends) and (bool(round.passes[-1].site) or _crashed_in_step(spot, ends[-1]))
+
+
+def _crashed_in_step(spot: Spot, crash: Spot | None) -> bool:
+    """Whether it crashed in the loop that the spot is in, or in a function with none. Nothing else may be run again."""
+    loops = source.loops_at(spot.code, spot.line)
+    if crash is None or loops:
+        return crash is not None and source.holds(loops[-1], crash.line)
+    has_loop = any(isinstance(node, source.LOOPS) for node in source.nodes_in(source.statements_of(spot.code)))
+    return spot.code.co_name != "<module>" and not has_loop
 
 
 def _may_call_backward(spot: Spot) -> bool:

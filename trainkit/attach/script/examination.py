@@ -1,11 +1,13 @@
 """What is made of a recording, once the script has been stopped."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from trainkit.attach.frameworks import find_trainer
+from trainkit.attach.mistakes import MISSING_ZERO_GRAD
 from trainkit.attach.observer import Observer
 from trainkit.attach.script import Refusal, crash
 from trainkit.attach.script.files import WriteStopped
@@ -17,7 +19,18 @@ from trainkit.attach.script.rounds import Round, fullest, rounds_of
 from trainkit.attach.script.trainers import FrameworkRun
 from trainkit.config import Config
 from trainkit.engine import Step
-from trainkit.findings import FAILED_STEP, STAGES, Code, Finding, Report, Stage, apply_policy, counted, first_line
+from trainkit.findings import (
+    FAILED_STEP,
+    STAGES,
+    Code,
+    Finding,
+    Report,
+    Stage,
+    apply_policy,
+    counted,
+    first_line,
+    share_samples,
+)
 from trainkit.preflight.results import in_stage, with_status
 
 SCRIPT, LOOP = "script", "loop"  # the two stages before preflight's own
@@ -56,7 +69,7 @@ class Examination:
 
     def run(self, ending: Ending, observer: Observer, seen: list[Finding], has_diverted: bool) -> Report:
         """`seen` is what the observer has found in the loop."""
-        started, self.unreached = time.monotonic(), observer.unreached()
+        started, self.unreached = time.monotonic(), self._unreached_by(observer)
         error = self._own_error(ending, has_diverted)
         crashes = self._explain(error) if error is not None else []
         seconds, report = self._recording.seconds + time.monotonic() - started, None
@@ -67,9 +80,9 @@ class Examination:
         if report is None:
             reason = "the script crashes" if crashes else "the step could not be rebuilt"
             report = Report([Stage(name, "skipped", reason) for name in STAGES], [])
-        mistakes = list(self._in_loop(seen, ending))
-        own = apply_policy([*in_stage(SCRIPT, _new(crashes, report)), *in_stage(LOOP, mistakes)], self._config.checks)
-        findings = [*own, *(f for f in report.findings if not any(f.code == mistake.code for mistake in mistakes))]
+        mistakes, (crashes, found) = list(self._in_loop(seen, ending)), _merged(crashes, report)
+        own = apply_policy([*in_stage(SCRIPT, crashes), *in_stage(LOOP, mistakes)], self._config.checks)
+        findings = [*own, *(f for f in found if not any(f.code == mistake.code for mistake in mistakes))]
         if error is not None and not any(finding.severity == "error" for finding in findings):
             self.refusal = f"it raises {first_line(error)}"  # and the user has silenced that
         elif error is not None:
@@ -78,6 +91,19 @@ class Examination:
         stages = [self._script_stage(seconds, error), self._loop_stage()]
         findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
         return Report([*(with_status(stage, own) for stage in stages), *report.stages], findings)
+
+    def _unreached_by(self, observer: Observer) -> dict[str, str]:
+        """It tells epochs only by a DataLoader, and updates only by an optimizer."""
+        reasons, progress = observer.unreached(), self._recording.progress
+        if self._framework is not None:
+            return {"the loop's later epochs": "the loop is the trainer's own, and is stopped before it saves"}
+        if progress.epoch and "validation-in-train-mode" not in reasons:
+            reasons.pop("training-in-eval-mode", None)
+        if progress.updates and not observer.updates:
+            reasons.pop("missing-zero-grad", None)
+            rules = ("clipped-before-backward", "clipped-while-scaled", "training-in-eval-mode")
+            reasons |= dict.fromkeys(rules, "no optimizer makes the update")
+        return reasons
 
     def _own_error(self, ending: Ending, has_diverted: bool) -> Exception | None:
         error, raised = ending.error, self._recording.raised
@@ -131,11 +157,11 @@ class Examination:
             raise Refusal(ending.refusal or f"{ending.error}, and cannot divert that write")
         if not self._rounds:
             how = f"exited with {ending.exit!r}" if ending.exit else "ended" if ending.is_complete else "ran on"
-            raise Refusal(f"the script {how} without a call of backward()")
+            raise Refusal(f"it {how} without a call of backward()")
         if any(each.in_trainkit for each in self._recording.passes):
             raise Refusal("it trains with trainkit already, where DebugTrainer with debug=only does the same")
         if len(self._rounds) < 2 and self._framework is None:
-            raise Refusal("the script called backward() in no loop, or left its loop after one step")
+            raise Refusal("it called backward() in no loop, or left its loop after one step")
         if not progress.updates and not self._is_sure_of_no_update(ending):
             self.unreached["missing-step"] = f"no update came in {len(self._recording.passes)} backward passes"
 
@@ -151,6 +177,14 @@ class Examination:
                 continue
             if finding.code != "other-optimizer" and (self._recording.passes or ending.error is None):
                 yield replace(finding, step=None)
+        pairs = itertools.pairwise(self._recording.passes)
+        following = [after for before, after in pairs if before.by_hand and not before.stepped]
+        if len(following) > 2 and len(self._rounds[0].passes) == 1 and not any(each.cleared for each in following):
+            yield MISSING_ZERO_GRAD.finding(
+                "The gradients are not cleared after an update, so each also applies those of all earlier steps.",
+                users_place(self._rounds[0].passes[0].spots).where(),
+                help="Call model.zero_grad(), or zero each weight's grad, after the update.",
+            )
 
     def _refusal(self) -> list[Finding]:
         if self.refusal is None:
@@ -179,14 +213,20 @@ def _proved(batches: int) -> str:
     return f"gives the script's own losses, on {f'{batches} different batches' if batches > 1 else 'its one batch'}"
 
 
-def _new(crashes: list[Finding], report: Report) -> list[Finding]:
-    """Less those whose cause preflight has found too."""
-    causes = [finding for finding in report.findings if finding.severity == "error"]
+def _merged(crashes: list[Finding], report: Report) -> tuple[list[Finding], list[Finding]]:
+    """The crashes whose cause preflight has not found too, and preflight's findings with what the others add."""
+    new, findings = [], list(report.findings)
+    for crashed in crashes:
+        twin = next((number for number, cause in enumerate(findings) if _is_twin(crashed, cause)), None)
+        if twin is None:
+            new.append(crashed)
+        else:
+            cause = findings[twin]
+            where = list(dict.fromkeys([*cause.where, *crashed.where]))
+            findings[twin] = replace(cause, where=where, evidence=crashed.evidence | cause.evidence)
+    return new, findings
 
-    def is_found(found: Finding) -> bool:
-        same_code = any(cause.code == found.code and found.code not in FAILED_STEP for cause in causes)
-        return same_code or any(
-            set(map(repr, found.samples)) & set(map(repr, c.samples)) or c.message == found.message for c in causes
-        )
 
-    return [found for found in crashes if not is_found(found)]
+def _is_twin(crashed: Finding, cause: Finding) -> bool:
+    has_code = cause.code == crashed.code and cause.code not in FAILED_STEP
+    return cause.severity == "error" and (has_code or cause.message == crashed.message or share_samples(crashed, cause))

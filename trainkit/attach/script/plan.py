@@ -37,7 +37,7 @@ def accumulation(rounds: Sequence[Round]) -> int:
     """The commonest number of rounds from update to update. An epoch's last may have fewer, and a scaler skips some."""
     if any(each.in_closure for each in rounds[0].passes):
         return 1
-    marks = [number for number, each in enumerate(rounds, 1) if any(one.stepped for one in each.passes)]
+    marks = [number for number, each in enumerate(rounds, 1) if any(one.stepped or one.by_hand for one in each.passes)]
     gaps = [after - before for before, after in itertools.pairwise(marks)] or marks
     piles_up = not all(each.passes[0].cleared for each in rounds)
     return max(statistics.multimode(gaps)) if gaps and piles_up else 1

@@ -69,7 +69,7 @@ def _prove(cut: Cut, replay: Replay, recording: Recording) -> Proof:
     on_cpu = all(weight.device.type == "cpu" for weight in base.round.passes[0].weights)
 
     def losses(trial: Trial, with_state: bool = False) -> list[float]:
-        replay.start_from(base, [v for v in trial.spot.variables if v.is_state] if with_state else ())
+        replay.start_from(trial, with_state)
         try:
             found = replay.losses(batches.clone(trial.batch), len(trial.round.passes), cut.body.function, trial)
         except Exception as error:

@@ -32,6 +32,7 @@ _ABOUT_THE_RATE = (
     "updates-rounded-away",
     "update-swallowed",
 )
+_ABOUT_OUR_RUN = ("preflight-left-trace", "inexact-resume")  # none follows
 # A few recorded batches may overlap, and need not show every class.
 _ABOUT_ALL_THE_DATA = ("duplicate-samples", "augmentation-repeats", "workers-repeat-stream")
 
@@ -50,7 +51,7 @@ class Rebuilt:
         config.accumulate = plan.accumulation(rounds)
         config.clip_norm, config.schedule_every, config.weighting = recording.clip_norm, schedules.every, "batch"
         config.precision = "fp16" if recording.has_scaler else "no"  # for the scale; the script's autocast is its own
-        config.checks.ignore = [*config.checks.ignore, "preflight-left-trace"]  # no run follows
+        config.checks.ignore = [*config.checks.ignore, *_ABOUT_OUR_RUN]
         phases = []
         for number, turn in enumerate(turns, 1):
             objective = Objective(None, replay.step_fn(turn.first, turn.last, config.accumulate), "no", ranks.device)
@@ -71,6 +72,8 @@ class Rebuilt:
         if cut.loader is None and len(loader) > 1:
             reason = f"no DataLoader feeds the step, so the scan sees only the script's first {len(loader)} batches"
             self._leave_out(_ABOUT_ALL_THE_DATA, "the rest of the data", reason)
+            if 2 * len(loader) <= len(cut.trials):  # they have come round again
+                del self.unreached["the rest of the data"]
         for wrapper in recording.first.modules:
             if isinstance(wrapper, nn.parallel.DistributedDataParallel):
                 wrapper.require_backward_grad_sync = False  # it would wait for a backward after each forward

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from trainkit.analysis.places import is_users
 from trainkit.attach.script.calls import Call, Calls, backward_root
 from trainkit.attach.script.fetches import Fetch, Reading, fetches_seen
-from trainkit.attach.script.flow import Flow, read_by
+from trainkit.attach.script.flow import Flow, read_by, tensors_of
 from trainkit.attach.script.frames import Spot, name_of, position_of, script_frames, spot_of
 from trainkit.attach.script.lines import Lines
 from trainkit.attach.script.progress import Progress
@@ -33,18 +33,19 @@ _DETAILED_PASSES = 64  # later ones are only counted
 _FIRST_BATCHES = 3
 _MAX_STARTS = 256  # a recurrent loop begins a computation for each position
 _MAX_SEARCHES = 4  # of all objects, which is slow
-# These take a weight, and yet begin no computation with it.
-_NO_COMPUTATION = {"data", "grad", "detach", "shape", "size", "dim", "ndim", "numel", "len", "device", "dtype", "item"}
-_NO_COMPUTATION |= {
+# These take a weight, and yet begin no computation with it. The list saves time, and need not be complete.
+_NO_COMPUTATION = {
+    "data",
+    "set",
+    "grad",
+    "detach",
+    "shape",
+    "size",
+    "ndim",
+    "numel",
+    "device",
+    "dtype",
     "requires_grad",
-    "is_leaf",
-    "grad_fn",
-    "is_cuda",
-    "repr",
-    "format",
-    "new",
-    "new_zeros",
-    "register_hook",
 }
 
 
@@ -160,7 +161,7 @@ class Recording(Calls):
             uses_weights = True
         else:
             uses_weights = call.module is None and any(t.requires_grad and t.grad_fn is None for t in inputs)
-            uses_weights = uses_weights and call.site[1] not in _NO_COMPUTATION and not call.site[1].endswith("_like")
+            uses_weights = uses_weights and call.site[1] not in _NO_COMPUTATION
         trains = uses_weights and torch.is_grad_enabled()
         if trains:
             self.undo_updates_by_hand()
@@ -176,6 +177,10 @@ class Recording(Calls):
 
     def after(self, call: Call, result: Any) -> None:
         start, self._beginning = self._beginning, None
+        if start and call.module is None and not any(tensor.grad_fn is not None for tensor in tensors_of(result)):
+            self._starts.pop()
+            start = None
+        self._may_have_moved &= start is None and call.module not in self._called
         self.flow.after(call, result, 1 << start.number if start else 0)
 
     def failed(self, error: Exception, operation: str | None, arguments: Any) -> None:
@@ -236,6 +241,8 @@ class Recording(Calls):
             start = next((start for start in recent if origins >> start.number & 1), recent[-1] if recent else None)
             self._add_details(made, self._spots(frames), start)
         self._called = {}
+        if self.passes and self.passes[-1].by_hand:
+            self.progress.on_update(None)
         self.passes.append(made)
         self.on_pass(made, frames)
         return made, frames
@@ -277,9 +284,8 @@ class Recording(Calls):
         self._stop_if(self.progress.on_update(optimizer))
 
     def undo_updates_by_hand(self) -> None:
-        if self._may_have_moved and self.first.undo_updates_by_hand(count=not self._stepping):
-            self.progress.on_update(None)
-        self._may_have_moved = False
+        if self.passes and self._may_have_moved and self.first.undo_updates_by_hand(count=not self._stepping):
+            self.passes[-1].by_hand = True
 
     def _on_scale(self, result: Any, scaler: Any, outputs: Any) -> None:
         self._scaled, self.has_scaler = (result, outputs), scaler.is_enabled()

@@ -3,7 +3,7 @@
 import io
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 from unittest.mock import patch
@@ -31,16 +31,20 @@ class Replay:
     def __init__(self, cut: Cut, first: FirstState) -> None:
         self.cut, self._first, base = cut, first, cut.trials[0]
         self.unfaithful: Exception | None = None  # raised by lines that preflight's batch has no part in
-        self._modes, self._autocast = base.round.modes, base.round.passes[0].autocast
+        self._autocast = base.round.passes[0].autocast
         held = (weight for optimizer in first.optimizers for weight in parameters_of(optimizer))
         self._weights = list(dict.fromkeys([*(w for each in base.round.passes for w in each.weights), *held]))
         self.start_from(base)
 
-    def start_from(self, trial: Trial, state: Sequence[Variable] = ()) -> None:
-        """Puts the script back as it was in this round, but for `state`."""
-        variables = [*trial.spot.variables, *state]
+    def start_from(self, trial: Trial, with_state: bool = False) -> None:
+        """Puts the script back as it was in the first round, but with this one's modes, and perhaps its state."""
+        state = [variable for variable in trial.spot.variables if variable.is_state and with_state]
+        variables, self._modes = [*self.cut.trials[0].spot.variables, *state], trial.round.modes
         self.cut.body.restore(variables)
-        self._each_time = [v for v in variables if v.namespace is None and v.name in self.cut.body.assigned]
+        own = {variable.name: variable.value for variable in variables if variable.namespace is None}
+        self._each_time = [
+            Variable(None, name, own.get(name)) for name in (*self.cut.body.assigned, *self.cut.templates)
+        ]
         self._first.restore_buffers()
         for module, training in self._modes.items():
             module.training = training
@@ -84,6 +88,8 @@ class Replay:
         except Exception as error:
             self.unfaithful = error if swaps is not None and not swaps.has_begun else self.unfaithful
             raise
+        finally:
+            cut.body.restore(self._each_time)  # or the script's variables would keep this graph alive
         if len(found) < count:
             raise BatchSkipped("the script's loop skips this batch")
         return found[:count]

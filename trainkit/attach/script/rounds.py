@@ -62,6 +62,7 @@ class Pass:
     cleared: bool = True  # whether it began with no gradients
     loss: float = 0.0
     randomness: Randomness | None = None  # after the fetch or the pass before it
+    by_hand: bool = False  # whether weights then changed with no optimizer
     in_trainkit: bool = False
     spots: list[Spot] = field(default_factory=list)
     start: Start | None = None

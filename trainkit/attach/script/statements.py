@@ -34,9 +34,16 @@ class Body:
             call.args = [ast.Starred(ast.Name(ARGUMENTS, ast.Load()), ast.Load())]
             call.keywords = [ast.keyword(None, ast.Name(KEYWORDS, ast.Load()))]
         names = [node for node in source.nodes_in(self.statements) if isinstance(node, ast.Name)]
-        self.assigned = {name.id for name in names if not isinstance(name.ctx, ast.Load)}
-        once = _Flattened().visit(_once(self.statements or [ast.Pass()]))
         is_top = spot.code.co_name == "<module>"
+        inner = (
+            node for node in source.nodes_in(self.statements) if isinstance(node, ast.comprehension | ast.FunctionDef)
+        )
+        nested = set(source.nodes_in(list(inner)))  # their variables are their own
+        self.assigned = {name.id for name in names if not isinstance(name.ctx, ast.Load) and name not in nested}
+        self.assigned &= (
+            self.assigned if is_top else {*spot.code.co_varnames, *spot.code.co_cellvars, *spot.code.co_freevars}
+        )
+        once = _Flattened().visit(_once(self.statements or [ast.Pass()]))
         self.function = FunctionType(_compiled(once, spot), spot.globals) if is_top else self._closure(once, spot)
 
     def set(self, name: str, value: Any) -> None:
