@@ -66,7 +66,7 @@ def _run(own: list[str], command: list[str]) -> int:
     from trainkit.attach.script.launch import Script
     from trainkit.attach.script.session import Session
 
-    Session(Script(name, rest, is_module), config).run()
+    return Session(Script(name, rest, is_module), config).run()
 
 
 def _configure(own: list[str]) -> Config:

@@ -521,3 +521,22 @@ def layer_that_starts_from_its_first_batch_and_has_a_buffer_with_a_gradient():
     for name, value in {"started": False, "centre": [0.0] * 8, "zero": 0.0}.items():
         model.register_buffer(name, torch.tensor(value))
     return program(model)
+
+
+@correct
+def dropout_ahead_of_a_rectifier_on_one_input():
+    x = torch.linspace(-1, 1, 64)[:, None]
+    model = nn.Sequential(nn.Linear(1, 600), nn.Dropout(0.5), nn.ReLU(), nn.Linear(600, 1))
+    return program(model, (x, x.square()), step_fn=lambda model, batch: F.mse_loss(model(batch[0]), batch[1]))
+
+
+@correct
+def loss_summed_in_the_old_spelling():
+    return program(step_fn=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], size_average=False))
+
+
+@correct
+def skip_gram_with_two_dimensions():
+    words, contexts = torch.randint(12, (2, 128))
+    model = nn.Sequential(nn.Linear(12, 2, bias=False), nn.Linear(2, 12, bias=False))
+    return program(model, (F.one_hot(words).float(), (words + contexts % 6) % 12))

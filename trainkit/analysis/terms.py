@@ -61,7 +61,10 @@ class Term:
 
     @property
     def reduction(self) -> str:
-        return self.op.settings.get("reduction", "mean")
+        settings = self.op.settings
+        if settings.get("size_average") is False and settings.get("reduce") is not False:  # the old spelling
+            return "sum"
+        return settings.get("reduction", "mean")
 
     @property
     def mean(self) -> float:

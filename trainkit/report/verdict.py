@@ -42,6 +42,8 @@ def judge(run: Record) -> Verdict:
     elif state is not None:
         tone, headline = "plain", f"Unfinished at step {run.step:,}"
         detail = f"The run is still going, or was killed. {checkpoint_note}{detail}"
+    elif run.stage("script").get("status") == "inconclusive":  # of `python -m trainkit.check`
+        tone, headline = "warning", "The script could not be checked"
     elif run.stages or current:
         headline = "Preflight found no errors"
     else:

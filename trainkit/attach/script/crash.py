@@ -1,10 +1,12 @@
-"""Explains an exception of the script's: as a failed step where its lines can be run again, and else from its traceback."""
+"""Explains the script's crash: as a failed step if its lines can be run again, and else from its traceback."""
 
+import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from types import FrameType, TracebackType
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +14,7 @@ from torch import nn
 from trainkit.analysis.fields import describe
 from trainkit.analysis.places import Locator, Place
 from trainkit.analysis.sandbox import sandbox, step_objects
-from trainkit.attach.script import Refusal, parts
+from trainkit.attach.script import Refusal, parts, source
 from trainkit.attach.script.cuts import Cut, cuts_of
 from trainkit.attach.script.fetches import Fetch
 from trainkit.attach.script.frames import Spot, is_scripts, position_of
@@ -35,14 +37,16 @@ from trainkit.parallel.strategy import Strategy
 _SURE = (NameError, AttributeError, TypeError, ImportError)  # no shortened epoch causes these
 
 
-def is_scripts_own(error: Exception, recording: Recording, has_diverted: bool) -> bool:
+def is_scripts_own(error: Exception, recording: Recording, diverted: Collection[str]) -> bool:
     """Not if the check may have caused it: by ending an epoch early, by undoing the updates, or by diverting a file."""
+    if isinstance(error, OSError) and any(os.path.basename(path) in str(error) for path in diverted):
+        return False
     if not recording.passes:
         return True
     in_step = recording.raised is not None and recording.raised.error is error and recording.raised.in_model
     if in_step or any(fetch.error is error for fetch in recording.fetches):
         return True
-    if isinstance(error, AssertionError) or (isinstance(error, OSError) and has_diverted):
+    if isinstance(error, AssertionError) or (isinstance(error, OSError) and diverted):
         return False
     is_sure = isinstance(error, _SURE) and not isinstance(error, UnboundLocalError) and "NoneType" not in str(error)
     return (
@@ -105,24 +109,28 @@ def _from_traceback(error: Exception, recording: Recording) -> Finding:
     )
 
 
-def _as_batch(step: Step, data: object, indices: object) -> Batch:
-    source = step.program.train
-    if not isinstance(source, IndexedSource) or indices is None:
+def _as_batch(step: Step, data: Any, indices: Any) -> Batch:
+    train = step.program.train
+    if not isinstance(train, IndexedSource) or indices is None:
         return Batch(0, 0, None, data)
-    return Batch(0, 0, source.order._as_list(indices), data)
+    return Batch(0, 0, list(map(_plain, indices)) if train.order.batched else [indices], data)
+
+
+def _plain(index: Any) -> Any:
+    return index.tolist() if hasattr(index, "tolist") else index
 
 
 def _in_loader(error: Exception, fetch: Fetch, config: Config) -> list[Finding]:
     ranks = Ranks(torch.device("cpu"))
-    source = open_source(parts.plain(fetch.reading.loader), ranks, config.seed or 0, "train")
-    if not isinstance(source, IndexedSource):
+    train = open_source(parts.plain(fetch.reading.loader), ranks, config.seed or 0, "train")
+    if not isinstance(train, IndexedSource):
         return []
     phase = Phase(
         Objective(None, lambda model, batch: torch.zeros((), requires_grad=True), "no", ranks.device),
         [parts.StandIn([torch.zeros(1)])],
     )
-    step = Step(Program(nn.Module(), [phase], source), config, Strategy(ranks))
-    batch = source.fetch(_as_batch(step, None, fetch.indices).indices or [])
+    step = Step(Program(nn.Module(), [phase], train), config, Strategy(ranks))
+    batch = train.fetch(_as_batch(step, None, fetch.indices).indices or [])
     return list(filter(None, [_explain_batch(error, step, batch)]))
 
 
@@ -137,7 +145,9 @@ def _in_framework(error: Exception, recording: Recording, framework: FrameworkRu
 def _in_step(error: Exception, plain: Finding, recording: Recording, config: Config) -> list[Finding]:
     recording.first.find_objects()
     crashed = Round([recording.unfinished(list(_spots(error.__traceback__))[::-1])])
-    for cut in cuts_of([crashed], recording.flow):
+    for cut in cuts_of([crashed], recording):
+        if recording.passes and not _is_training(cut, recording):
+            continue
         if recording.passes and (kept := _kept_graph(error, cut, plain)):
             return [kept]
         rebuilt, trial = Rebuilt(Replay(cut, recording.first), [crashed], recording, config), cut.trials[0]
@@ -148,6 +158,13 @@ def _in_step(error: Exception, plain: Finding, recording: Recording, config: Con
             causes = [cause for cause in causes if cause.severity == "error" and cause.code not in FAILED_STEP]
             return [*causes, replace(finding, where=list(dict.fromkeys([*finding.where, *plain.where[-1:]])))]
     return []
+
+
+def _is_training(cut: Cut, recording: Recording) -> bool:
+    """Whether these lines are those of the steps so far, and not of a validation."""
+    code, lines = cut.trials[0].spot.code, cut.body.statements
+    spots = (spot for each in recording.passes for spot in each.spots if spot.code is code)
+    return any(source.holds(statement, spot.line) for spot in spots for statement in lines)
 
 
 def _spots(trace: TracebackType | None) -> Iterator[Spot]:

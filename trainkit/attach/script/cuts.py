@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from trainkit.attach.script import source
 from trainkit.attach.script.calls import Site
 from trainkit.attach.script.fields import Fields, Use, find_fields
-from trainkit.attach.script.flow import Flow
+from trainkit.attach.script.recording import Recording
 from trainkit.attach.script.frames import Spot, Variable
 from trainkit.attach.script.rounds import Arrival, Randomness, Round
 from trainkit.attach.script.statements import ARGUMENTS, KEYWORDS, Body, call_at
@@ -38,13 +38,13 @@ class Cut:
     whole_rows: int = 0  # of the tensor that the script picks its batch from, if it does
 
 
-def cuts_of(rounds: Sequence[Round], flow: Flow) -> Iterator[Cut]:
+def cuts_of(rounds: Sequence[Round], recording: Recording) -> Iterator[Cut]:
     """The likelier first. The first round may differ from the others, so the second is tried as the base too."""
     for skipped in range(2 if len(rounds) > 2 else 1):
         if cut := _at_loader(rounds[skipped:]):
             yield cut
     for skipped in range(2 if len(rounds) > 2 else 1):
-        if cut := _at_model(rounds[skipped:], flow):
+        if cut := _at_model(rounds[skipped:], recording):
             yield cut
 
 
@@ -68,12 +68,12 @@ def _arrival_in(round: Round) -> Arrival | None:
     return None
 
 
-def _at_model(rounds: Sequence[Round], flow: Flow) -> Cut | None:
+def _at_model(rounds: Sequence[Round], recording: Recording) -> Cut | None:
     start = rounds[0].start
     if start is None or (spot := _start_in(rounds[0])) is None:
         return None
     rounds = [each for each in rounds if each.start and each.start.call.site == start.call.site and _start_in(each)]
-    if (fields := find_fields(rounds, spot, flow)) is None:
+    if (fields := find_fields(rounds, spot, recording.flow, recording.first.trained)) is None:
         return None
     # In `model(*next_batch())` the batch is ours to give, and the script's data must not be used up for nothing.
     call = call_at(source.statements_at(spot.code, spot.line), spot) if spot is start.spots[0] else None
@@ -87,7 +87,7 @@ def _at_model(rounds: Sequence[Round], flow: Flow) -> Cut | None:
         own = _start_in(each)
         assert each.start is not None and own is not None
         trials.append(Trial(each, own._replace(variables=own.variables + given), each.start.randomness, batch))
-    parts = {name: Part((name,), device) for name, device in fields.devices.items()}
+    parts = fields.parts
     loader = None
     if (found := _in_loader(fields, trials)) is not None:
         loader, paths, trials = found
@@ -145,7 +145,7 @@ def _in_loader(fields: Fields, trials: list[Trial]) -> tuple[DataLoader[Any], di
     for latest in reversed(start.fetches if start else ()):
         parts = list(parts_of(latest.data))
         paths = {}
-        for name in fields.devices:
+        for name in fields.parts:
             matching = (path for path, part in parts if _all_hold(trials, latest.reading.loader, name, path))
             paths[name] = next(matching, None)
         if None not in paths.values():

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -65,12 +65,12 @@ class Examination:
         self.refusal: str | None = None
         self.unreached: dict[str, str] = {}  # by check, why it was not made
         self._recording, self._framework, self._config, self._on_step = recording, framework, config, on_step
-        self._rounds, self._summary = rounds_of(recording.passes), ""
+        self._rounds, self._summary, self._details = rounds_of(recording.passes), "", dict[str, Any]()
 
-    def run(self, ending: Ending, observer: Observer, seen: list[Finding], has_diverted: bool) -> Report:
+    def run(self, ending: Ending, observer: Observer, seen: list[Finding], diverted: Collection[str]) -> Report:
         """`seen` is what the observer has found in the loop."""
         started, self.unreached = time.monotonic(), self._unreached_by(observer)
-        error = self._own_error(ending, has_diverted)
+        error = self._own_error(ending, diverted)
         crashes = self._explain(error) if error is not None else []
         seconds, report = self._recording.seconds + time.monotonic() - started, None
         try:
@@ -105,13 +105,13 @@ class Examination:
             reasons |= dict.fromkeys(rules, "no optimizer makes the update")
         return reasons
 
-    def _own_error(self, ending: Ending, has_diverted: bool) -> Exception | None:
+    def _own_error(self, ending: Ending, diverted: Collection[str]) -> Exception | None:
         error, raised = ending.error, self._recording.raised
         if error is None and not self._recording.passes and raised is not None and raised.in_model:
             return raised.error  # the script has caught it, and so never got to train
         if error is None or isinstance(error, WriteStopped):
             return None
-        if crash.is_scripts_own(error, self._recording, has_diverted):
+        if crash.is_scripts_own(error, self._recording, diverted):
             return error
         self.unreached["the rest of the loop"] = (
             f"the script raised {first_line(error)}, which the check may have caused"
@@ -146,6 +146,7 @@ class Examination:
         self._summary = "; ".join([f"the step at {lines} {_proved(proof.batches)}", *rebuilt.remarks])
         if proof.carries_state:
             self._summary += "; what the loop carries from step to step is held as it was at first"
+        self._details["source"] = "recording" if cut.loader is None else "DataLoader"
         self.unreached |= rebuilt.unreached
         report = rebuilt.preflight()
         self._on_step(rebuilt.step)
@@ -156,6 +157,8 @@ class Examination:
         if ending.refusal is not None or isinstance(ending.error, WriteStopped):
             raise Refusal(ending.refusal or f"{ending.error}, and cannot divert that write")
         if not self._rounds:
+            if ending.error is not None:
+                raise Refusal(f"it raised {first_line(ending.error)}, perhaps because that file was diverted")
             how = f"exited with {ending.exit!r}" if ending.exit else "ended" if ending.is_complete else "ran on"
             raise Refusal(f"it {how} without a call of backward()")
         if any(each.in_trainkit for each in self._recording.passes):
@@ -197,7 +200,7 @@ class Examination:
     def _script_stage(self, seconds: float, error: Exception | None) -> Stage:
         if self.refusal is not None:
             return Stage(SCRIPT, "inconclusive", self.refusal, seconds)
-        return Stage(SCRIPT, "passed" if error is None else "failed", self._summary, seconds)
+        return Stage(SCRIPT, "passed" if error is None else "failed", self._summary, seconds, self._details)
 
     def _loop_stage(self) -> Stage:
         progress, passes = self._recording.progress, len(self._recording.passes)

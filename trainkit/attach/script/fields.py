@@ -1,18 +1,17 @@
 """Finds the batch of a loop that has no DataLoader: the data that reaches the model and the loss, and that changes."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from trainkit.attach.script.calls import Call, Site, Slot
 from trainkit.attach.script.flow import Datum, Flow
 from trainkit.attach.script.frames import Spot
 from trainkit.attach.script.rounds import Round
-from trainkit.attach.script.templates import is_equal
+from trainkit.attach.script.templates import Part, is_equal
 
 
 class Use(NamedTuple):
@@ -25,7 +24,7 @@ class Use(NamedTuple):
 
 @dataclass
 class Fields:
-    devices: dict[str, torch.device | None]  # by the fields' names
+    parts: dict[str, Part]  # by the fields' names
     uses: dict[Use, str]
     variables: dict[str, str]  # those of the script that hold a field, with its name
     batches: list[tuple[Round, dict[str, Any]]]
@@ -37,8 +36,9 @@ class Fields:
         return all(Use(call.site, 0, slot) in self.uses for slot in tensors)
 
 
-def find_fields(rounds: Sequence[Round], spot: Spot, flow: Flow) -> Fields | None:
-    seen = list(map(_uses_in, rounds))
+def find_fields(rounds: Sequence[Round], spot: Spot, flow: Flow, weights: Iterable[Tensor]) -> Fields | None:
+    trained = set(map(flow.known, weights))
+    seen = [{use: datum for use, datum in _uses_in(each).items() if datum not in trained} for each in rounds]
     base, start = seen[0], rounds[0].start
     assert start is not None
 
@@ -64,7 +64,7 @@ def find_fields(rounds: Sequence[Round], spot: Spot, flow: Flow) -> Fields | Non
         if all(use in uses and uses[use].value is not None for use in first_uses.values())
     ]
     return Fields(
-        {name: datum.value.device if isinstance(datum.value, Tensor) else None for datum, name in names.items()},
+        {name: Part((name,), getattr(d.value, "device", None), d.requires_grad) for d, name in names.items()},
         {use: names[datum] for use, datum in base.items() if datum in names},
         {name: names[datum] for name, value in spot.locals.items() if (datum := flow.known(value)) in names},
         batches,

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import io
 import os
+import pkgutil
 import shutil
 import sys
 import threading
@@ -31,7 +32,7 @@ class FileGuard:
     """It stays in place until the process ends, since any module may by then hold its functions."""
 
     def __init__(self, overlay: Overlay) -> None:
-        self.overlay, self.is_on = overlay, False
+        self.overlay = overlay
         self._inside = threading.local()
         self._writing: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
@@ -44,7 +45,6 @@ class FileGuard:
                 found = {name: wrappers[id(value)] for name, value in vars(module).items() if id(value) in wrappers}
                 vars(module).update(found)
         sys.addaudithook(self._audit)
-        self.is_on = True
 
     def begin_training(self) -> None:
         """From now on, nothing that is written stays. A file that is still open is a log."""
@@ -53,7 +53,8 @@ class FileGuard:
             self.overlay.logs.update(os.path.realpath(path) for file, path in self._writing.items() if not file.closed)
 
     def close(self) -> None:
-        self.is_on = False
+        """Lets this thread write. A thread of the script's stays guarded."""
+        self._inside.now = True
         self.overlay.clean()
 
     def _wrappers(self) -> Iterator[tuple[Any, Any]]:
@@ -168,7 +169,7 @@ class FileGuard:
                     raise WriteStopped(f"the check does not let the script write to {path}")
 
     def _applies(self, path: Any) -> bool:
-        return self.is_on and isinstance(path, str | bytes | os.PathLike) and not getattr(self._inside, "now", False)
+        return isinstance(path, str | bytes | os.PathLike) and not getattr(self._inside, "now", False)
 
     @contextmanager
     def _unguarded(self) -> Iterator[None]:
@@ -188,6 +189,9 @@ class _Function:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{self.__module__}:{vars(self)['__qualname__']}",)
 
     def __get__(self, owner: Any, kind: Any = None) -> Any:
         return functools.partial(self, owner) if self._binds and owner is not None else self

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainkit.attach.script.calls import Call, Site, Slot
@@ -28,6 +29,7 @@ class Datum:
     parents: list["Datum"] = field(default_factory=list)
     base: "Datum | None" = None  # the tensor that it is a view of
     rows_of_whole: int = 0  # of the tensor that it was picked from
+    requires_grad: bool = False
     value: Any = None  # a copy, once it has turned out to matter to the model
 
 
@@ -99,7 +101,10 @@ class Flow:
 
     def _is_data(self, value: Any, call: Call) -> bool:
         if isinstance(value, Tensor):
-            return not self.is_derived(value)
+            # An input may require a gradient too. Which of these are weights shows only later.
+            return not self.is_derived(value) or (
+                value.is_leaf and value.requires_grad and not isinstance(value, Parameter)
+            )
         if call.module is None or isinstance(value, _SETTINGS) or callable(value):
             return False
         return not any(map(self.is_derived, tensors_of(value)))
@@ -110,7 +115,7 @@ class Flow:
             version = 0 if value.is_inference() else value._version
             if (known := self._data.get(value)) is None or known.version != version:
                 self._data[value] = known = Datum(version)
-            datum = known
+            datum, known.requires_grad = known, value.requires_grad
             if value._base is not None:
                 datum.base = self._data.get(value._base) or self._datum(value._base)
         self._alive[datum] = value

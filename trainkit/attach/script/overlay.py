@@ -2,11 +2,11 @@
 
 import os
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 
-_DEVICES = ("/dev/", "/proc/", "/sys/")
 # What a tracker or a framework's logger writes before the first step is no download, and is not worth keeping.
-_LOGS = ("events.out.tfevents", f"{os.sep}lightning_logs{os.sep}", f"{os.sep}wandb{os.sep}", f"{os.sep}.hydra{os.sep}")
+_LOGS = ("events.out.tfevents", "/lightning_logs/", "/.hydra/")
 
 
 class Overlay:
@@ -23,15 +23,15 @@ class Overlay:
         self.spared: dict[str, None] = {}
         self.created: dict[str, None] = {}
         self.logs: set[str] = set()  # created, but written to during training, and so removed at the end
-        self._folders: list[str] = []
+        self._folders: dict[str, None] = {}  # that the script has made
 
     def for_reading(self, path: str) -> str:
-        full = os.path.realpath(path)
+        full = self._resolved(path)
         return self._in_mirror(full) if self._is_moved(full) else path
 
     def for_writing(self, path: str, truncates: bool) -> str:
-        full = os.path.realpath(path)
-        if self._is_exempt(path) or self._is_exempt(full):
+        full = self._resolved(path)
+        if _is_device(path) or self._is_exempt(full):
             return path
         if not self._is_moved(full):
             if full in self.created:
@@ -42,72 +42,68 @@ class Overlay:
             if self.keeps_new and not os.path.exists(full) and not any(mark in full for mark in _LOGS):
                 self.created[full] = None
                 return path
-            self._link(full, self._prepared(full))
+            self._show(full, self._prepared(full))
             self.moved.add(full)
         self.diverted[full] = None
         copy = self._prepared(full)
         if os.path.islink(copy):
-            original = os.readlink(copy)
+            original = os.path.realpath(copy)
             os.unlink(copy)
-            if not truncates:
+            if not truncates and os.path.exists(original):
                 shutil.copyfile(original, copy)
         return copy
 
     def is_protected(self, path: str) -> bool:
         full = os.path.realpath(path)
-        return os.path.isfile(full) and not (self._is_exempt(path) or self._is_exempt(full) or full in self.created)
+        return os.path.isfile(full) and not (_is_device(path) or self._is_exempt(full) or full in self.created)
 
     def for_folder(self, path: str) -> str:
         """A new folder is a real one, since code that we do not see may write into it."""
-        full = _entry(path)
+        full = self._entry(path)
         if self._is_moved(full):
             return self._prepared(full)
         if not os.path.lexists(full) and not self._is_exempt(full):
-            self._folders.append(full)
+            self._folders[full] = None
         return path
 
     def for_removal(self, path: str) -> str | None:
         """None if there is nothing left to do."""
-        full = _entry(path)
+        full = self._entry(path)
         if self._is_moved(full):
             return self._in_mirror(full)
-        if full in self.created or self._is_exempt(full) or not os.path.lexists(full):
-            self.created.pop(full, None)
+        if self._is_exempt(full) or not os.path.lexists(full):
             return path
         shutil.rmtree(self._in_mirror(full), ignore_errors=True)
+        if self._is_new(full):
+            return path
         self.moved.add(full)
-        if full not in self._folders:
-            self.spared[full] = None
+        self.spared[full] = None
         return None
 
     def rename(self, source: str, target: str) -> None:
-        old, new = _entry(source), _entry(target)
-        if self._is_exempt(old) and self._is_exempt(new):
-            return os.replace(source, target)
-        if self.keeps_new and self._is_new(old) and not self._is_moved(new) and not os.path.lexists(new):
-            return self._finish_download(old, new)
+        old, new = self._entry(source), self._entry(target)
+        is_download = self.keeps_new and self._is_new(old) and not self._is_moved(new) and not os.path.lexists(new)
+        if is_download or (self._is_exempt(old) and self._is_exempt(new)):
+            os.replace(source, target)
+            self._note_renamed(old, new)
+            return
         os.lstat(self.for_reading(source))  # a missing source is the script's own error
-        destination = new if self._is_exempt(new) else self._prepared(new)
-        if self._is_moved(old) or self._is_exempt(old) or old in self.created:
-            shutil.move(self.for_removal(source) or source, destination)
-        elif self._is_exempt(new):  # writing through a link there would reach the original
-            (shutil.copytree if os.path.isdir(old) else shutil.copyfile)(old, destination)
-            self.for_removal(source)
+        if self._is_exempt(new):  # so that a write there cannot reach the original
+            (shutil.copytree if os.path.isdir(old) else shutil.copyfile)(self.for_reading(source), new)
         else:
-            self._link(old, destination)
-            self.for_removal(source)
-        if not self._is_exempt(new):
-            self.diverted.pop(old, None)
+            self._bring(old, self._prepared(new))
             self.moved.add(new)
+            self.diverted.pop(old, None)
             self.diverted[new] = None
-        return None
+        if (left := self.for_removal(source)) is not None and os.path.lexists(left):
+            shutil.rmtree(left) if os.path.isdir(left) and not os.path.islink(left) else os.unlink(left)
 
     def entries(self, path: str) -> list[os.DirEntry[str]] | None:
         """What the script should find in a folder, or None if that is what is there."""
-        full = os.path.realpath(path)
+        full = self._resolved(path)
         if self._is_moved(full):
             return list(os.scandir(self._in_mirror(full)))
-        if not any(os.path.dirname(moved) == full for moved in self.moved):
+        if not any(os.path.dirname(moved) == full for moved in tuple(self.moved)):
             return None
         written = os.scandir(self._in_mirror(full)) if os.path.isdir(self._in_mirror(full)) else ()
         real = [entry for entry in os.scandir(path) if os.path.join(full, entry.name) not in self.moved]
@@ -116,45 +112,65 @@ class Overlay:
     def clean(self) -> None:
         """Removes the logs that were begun, and the new folders that stayed empty."""
         for path in self.logs & self.created.keys():
-            del self.created[path]
             self.diverted[path] = None
             with suppress(OSError):
                 os.unlink(path)
         for folder in reversed(self._folders):
             with suppress(OSError):
                 os.rmdir(folder)
+        self.created = dict.fromkeys(filter(os.path.lexists, self.created))
 
-    def _finish_download(self, old: str, new: str) -> None:
-        os.replace(old, new)
-
-        def renamed(path: str) -> str:
-            return new + path.removeprefix(old) if _lies_in(path, old) else path
-
-        self.created = dict.fromkeys(map(renamed, self.created))
-        self._folders = list(map(renamed, self._folders))
-
-    def _is_new(self, full: str) -> bool:
-        return not self._is_moved(full) and (full in self.created or full in self._folders)
-
-    def _link(self, full: str, destination: str) -> None:
-        """Shows the user's file or folder in the mirror, without copying it."""
-        if os.path.isdir(full):
+    def _bring(self, old: str, destination: str) -> None:
+        """Puts what the script sees at `old` in the mirror."""
+        if self._is_moved(old):
+            os.replace(self._in_mirror(old), destination)
+        elif os.path.isdir(old) and not os.path.islink(old):
             os.makedirs(destination, exist_ok=True)
-            for name in os.listdir(full):
-                self._link(os.path.join(full, name), os.path.join(destination, name))
-        elif os.path.exists(full):
+            for entry in self.entries(old) or os.scandir(old):
+                if os.path.lexists(self.for_reading(inner := os.path.join(old, entry.name))):
+                    self._bring(inner, os.path.join(destination, entry.name))
+        elif self._is_exempt(old) or self._is_new(old):
             with suppress(FileNotFoundError):
                 os.unlink(destination)
+            shutil.move(old, destination)
+        else:
+            self._show(old, destination)
+
+    def _show(self, full: str, destination: str) -> None:
+        """Shows a file of the user's in the mirror, without copying it."""
+        with suppress(FileNotFoundError):
+            os.unlink(destination)
+        if os.path.exists(full):
             os.symlink(full, destination)
 
-    def _is_moved(self, full: str) -> bool:
-        while full not in self.moved and full != (parent := os.path.dirname(full)):
-            full = parent
-        return full in self.moved
+    def _note_renamed(self, old: str, new: str) -> None:
+        def renamed(path: str) -> str:
+            return new + path.removeprefix(old) if _lies_in(path, [old]) else path
 
-    def _is_exempt(self, path: str) -> bool:
-        is_device = path.startswith(_DEVICES) and not path.startswith("/dev/shm/")
-        return is_device or _lies_in(path, self._scratch) or f"{os.sep}__pycache__" in path
+        self.created = dict.fromkeys(map(renamed, self.created))
+        self._folders = dict.fromkeys(map(renamed, self._folders))
+
+    def _is_new(self, full: str) -> bool:
+        return not self._is_moved(full) and (full in self.created or _lies_in(full, self._folders))
+
+    def _is_moved(self, full: str) -> bool:
+        return _lies_in(full, self.moved)
+
+    def _is_exempt(self, full: str) -> bool:
+        return _is_device(full) or _lies_in(full, [self._scratch]) or "/__pycache__" in full
+
+    def _entry(self, path: str) -> str:
+        """Its full path, which for a link is that of the link itself."""
+        folder, name = os.path.split(path.rstrip("/") or "/")
+        folder, name = (folder, name) if name not in (".", "..") else os.path.split(os.path.realpath(path))
+        folder = os.path.realpath(folder)
+        if self._is_moved(folder):  # a link that the script has made in the mirror may lead out of it
+            folder = os.path.realpath(self._in_mirror(folder)).removeprefix(self._mirror)
+        return os.path.join(folder, name)
+
+    def _resolved(self, path: str) -> str:
+        entry = self._entry(path)
+        return entry if self._is_moved(entry) else os.path.realpath(entry)
 
     def _in_mirror(self, full: str) -> str:
         return self._mirror + full
@@ -164,16 +180,16 @@ class Overlay:
         return self._in_mirror(full)
 
 
-def outermost(paths: dict[str, None]) -> list[str]:
+def outermost(paths: Collection[str]) -> list[str]:
     """Less those that lie in a folder which is listed itself."""
-    return [path for path in paths if os.path.dirname(path) not in paths]
+    return [path for path in paths if not _lies_in(os.path.dirname(path), paths)]
 
 
-def _entry(path: str) -> str:
-    """Its full path, which for a link is that of the link itself."""
-    folder, name = os.path.split(os.path.abspath(path))
-    return os.path.join(os.path.realpath(folder), name)
+def _is_device(path: str) -> bool:
+    return path.startswith(("/dev/", "/proc/", "/sys/")) and not path.startswith("/dev/shm/")
 
 
-def _lies_in(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder + os.sep)
+def _lies_in(path: str, others: Collection[str]) -> bool:
+    while path not in others and path != (parent := os.path.dirname(path)):
+        path = parent
+    return path in others

@@ -26,7 +26,7 @@ class Proof(NamedTuple):
 def prove(rounds: Sequence[Round], recording: Recording) -> Proof:
     """The first cut that holds. One that needs nothing but the batch beats one that needs the script's state too."""
     refusals, carrying = list[Refusal](), list[Proof]()
-    for cut in cuts_of(rounds, recording.flow):
+    for cut in cuts_of(rounds, recording):
         try:
             proof = _prove(cut, Replay(cut, recording.first), recording)
         except Refusal as refusal:

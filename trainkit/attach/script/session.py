@@ -31,7 +31,7 @@ _NOT_CHECKED, _ERROR_FOUND, _INTERRUPTED = 2, 3, 130
 
 
 class Session:
-    """It ends the process itself, from wherever the script is, so that no `finally` or `atexit` of the script's runs."""
+    """It ends the process from wherever the script is, so that no `finally` or `atexit` of the script's runs."""
 
     def __init__(self, script: Script, config: Config) -> None:
         self._script, self._config, self._output = script, config, Output(config)
@@ -107,7 +107,7 @@ class Session:
             raise ending.error
         with self._output.printing():
             examination = Examination(self._recording, self._framework, self._config, self._output.keep_samples)
-            report = examination.run(ending, self._observer, self._loop_findings, bool(self._guard.overlay.moved))
+            report = examination.run(ending, self._observer, self._loop_findings, self._guard.overlay.moved)
             self._guard.close()
             self._output.finish(report, examination.unreached, self._guard.overlay)
         return _ERROR_FOUND if not report.ok else _NOT_CHECKED if examination.refusal else 0

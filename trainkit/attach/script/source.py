@@ -17,11 +17,8 @@ def body_of(file: str, name: str, first_line: int) -> list[ast.stmt]:
     tree = _parse(file)
     if name == "<module>":
         return tree.body
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and node.name == name:
-            if min(part.lineno for part in (node, *node.decorator_list)) == first_line:
-                return node.body
-    return []
+    named = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == name)
+    return next((node.body for node in named if (node.decorator_list or [node])[0].lineno == first_line), [])
 
 
 def statements_of(code: CodeType) -> list[ast.stmt]:

@@ -17,11 +17,14 @@ class Part(NamedTuple):
 
     path: tuple[Any, ...]
     device: torch.device | None = None  # where the script had it
+    requires_grad: bool = False
 
     def of(self, batch: Any) -> Any:
         for key in self.path:
             batch = (named_parts(batch) or batch)[key]
-        return batch.to(self.device) if isinstance(batch, Tensor) and self.device not in (None, batch.device) else batch
+        if isinstance(batch, Tensor) and self.device not in (None, batch.device):
+            batch = batch.to(self.device)
+        return batch.requires_grad_() if self.requires_grad else batch
 
 
 class Mixed(NamedTuple):

@@ -57,7 +57,8 @@ class FrameworkRun:
                 shown += [] if any(is_equal(batch, other) for other in shown) else [batch]
             elif len(shown) < 2:  # a later one may depend on the count of steps
                 raise Refusal(f"the trainer's step, run again, gives the loss {mismatch(wanted, got)}")
-        if len(shown) == 1 and reading.count > 1:
-            if all(is_equal(shown[0], batch) for batch in reading.first_batches):
-                raise Refusal("the batches do not vary: the loader gave the same one each time")
+        if len(batches := reading.first_batches) > 1 and all(is_equal(batches[0], batch) for batch in batches):
+            raise Refusal("the batches do not vary: the loader gave the same one each time")
+        if not shown:
+            raise Refusal("none of the trainer's first steps could be run again")
         return len(shown)

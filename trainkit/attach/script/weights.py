@@ -27,6 +27,10 @@ class FirstState:
         self._early: dict[Tensor, Tensor] = {}  # buffers as they were before their module's latest call
         self._gradient_norms: dict[Tensor, float] = {}
 
+    @property
+    def trained(self) -> list[Tensor]:
+        return [*self.by_hand, *(weight for optimizer in self.optimizers for weight in parameters_of(optimizer))]
+
     def before_call(self, module: nn.Module) -> None:
         """Until a backward pass shows that the training has begun, the script may still load or reset it."""
         self._early |= {b: _copy(b) for b in module.buffers() if b not in self._buffers and not is_lazy(b)}

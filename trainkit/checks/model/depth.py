@@ -48,7 +48,7 @@ NO_ACTIVATION = Code(
     stage="model",
     means="the model's layers together are one linear map.",
     measured="three or more layers in a chain lead to the loss, with only linear operations, dropout and BatchNorm "
-    "between them. Two layers are `info`, unless the model does not learn.",
+    "between them. Two layers are `info`, unless the model does not learn and they are no bottleneck.",
     fix="put a ReLU or GELU between them, and use its result: `x = F.relu(x)`.",
     limits="a deep linear model may be meant.",
     symptoms=("cannot-overfit", "loss-plateau"),
@@ -108,9 +108,14 @@ def check_nonlinearity(lab: Lab) -> Results:
         yield NO_ACTIVATION.finding(
             f"There is no activation between the model's {len(chain)} layers, so together they are one linear map.",
             _where(chain),
-            severity="warning" if len(chain) > 2 or lab.learns is False else "info",
+            severity="warning" if len(chain) > 2 or (lab.learns is False and not _is_low_rank(*chain)) else "info",
             help="Put a ReLU or GELU between them, and use its result: x = F.relu(x).",
         )
+
+
+def _is_low_rank(first: Op, second: Op) -> bool:
+    """A product that is narrowest in the middle, as word2vec's is, says something even with no activation."""
+    return first.shape[-1] < min(second.shape[-1], max(first.weights[0].shape))
 
 
 def _where(layers: list[Op]) -> list[str]:

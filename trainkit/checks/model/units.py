@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
 
 from trainkit.analysis import cures
 from trainkit.analysis.places import lies_in
@@ -51,6 +52,9 @@ SATURATED_UNITS = Code(
 def check_units(lab: Lab) -> Results:
     counter, samples = UnitCounter(lab.model), 0
     lab.reset()
+    # Ahead of a rectifier, dropout would leave no unit always on to weigh the dead against.
+    for layer in (module for module in lab.model.modules() if isinstance(module, _DropoutNd)):
+        layer.eval()
     with suppress(OutOfTime):
         for batch in map(Batch.copy, lab.probe_batches):
             size = lab.sampler.size(batch)

@@ -1,0 +1,103 @@
+"""The command line, and the scripts that leave their loop to a framework."""
+
+from pathlib import Path
+
+import pytest
+from script_checks import Checked
+
+from trainkit.check import main
+
+
+def test_the_help_says_what_a_check_cannot_stop(capsys):
+    assert main(["--help"]) == 0
+    text = capsys.readouterr().out
+    assert "no sandbox" in text and "subprocess" in text and "checks.strict" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["trian.py"], "did you mean train.py?"),
+        (["checks.strickt=true", "train.py"], "did you mean checks.strict?"),
+        (["epochs=3", "train.py"], "epochs is for the script to decide"),
+        (["--lr", "1", "train.py"], "go after its name"),
+        (["checks.strict=true"], "name the script"),
+        (["-m"], "name the script"),
+    ],
+)
+def test_a_mistake_on_the_command_line_is_named(arguments, complaint, capsys):
+    Path("train.py").touch()
+    assert main(arguments) == 2
+    assert complaint in capsys.readouterr().err
+
+
+def test_a_module_gets_its_arguments_and_its_package_and_may_change_the_folder():
+    Path("project").mkdir()
+    Path("project/sizes.py").write_text("EPOCHS = 1")
+    checked = Checked(
+        """
+        from .sizes import EPOCHS
+        assert sys.argv[1:] == ["lr=1", "--help"] and __name__ == "__main__"
+        os.chdir("project")
+        for epoch in range(EPOCHS):
+            for x, y in loader:
+                optimizer.zero_grad()
+                F.cross_entropy(model(x), y).backward()
+                optimizer.step()
+        print("uploading")
+        """,
+        name="project/__main__.py",
+        command=["-m", "project", "lr=1", "--help"],
+    )
+    assert (checked.code, checked.alarms) == (0, []) and "uploading" not in checked.output
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("import argparse\nargparse.ArgumentParser().parse_args(['--wrong'])", "exited with 2"),
+        ("torch.multiprocessing.spawn(print, nprocs=2)", "ranks of its own"),
+    ],
+)
+def test_a_script_that_does_not_train_here_is_not_passed(text, reason):
+    checked = Checked(text)
+    assert checked.code == 2 and reason in checked.finding("script-not-checked")["message"]
+
+
+@pytest.mark.slow
+def test_lightning_is_checked_and_leaves_no_logs():
+    pytest.importorskip("lightning")
+    checked = Checked("""
+        import lightning
+        class Module(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = model
+            def training_step(self, batch, index):
+                loss = F.cross_entropy(self.net(batch[0] + torch.randn_like(batch[0]) / 10).softmax(1), batch[1])
+                self.log("loss", loss)
+                return loss
+            def configure_optimizers(self):
+                return optimizer
+        lightning.Trainer(max_epochs=3, accumulate_grad_batches=2, accelerator="cpu").fit(Module(), loader)
+    """)
+    assert (checked.code, checked.alarms) == (0, ["activation-twice"]), checked.output
+    assert not Path("lightning_logs").exists()
+
+
+@pytest.mark.slow
+def test_transformers_trainer_is_checked_and_its_checkpoints_are_kept():
+    pytest.importorskip("transformers")
+    Path("saved/checkpoint-1").mkdir(parents=True)
+    Path("saved/checkpoint-1/model.safetensors").write_text("old")
+    checked = Checked("""
+        from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2))
+        rows = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(20, (64, 8))]
+        settings = TrainingArguments(
+            "saved", learning_rate=1e-3, gradient_accumulation_steps=2, save_steps=1, save_total_limit=1, use_cpu=True
+        )
+        Trainer(model, settings, train_dataset=rows).train()
+    """)
+    assert (checked.code, checked.alarms) == (0, []), checked.output
+    assert [path.read_text() for path in Path("saved").rglob("*.*")] == ["old"]
