@@ -10,6 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from babysitter.programs import alarms, blobs, loader, mlp, only_alarm, only_info, same_weights
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 from processes import on_ranks
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -123,6 +125,22 @@ def test_a_schedule_in_the_wrong_interval_and_strictness():
     )
 
 
+def test_a_warm_up_that_the_module_steps_itself():
+    class Module(Classifier):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), lr=0.01)
+            self.warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 10, 1))
+            return optimizer
+
+        def optimizer_step(self, *arguments):
+            super().optimizer_step(*arguments)
+            self.warm_up.step()
+
+    fit(plain := Module())
+    fit(module := Module(), callback := for_lightning(config=QUICK))
+    assert callback.findings == [] and same_weights(module, plain)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_non_finite_step_names_its_samples(workers):
     class Module(Classifier):
@@ -187,8 +205,8 @@ def test_manual_optimisation_becomes_phases():
     fit(module := Gan(), callback := for_lightning("run", QUICK))
     assert same_weights(module, plain) and alarms(callback) == [] and callback.report is not None
     assert len(rows("run")) == 40 and {"critic/loss", "maker/loss"} <= rows("run")[-1].keys()
-    with pytest.raises(PreflightError, match=r"graph-cut\] Phase optimizer 1"):
-        fit(Gan(cut=True), for_lightning(config=QUICK))
+    fit(Gan(cut=True), callback := for_lightning(config=QUICK), max_steps=2)
+    assert only_alarm(callback, "graph-cut").message.startswith("Phase optimizer 1")
 
 
 def test_manual_optimisation_that_cannot_be_rebuilt_is_still_watched():
@@ -235,11 +253,10 @@ class MarksFirst(lightning.Callback):
 
 def on_a_rank():
     def run(*callbacks):
-        strategy = lightning.pytorch.strategies.DDPStrategy(find_unused_parameters=True, cluster_environment=launched())
+        strategy = DDPStrategy(find_unused_parameters=True, cluster_environment=TorchElasticEnvironment())
         fit(module := Branching(), callbacks=[*callbacks, MarksFirst()], devices=2, strategy=strategy)
         return module
 
-    launched = lightning.pytorch.plugins.environments.TorchElasticEnvironment
     plain, module = run(), run(callback := for_lightning("run", QUICK))
     return same_weights(module, plain), alarms(callback), callback.report.stages[1].status
 
