@@ -1,11 +1,12 @@
 """Sees what a script's own lines do with tensors: each call of an outermost module, and each operation beside those."""
 
+import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 from unittest.mock import patch
 
 import torch
@@ -14,7 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from trainkit.analysis.operations import name_of
 from trainkit.attach.script.frames import Position, caller, is_scripts, position_of
+from trainkit.findings import logger
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 Site = tuple[Position, str]  # with the name of the operation, or of the module's class
 Slot = tuple[int | str, int | None]  # an argument, and a place in it if it is a list of tensors
 
@@ -41,6 +45,24 @@ class Call(NamedTuple):
         return self._replace(args=tuple(given.pop(index) for index in range(len(self.args))), kwargs=given)
 
 
+def unobtrusive(method: Callable[_P, _T]) -> Callable[_P, _T | None]:
+    """For our own code that runs inside the script's. Nothing sees its operations, and its bugs are not the script's.
+
+    What is then missing from the recording shows when the proof fails.
+    """
+
+    @functools.wraps(method)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
+        try:
+            with torch._C.DisableTorchFunction():
+                return method(*args, **kwargs)
+        except Exception:
+            logger.debug("The recording has missed something", exc_info=True)
+            return None
+
+    return call
+
+
 class Calls(TorchFunctionMode):
     """A subclass acts in `before`, `after` and `failed`, whose own operations nothing sees."""
 
@@ -57,6 +79,14 @@ class Calls(TorchFunctionMode):
     def failed(self, error: Exception, operation: str | None, arguments: Any) -> None:
         """Called for the operation that raised, however deep, and then with None for the module around it."""
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
+
     def __enter__(self) -> Self:
         self._exits, self._owner = ExitStack(), (os.getpid(), threading.get_ident())
         call_impl = nn.Module._call_impl
@@ -64,14 +94,12 @@ class Calls(TorchFunctionMode):
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if (call := self._begin(module, type(module).__name__, args, kwargs)) is None:
                 return call_impl(module, *args, **kwargs)
-            self.depth += 1
             try:
-                result = call_impl(module, *call.args, **call.kwargs)
+                with self.paused():
+                    result = call_impl(module, *call.args, **call.kwargs)
             except Exception as error:
                 self.failed(error, None, ())
                 raise
-            finally:
-                self.depth -= 1
             return self._end(call, result)
 
         self._exits.enter_context(patch.object(nn.Module, "_call_impl", call_module))

@@ -43,8 +43,8 @@ def is_scripts_own(error: Exception, recording: Recording, diverted: Collection[
         return False
     if not recording.passes:
         return True
-    in_step = recording.raised is not None and recording.raised.error is error and recording.raised.in_model
-    if in_step or any(fetch.error is error for fetch in recording.fetches):
+    in_step = recording.raised is not None and recording.raised.error is error and recording.raised.in_step
+    if in_step or any(fetch.error is error for fetch in recording.arrivals.fetches):
         return True
     if isinstance(error, AssertionError) or (isinstance(error, OSError) and diverted):
         return False
@@ -52,7 +52,7 @@ def is_scripts_own(error: Exception, recording: Recording, diverted: Collection[
     return (
         not recording.progress.has_cut
         or is_sure
-        or (bool(recording.fetches) and not recording.fetches[-1].reading.has_ended)
+        or (bool(recording.arrivals.fetches) and not recording.arrivals.fetches[-1].reading.has_ended)
     )
 
 
@@ -60,7 +60,7 @@ def explain_crash(
     error: Exception, recording: Recording, framework: FrameworkRun | None, config: Config
 ) -> list[Finding]:
     plain, found = _from_traceback(error, recording), []
-    fetch = next((fetch for fetch in recording.fetches if fetch.error is error), None)
+    fetch = next((fetch for fetch in recording.arrivals.fetches if fetch.error is error), None)
     try:
         if fetch is not None:
             found = _in_loader(error, fetch, config)
@@ -137,7 +137,7 @@ def _in_loader(error: Exception, fetch: Fetch, config: Config) -> list[Finding]:
 def _in_framework(error: Exception, recording: Recording, framework: FrameworkRun, config: Config) -> list[Finding]:
     with framework.adapted(config) as adapted:
         # The trainer may have read ahead, so the batch that failed is one of the last.
-        batches = [_as_batch(adapted.step, fetch.data, fetch.indices) for fetch in recording.fetches]
+        batches = [_as_batch(adapted.step, fetch.data, fetch.indices) for fetch in recording.arrivals.fetches]
         found = (_explain_batch(error, adapted.step, batch) for batch in batches)
         return list(filter(None, [next(filter(None, found), None)]))
 

@@ -15,6 +15,7 @@ from trainkit.attach.script.frames import Spot, Variable
 from trainkit.attach.script.rounds import Arrival, Randomness, Round
 from trainkit.attach.script.statements import ARGUMENTS, KEYWORDS, Body, call_at
 from trainkit.attach.script.templates import Mixed, Part, is_equal, parts_of
+from trainkit.data import tensors
 
 
 class Trial(NamedTuple):
@@ -89,11 +90,12 @@ def _at_model(rounds: Sequence[Round], recording: Recording) -> Cut | None:
         trials.append(Trial(each, own._replace(variables=own.variables + given), each.start.randomness, batch))
     parts = fields.parts
     loader = None
-    if (found := _in_loader(fields, trials)) is not None:
+    body = Body(spot, _ends(rounds[0], spot), is_fixed)
+    if not _holds_a_size(body, trials[0]) and (found := _in_loader(fields, trials)) is not None:
         loader, paths, trials = found
         parts = {name: part._replace(path=paths[name]) for name, part in parts.items()}
     return Cut(
-        Body(spot, _ends(rounds[0], spot), is_fixed),
+        body,
         trials,
         loader,
         {variable: parts[name] for variable, name in fields.variables.items()},
@@ -137,6 +139,12 @@ def _ends(round: Round, spot: Spot) -> list[int]:
 
 def _has_call(node: ast.AST) -> bool:
     return any(isinstance(part, ast.Call) for part in ast.walk(node))
+
+
+def _holds_a_size(body: Body, trial: Trial) -> bool:
+    """Whether the step may read a size that was taken from its first batch, and would be wrong for another."""
+    sizes = {size for tensor in tensors(trial.batch).values() for size in tensor.shape if size > 1}
+    return any(type(value) is int and value in sizes for name, value in trial.spot.locals.items() if name in body.inputs)
 
 
 def _in_loader(fields: Fields, trials: list[Trial]) -> tuple[DataLoader[Any], dict[str, Any], list[Trial]] | None:

@@ -107,7 +107,7 @@ class Examination:
 
     def _own_error(self, ending: Ending, diverted: Collection[str]) -> Exception | None:
         error, raised = ending.error, self._recording.raised
-        if error is None and not self._recording.passes and raised is not None and raised.in_model:
+        if error is None and not self._recording.passes and raised is not None and raised.in_step:
             return raised.error  # the script has caught it, and so never got to train
         if error is None or isinstance(error, WriteStopped):
             return None
@@ -145,7 +145,7 @@ class Examination:
         lines = f"{cut.trials[0].spot.place.location} to {cut.body.statements[-1].end_lineno}"
         self._summary = "; ".join([f"the step at {lines} {_proved(proof.batches)}", *rebuilt.remarks])
         if proof.carries_state:
-            self._summary += "; what the loop carries from step to step is held as it was at first"
+            self.unreached["later steps"] = "the loop carries a state or a counter, which is held as it was at first"
         self._details["source"] = "recording" if cut.loader is None else "DataLoader"
         self.unreached |= rebuilt.unreached
         report = rebuilt.preflight()

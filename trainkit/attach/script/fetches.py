@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainkit.analysis.places import is_users
+from trainkit.attach.script.calls import Calls
 from trainkit.attach.script.frames import script_frames
 from trainkit.data import length
 
@@ -51,11 +52,11 @@ class Fetch(NamedTuple):
 
 
 class Listener(Protocol):
-    depth: int
-
+    @property
+    def calls(self) -> Calls: ...
+    @property
+    def progress(self) -> Any: ...
     def on_reading(self, reading: Reading) -> None: ...
-    def has_seen_enough_of(self, reading: Reading) -> bool: ...
-    def on_cut(self, reading: Reading) -> None: ...
     def on_fetch(self, fetch: Fetch | None) -> None: ...
 
 
@@ -91,19 +92,16 @@ def fetches_seen(listener: Listener) -> Iterator[None]:
         if (reading := readings.get(iterator)) is None or owner != (os.getpid(), threading.get_ident()):
             return real_next(iterator)
         reading.can_be_cut = _is_for_loop()
-        if reading.count and reading.can_be_cut and listener.has_seen_enough_of(reading) and reading.is_long():
-            reading.has_ended = True
-            listener.on_cut(reading)
+        if reading.count and reading.can_be_cut and listener.progress.has_seen_enough_of(reading) and reading.is_long():
+            reading.has_ended = listener.progress.has_cut = True
         data, error = None, None
-        listener.depth += 1  # what the dataset computes is no part of the step
         try:
-            data = None if reading.has_ended else real_next(iterator)
+            with listener.calls.paused():  # what the dataset computes is no part of the step
+                data = None if reading.has_ended else real_next(iterator)
         except StopIteration:
             reading.has_ended = True
         except Exception as raised:
             error = raised
-        finally:
-            listener.depth -= 1
         if reading.has_ended:
             listener.on_fetch(None)  # a wrapper that reads ahead has yet to hand out the last batch
             raise StopIteration

@@ -68,7 +68,7 @@ def find_fields(rounds: Sequence[Round], spot: Spot, flow: Flow, weights: Iterab
         {use: names[datum] for use, datum in base.items() if datum in names},
         {name: names[datum] for name, value in spot.locals.items() if (datum := flow.known(value)) in names},
         batches,
-        next(iter(names)).rows_of_whole if len({uses.get(next(iter(first_uses.values()))) for uses in seen}) > 1 else 0,
+        seen[-1].get(next(iter(first_uses.values())), Datum()).rows_of_whole,
     )
 
 

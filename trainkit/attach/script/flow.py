@@ -11,6 +11,7 @@ from torch.nn import Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainkit.attach.script.calls import Call, Site, Slot
+from trainkit.attach.script.frames import is_weight
 from trainkit.data import batches
 
 _MAX_EVENTS = 5000  # between two backward passes
@@ -77,17 +78,16 @@ class Flow:
         outputs = inputs[:1] if call.site[1] == "setitem" else tensors_of(result)
         if origin or any(map(self.is_derived, inputs)):
             for output in outputs:
-                if not (output.requires_grad and output.grad_fn is None) and not any(output is t for t in inputs[1:]):
+                if not is_weight(output) and not any(output is t for t in inputs[1:]):
                     self._origins[output] = origin | self.origins(inputs)
             return
-        for output in outputs:
+        for output in outputs if self.keeps_data else ():
             if output.is_inference() or any(output is tensor for tensor in inputs):
                 continue
             self._data[output] = datum = Datum(output._version, self.tick)
             if call.site[1] in _FIRST_ONLY[:3] and inputs and inputs[0].ndim:
                 datum.rows_of_whole = inputs[0].shape[0]
-            if self.keeps_data:
-                datum.parents = [self._datum(tensor) for tensor in inputs]
+            datum.parents = [self._datum(tensor) for tensor in inputs]
 
     def take(self) -> list[Event]:
         """The events since the last time."""
@@ -96,15 +96,10 @@ class Flow:
         self._alive.clear()
         return events
 
-    def put_back(self, events: list[Event]) -> None:
-        self._events.extend(events)
-
     def _is_data(self, value: Any, call: Call) -> bool:
         if isinstance(value, Tensor):
             # An input may require a gradient too. Which of these are weights shows only later.
-            return not self.is_derived(value) or (
-                value.is_leaf and value.requires_grad and not isinstance(value, Parameter)
-            )
+            return not self.is_derived(value) or (is_weight(value) and not isinstance(value, Parameter))
         if call.module is None or isinstance(value, _SETTINGS) or callable(value):
             return False
         return not any(map(self.is_derived, tensors_of(value)))

@@ -92,6 +92,22 @@ def spot_of(frame: FrameType, is_derived: Callable[[Tensor], bool] | None = None
     return Spot(id(frame), frame.f_code, frame.f_globals, position_of(frame), variables)
 
 
+def site_of(spots: Iterable[Spot]) -> tuple[Position, ...]:
+    """It tells one call from another. A library may come to the same call by several ways."""
+    return tuple(spot.position for depth, spot in enumerate(spots) if not depth or is_users(spot.code.co_filename))
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return tensor.requires_grad and not has_graph(tensor)
+
+
+def has_graph(tensor: Tensor) -> bool:
+    try:
+        return tensor.requires_grad and not tensor.is_leaf
+    except RuntimeError:  # a view that was taken with no gradient, of a weight that has changed since
+        return False
+
+
 def users_place(spots: Iterable[Spot]) -> Place:
     return next((spot.place for spot in spots if is_users(spot.code.co_filename)), Place())
 
@@ -118,10 +134,11 @@ def _variables(frame: FrameType, is_derived: Callable[[Tensor], bool]) -> Iterat
         for name, value in list((own if namespace is None else namespace).items()):
             parts = value if type(value) in (tuple, list) and len(value) <= _MAX_PARTS else [value]
             tensors = [part for part in parts if issubclass(type(part), Tensor)]
-            if derived := [tensor for tensor in tensors if is_derived(tensor) and not _is_weight(tensor)]:
+            if derived := [tensor for tensor in tensors if is_derived(tensor) and not is_weight(tensor)]:
                 if all(t.layout == torch.strided and not t.is_nested and t.nbytes <= _MAX_STATE_BYTES for t in derived):
-                    has_graph = any(tensor.grad_fn is not None for tensor in derived)
-                    yield Variable(namespace, name, _detached(value), is_state=True, has_graph=has_graph)
+                    yield Variable(
+                        namespace, name, _detached(value), is_state=True, has_graph=any(map(has_graph, derived))
+                    )
             elif issubclass(type(value), _NUMBERS) and type(value) is not bool:
                 yield Variable(namespace, name, value, is_state=True)
             elif namespace is None or value is None or tensors:
@@ -134,11 +151,7 @@ def _is_scripts_object(kind: type) -> bool:
     return kind in (argparse.Namespace, SimpleNamespace) or (isinstance(file, str) and is_users(file))
 
 
-def _is_weight(tensor: Tensor) -> bool:
-    return tensor.requires_grad and tensor.grad_fn is None
-
-
 def _detached(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map(_detached, value))
-    return value.detach() if isinstance(value, Tensor) and value.grad_fn is not None else value
+    return value.detach() if isinstance(value, Tensor) and has_graph(value) else value

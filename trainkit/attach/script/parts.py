@@ -60,7 +60,8 @@ def find_turns(base: Round, recording: Recording) -> list[Turn]:
     if not turns:
         called = {weight for each in base.passes for module in each.called for weight in module.parameters()}
         idle = [o for o in recording.first.optimizers if not (weights | called).isdisjoint(parameters_of(o))]
-        turns = [Turn(0, 0, [] if recording.first.by_hand else idle[:1])]
+        used = list(dict.fromkeys(optimizer for each in recording.passes for optimizer in each.stepped))
+        turns = [Turn(0, 0, used or ([] if recording.first.by_hand else idle[:1]))]
     turns[-1] = turns[-1]._replace(last=len(base.passes))
     held = {weight for turn in turns for optimizer in turn.optimizers for weight in parameters_of(optimizer)}
     by_hand = {weight: rate for weight, rate in recording.first.by_hand.items() if weight not in held}
@@ -81,10 +82,10 @@ class StandIn(torch.optim.SGD):
 def find_validation(recording: Recording, train: DataLoader[Any] | None) -> DataLoader[Any] | None:
     """The first other loader that the script read between its steps, unless its name says it is of training data."""
     trained = {id(reading.loader) for reading in recording.progress.trained_on}
-    named = {id(reading.loader): reading.name or "" for reading in recording.readings if reading.name}
+    named = {id(reading.loader): reading.name or "" for reading in recording.arrivals.readings if reading.name}
     loaders = [
         reading.loader
-        for reading in recording.readings
+        for reading in recording.arrivals.readings
         if reading.passes_before
         and reading.count
         and reading.passes_after in (None, reading.passes_before)

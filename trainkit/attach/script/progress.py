@@ -30,10 +30,15 @@ class Progress:
         self.is_framework = False  # its loop is sound, and it should not reach the saving at an epoch's end
         self.rates: dict[Any, list[list[float]]] = {}  # of each optimizer's groups, at each update
         self.trained_on: list[Reading] = []
-        self._passes, self._lines, self._seconds = passes, lines, max(seconds, _LEAST_SECONDS)
+        self.passes, self._lines, self._seconds = passes, lines, max(seconds, _LEAST_SECONDS)
         self._began: float | None = None
         self._updates, self._sites = Counter[Any](), Counter[Any]()
         self._first_epoch_updates = self._errors = self._forwards = 0
+
+    @property
+    def wants_details(self) -> bool:
+        """Later passes are only counted."""
+        return len(self.passes) < _ROUNDS_OF_DATA
 
     @property
     def updates(self) -> int:
@@ -51,31 +56,32 @@ class Progress:
     @property
     def never_updates(self) -> bool:
         """Whether it is sure. Gradients that pile up may be on their way to an update."""
-        clears = self.rounds >= _ROUNDS_WITHOUT_UPDATE and all(each.cleared for each in self._passes[-2:])
-        return not self.updates and (clears or len(self._passes) >= _MOST_PASSES)
+        clears = self.rounds >= _ROUNDS_WITHOUT_UPDATE and all(each.cleared for each in self.passes[-2:])
+        return not self.updates and (clears or len(self.passes) >= _MOST_PASSES)
 
     def on_forward(self) -> bool:
         self._began, self._forwards = self._began or time.monotonic(), self._forwards + 1
-        return not self._passes and self._forwards >= _MOST_FORWARDS and self._elapsed > self._seconds
+        return not self.passes and self._forwards >= _MOST_FORWARDS and self._elapsed > self._seconds
 
-    def on_model_error(self) -> bool:
+    def on_step_error(self) -> bool:
         """A loop that catches every error would otherwise go through all its epochs."""
         self._errors += 1
-        return not self._passes and self._errors >= _MOST_ERRORS
+        return not self.passes and self._errors >= _MOST_ERRORS
 
     def on_update(self, optimizer: Any) -> bool:
         """None is an update by hand."""
         self._updates[optimizer] += 1
         if optimizer is not None:
             self.rates.setdefault(optimizer, []).append([float(g.get("lr") or 0) for g in optimizer.param_groups])
-        return not self._passes and self.updates >= _ROUNDS
+        return (not self.passes and self.updates >= _ROUNDS) or self._elapsed > _FEWEST_ROUNDS * self._seconds
 
     def on_pass(self, reading: Reading | None) -> bool:
-        self._sites[self._passes[-1].site] += 1
+        self._began = self._began or time.monotonic()
+        self._sites[self.passes[-1].site] += 1
         is_known = not self.trained_on or (reading and reading.loader.dataset is self.trained_on[0].loader.dataset)
         if reading is not None and is_known and reading not in self.trained_on:
             self.trained_on.append(reading)
-        self._passes[-1].epoch = self.epoch
+        self.passes[-1].epoch = self.epoch
         if not self.epoch:
             self._first_epoch_updates = self.updates
         if self.is_framework:
@@ -89,12 +95,12 @@ class Progress:
         if self._reads_loader and (self.epoch or self.trained_on[0].can_be_cut):
             return has_second_epoch
         has_data = has_second_epoch and self.rounds >= _ROUNDS_OF_DATA
-        return has_data or len(self._passes) >= _MOST_PASSES or self._is_late
+        return has_data or len(self.passes) >= _MOST_PASSES or self._is_late
 
     def has_seen_enough_of(self, reading: Reading) -> bool:
-        if not self._passes or self.is_framework:  # what comes before the training is left as it is
+        if not self.passes or self.is_framework:  # what comes before the training is left as it is
             return False
-        if reading.passes_before < len(self._passes):
+        if reading.passes_before < len(self.passes):
             return self._has_enough and not self.epoch
         may_train = torch.is_grad_enabled() and any(reading.loader is each.loader for each in self.trained_on)
         return reading.count >= (_ROUNDS_OF_DATA if may_train else _VALIDATION_BATCHES)

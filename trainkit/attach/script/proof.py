@@ -4,12 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tensor, nn
+
 from trainkit.attach.script import Refusal
 from trainkit.attach.script.cuts import Cut, Trial, cuts_of
 from trainkit.attach.script.recording import Recording
 from trainkit.attach.script.replay import Replay
 from trainkit.attach.script.rounds import Round
 from trainkit.attach.script.templates import is_equal
+from trainkit.attach.script.weights import weights_behind
 from trainkit.data import batches, length, row_count
 from trainkit.findings import first_line
 
@@ -68,12 +71,18 @@ def _prove(cut: Cut, replay: Replay, recording: Recording) -> Proof:
     base, *others = distinct(cut.trials, 1 + _OTHER_BATCHES)
     on_cpu = all(weight.device.type == "cpu" for weight in base.round.passes[0].weights)
 
+    # A layer that is built anew in each step has other weights each time.
+    lasting = set(_weights_of(base)).intersection(_weights_of(cut.trials[-1]) if len(cut.trials) > 1 else ())
+
     def losses(trial: Trial, with_state: bool = False) -> list[float]:
         replay.start_from(trial, with_state)
         try:
             found = replay.losses(batches.clone(trial.batch), len(trial.round.passes), cut.body.function, trial)
         except Exception as error:
             raise Refusal(f"the step that was rebuilt raises {first_line(error)}, and the script's did not") from None
+        reached = set(weights_behind(found))
+        if any(isinstance(w, nn.Parameter) and w in lasting and w not in reached for w in _weights_of(trial)):
+            raise Refusal("the script's loss reaches weights that the rebuilt one does not")
         return [loss.item() for loss in found]
 
     recording.first.restore()
@@ -99,6 +108,10 @@ def _prove(cut: Cut, replay: Replay, recording: Recording) -> Proof:
         _require_whole_data(cut, carries_state)
     replay.start_from(base)
     return Proof(replay, 1 + len(others), carries_state)
+
+
+def _weights_of(trial: Trial) -> list[Tensor]:
+    return [weight for each in trial.round.passes for weight in each.weights]
 
 
 def _require_whole_data(cut: Cut, carries_state: bool) -> None:

@@ -16,6 +16,7 @@ from trainkit.attach.script.replay import BatchSkipped, Replay
 from trainkit.attach.script.rounds import Round
 from trainkit.config import Config
 from trainkit.data import Source, length, tensors
+from trainkit.data.batches import clone
 from trainkit.engine import Objective, Phase, Program, Step, evaluating, open_source, open_validation
 from trainkit.findings import STAGES, Finding, Report, Stage, first_line
 from trainkit.parallel.ranks import Ranks
@@ -49,8 +50,14 @@ class Rebuilt:
         model = parts.find_model(base, turns, recording)
         ranks, schedules = Ranks(parts.device_of(model)), plan.find_schedules(optimizers, recording)
         config.accumulate = plan.accumulation(rounds)
-        config.clip_norm, config.schedule_every, config.weighting = recording.clip_norm, schedules.every, "batch"
-        config.precision = "fp16" if recording.has_scaler else "no"  # for the scale; the script's autocast is its own
+        config.clip_norm, config.schedule_every, config.weighting = (
+            recording.updates.clip_norm,
+            schedules.every,
+            "batch",
+        )
+        config.precision = (
+            "fp16" if recording.updates.has_scaler else "no"
+        )  # for the scale; the script's autocast is its own
         config.checks.ignore = [*config.checks.ignore, *_ABOUT_OUR_RUN]
         phases = []
         for number, turn in enumerate(turns, 1):
@@ -58,7 +65,7 @@ class Rebuilt:
             name = name_of(turn.optimizers[0], base.passes[0].spots) or f"phase {number}"
             name = f"{name} {number}" if any(phase.prefix == f"{name}/" for phase in phases) else name
             phases.append(Phase(objective, turn.optimizers, f"{name}/" if len(turns) > 1 else ""))
-        loader = parts.plain(cut.loader) if cut.loader is not None else [t.batch for t in distinct(cut.trials)]
+        loader = parts.plain(cut.loader) if cut.loader is not None else _recorded_batches(replay)
         train = open_source(loader, ranks, config.seed or 0, "train")
         program = Program(model, phases, train, schedulers=schedules.schedulers)
         self.step = Step(program, config, Strategy(ranks))
@@ -74,6 +81,8 @@ class Rebuilt:
             self._leave_out(_ABOUT_ALL_THE_DATA, "the rest of the data", reason)
             if 2 * len(loader) <= len(cut.trials):  # they have come round again
                 del self.unreached["the rest of the data"]
+        if any(reading.count == length(reading.loader) for reading in recording.progress.trained_on[:-1]):
+            config.checks.ignore.append("short-last-batch")  # the script has got past it
         for wrapper in recording.first.modules:
             if isinstance(wrapper, nn.parallel.DistributedDataParallel):
                 wrapper.require_backward_grad_sync = False  # it would wait for a backward after each forward
@@ -134,6 +143,24 @@ class Rebuilt:
     def _leave_out(self, codes: Collection[str], subject: str, reason: str) -> None:
         self.step.config.checks.ignore += codes
         self.unreached[subject] = reason
+
+
+def _recorded_batches(replay: Replay) -> list[Any]:
+    """The script took them all. If the step cannot take one shape, it holds a size from the first, and is to blame."""
+    trials, takes = distinct(replay.cut.trials), dict[Any, bool]()
+    for trial in trials:
+        if (shapes := _shapes(trial.batch)) not in takes:
+            takes[shapes] = False
+            with suppress(Exception):
+                if trial is not trials[0]:
+                    replay.losses(clone(trial.batch), len(trial.round.passes), replay.cut.body.function)
+                takes[shapes] = True
+    replay.start_from(trials[0])
+    return [trial.batch for trial in trials if takes[_shapes(trial.batch)]]
+
+
+def _shapes(batch: Any) -> tuple[Any, ...]:
+    return tuple(tensor.shape for tensor in tensors(batch).values())
 
 
 def _layout(batch: Any) -> dict[str, Any]:

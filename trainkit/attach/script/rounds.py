@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from trainkit.attach.script.calls import Call
 from trainkit.attach.script.fetches import Fetch
 from trainkit.attach.script.flow import Event
-from trainkit.attach.script.frames import Position, Spot
+from trainkit.attach.script.frames import Position, Spot, site_of
 from trainkit.data import generator_state, set_generator_state
 
 
@@ -102,12 +102,23 @@ def rounds_of(passes: Sequence[Pass]) -> list[Round]:
     counts = Counter(each.site for each in passes)
     lead = next((each.site for each in passes if counts[each.site] > 1), passes[0].site if passes else None)
     rounds: list[Round] = []
+    leads = {lead}
     for each in passes:
-        if each.site == lead:
+        if rounds and _begins_again(rounds[-1].passes[0], each):  # as when only every fourth pass is to synchronise
+            leads.add(each.site)
+        if each.site in leads:
             rounds.append(Round([]))
         if rounds:
             rounds[-1].passes.append(each)
     return rounds
+
+
+def _begins_again(first: Pass, later: Pass) -> bool:
+    """Whether a later pass has its own batch from the same line, or makes the same first call anew."""
+    if first.start is None or later.start is None or later.start is first.start:
+        return False
+    fetched = {arrival.spot.position for arrival in first.arrivals} & {each.spot.position for each in later.arrivals}
+    return bool(fetched) or site_of(first.start.spots) == site_of(later.start.spots)
 
 
 def fullest(rounds: Sequence[Round]) -> list[Round]:

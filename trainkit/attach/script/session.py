@@ -5,6 +5,7 @@ import shutil
 import sys
 import tempfile
 import traceback
+import warnings
 from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import NoReturn
@@ -20,7 +21,7 @@ from trainkit.attach.script.frames import is_scripts
 from trainkit.attach.script.launch import Script
 from trainkit.attach.script.output import Output
 from trainkit.attach.script.overlay import Overlay
-from trainkit.attach.script.recording import Recording
+from trainkit.attach.script.recording import DEVICE_TYPES, Recording
 from trainkit.attach.script.rounds import Pass
 from trainkit.attach.script.trackers import silence_trackers
 from trainkit.attach.script.trainers import FrameworkRun
@@ -51,6 +52,7 @@ class Session:
         silence_trackers(self._scratch)
         processes.forbid_ranks(lambda reason: self._end(Ending(refusal=reason)))
         torch.compiler.set_stance("force_eager")
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
         self._guard.install()
         self._hooks.enter_context(self._observer)
         self._hooks.enter_context(self._recording.listening())
@@ -88,7 +90,7 @@ class Session:
             self._recording.lines.close()
             _leave_contexts()
             self._recording.depth += 1
-            self._recording.undo_updates_by_hand()
+            self._recording.updates.undo_by_hand()
             self._observer.finish()
             self._hooks.close()
             sys.stdout, sys.stderr = self._streams  # the script may have sent them to a log
@@ -125,9 +127,10 @@ class Session:
 
 def _leave_contexts() -> None:
     """The script was stopped inside its `with` blocks, which will never end."""
+    torch._C._set_torch_function_state(torch._C._TorchFunctionState.ENABLED)
     while torch._C._len_torch_function_stack():
         torch._C._pop_torch_function_stack()
-    for kind in ("cpu", "cuda", "mps", "xpu"):
+    for kind in DEVICE_TYPES:
         torch.set_autocast_enabled(kind, False)
     while torch.autocast_decrement_nesting() >= 0:
         pass
