@@ -114,10 +114,29 @@ WITH_LOADER = {
                 fake = G(torch.randn(len(real), 4))
                 F.binary_cross_entropy_with_logits(D(fake.detach()), label.fill_(0)).backward()
                 for_d.step()
+                for weight in D[0].parameters():
+                    weight.data.clamp_(-0.2, 0.2)
                 if i % 3 == 2:
                     G.zero_grad()
                     F.binary_cross_entropy_with_logits(D(fake), label.fill_(1)).backward()
                     for_g.step()
+    """,
+    "two calls of backward, a validation at step 0, and a schedule that just fits": """
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=6 * 5)
+        for epoch in range(5):
+            for i, (x, y) in enumerate(loader):
+                if i % 100 == 0:
+                    with torch.no_grad():
+                        stale = model.eval()(VX.view(48, 8)).softmax(1)
+                    model.train()
+                loss = F.cross_entropy(model(x), y) / 2
+                if i % 2 == 0:
+                    loss.backward()
+                else:
+                    loss.backward()
+                    optimizer.step()
+                    scheduler.step()
+                    optimizer.zero_grad()
     """,
     "Accelerate": """
         from accelerate import Accelerator
@@ -139,6 +158,15 @@ WITHOUT_LOADER = {
         for epoch in range(20):
             for i in range(0, len(X), 16):
                 loss = F.cross_entropy(model(X[i:i+16]), Y[i:i+16])
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+    """,
+    "a size taken from the batch, and noise that requires a gradient": """
+        for epoch in range(20):
+            for x, y in zip(X.split(16), Y.split(16)):
+                size, noise = len(x), torch.randn(len(x), 8, requires_grad=True)
+                loss = F.cross_entropy(model(x).view(size, 3), y) + model(noise).pow(2).mean() / 100
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()

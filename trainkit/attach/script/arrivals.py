@@ -36,7 +36,8 @@ class Arrivals:
         reading.passes_before = len(self.progress.passes)
         self.readings.append(reading)
         if reading.passes_before:
-            reading.name = name_of(reading.loader, [spot_of(frame, self._flow.is_derived) for frame in script_frames()])
+            spots = [spot_of(frame, self._flow.is_derived) for frame in script_frames()]
+            reading.name = name_of(reading.loader, spots) or ""
 
     @unobtrusive
     def on_fetch(self, fetch: Fetch | None) -> None:
@@ -59,5 +60,5 @@ class Arrivals:
         for fetch, parts in reversed(self._live):  # a wrapper that reads ahead hands out the one before the last
             found = {name: template_for(value, parts) for name, value in spot.locals.items()}
             if templates := {name: template for name, template in found.items() if template}:
-                self.by_frame[spot.frame] = Arrival(spot, Randomness(), fetch, templates)
+                self.by_frame[spot.frame] = Arrival(self._flow.tick, spot, Randomness(), fetch, templates)
                 return

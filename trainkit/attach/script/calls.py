@@ -30,19 +30,22 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
     def slots(self) -> Iterator[tuple[Slot, Any]]:
-        for key, value in (*enumerate(self.args), *self.kwargs.items()):
+        for key, value in self._by_key().items():
             if type(value) in (list, tuple) and value and any(isinstance(part, Tensor) for part in value[:8]):
                 yield from (((key, index), part) for index, part in enumerate(value))
             else:
                 yield (key, None), value
 
     def with_values(self, values: Mapping[Slot, Any]) -> "Call":
-        given: dict[Any, Any] = dict(enumerate(self.args)) | self.kwargs
+        given = self._by_key()
         for (key, index), value in values.items():
             if index is not None:
                 value = type(given[key])([*given[key][:index], value, *given[key][index + 1 :]])
             given[key] = value
         return self._replace(args=tuple(given.pop(index) for index in range(len(self.args))), kwargs=given)
+
+    def _by_key(self) -> dict[Any, Any]:
+        return dict(enumerate(self.args)) | self.kwargs
 
 
 def unobtrusive(method: Callable[_P, _T]) -> Callable[_P, _T | None]:

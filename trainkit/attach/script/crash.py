@@ -30,7 +30,7 @@ from trainkit.engine import Objective, Phase, Program, Step, open_source
 from trainkit.failure.attempt import Attempt
 from trainkit.failure.exceptions import EXCEPTION, OUT_OF_MEMORY, is_out_of_memory
 from trainkit.failure.explain import explain
-from trainkit.findings import FAILED_STEP, Finding, first_line, listed, logger
+from trainkit.findings import FAILED_STEP, Finding, first_line, listed, logger, share_samples
 from trainkit.parallel.ranks import Ranks
 from trainkit.parallel.strategy import Strategy
 
@@ -43,17 +43,14 @@ def is_scripts_own(error: Exception, recording: Recording, diverted: Collection[
         return False
     if not recording.passes:
         return True
-    in_step = recording.raised is not None and recording.raised.error is error and recording.raised.in_step
-    if in_step or any(fetch.error is error for fetch in recording.arrivals.fetches):
-        return True
-    if isinstance(error, AssertionError) or (isinstance(error, OSError) and diverted):
-        return False
-    is_sure = isinstance(error, _SURE) and not isinstance(error, UnboundLocalError) and "NoneType" not in str(error)
-    return (
-        not recording.progress.has_cut
-        or is_sure
-        or (bool(recording.arrivals.fetches) and not recording.arrivals.fetches[-1].reading.has_ended)
-    )
+    fetches, raised = recording.arrivals.fetches, recording.raised
+    if fetches and not fetches[-1].reading.has_ended:  # in the middle of an epoch or a validation
+        return fetches[-1].error is error or not (isinstance(error, OSError) and diverted)
+    if recording.progress.has_cut:
+        return isinstance(error, _SURE) and not isinstance(error, UnboundLocalError) and "NoneType" not in str(error)
+    in_step = raised is not None and raised.error is error and raised.in_step
+    # An assertion may be that the loss has fallen.
+    return in_step or not (isinstance(error, AssertionError) or (isinstance(error, OSError) and diverted))
 
 
 def explain_crash(
@@ -71,6 +68,20 @@ def explain_crash(
     except Exception:
         logger.debug("The crash could not be run again", exc_info=True)
     return [replace(each, where=each.where or plain.where) for each in found or [plain]]
+
+
+def merged(crashes: list[Finding], others: list[Finding]) -> tuple[list[Finding], list[Finding]]:
+    """The crashes whose cause preflight has not found too, and its findings with what the rest add to them."""
+    new, findings = [], list(others)
+    for crashed in crashes:
+        twin = next((number for number, cause in enumerate(findings) if _is_twin(crashed, cause)), None)
+        if twin is None:
+            new.append(crashed)
+        else:
+            cause = findings[twin]
+            where = list(dict.fromkeys([*cause.where, *crashed.where]))
+            findings[twin] = replace(cause, where=where, evidence=crashed.evidence | cause.evidence)
+    return new, findings
 
 
 def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
@@ -101,7 +112,7 @@ def _from_traceback(error: Exception, recording: Recording) -> Finding:
             "inputs": "\n".join(map(describe, tensors_in(raised.arguments)[:3])),
         }
     evidence = {name: value for name, value in evidence.items() if value}
-    when = f"after {len(recording.passes)} backward passes" if recording.passes else "before its first backward pass"
+    when = f"after backward pass {len(recording.passes)}" if recording.passes else "before its first backward pass"
     code = OUT_OF_MEMORY if is_out_of_memory(error) else EXCEPTION
     message = f"The script raised {first_line(error)}, {when}."
     return code.finding(
@@ -173,6 +184,11 @@ def _spots(trace: TracebackType | None) -> Iterator[Spot]:
         if is_scripts(frame.f_code.co_filename):
             yield Spot(id(frame), frame.f_code, frame.f_globals, position_of(frame, trace.tb_lasti), [])
         trace = trace.tb_next
+
+
+def _is_twin(crashed: Finding, cause: Finding) -> bool:
+    has_code = cause.code == crashed.code and cause.code not in FAILED_STEP
+    return cause.severity == "error" and (has_code or cause.message == crashed.message or share_samples(crashed, cause))
 
 
 def _is_same(error: Exception, again: Exception) -> bool:

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 from trainkit.attach.script import source
 from trainkit.attach.script.calls import Site
 from trainkit.attach.script.fields import Fields, Use, find_fields
-from trainkit.attach.script.recording import Recording
 from trainkit.attach.script.frames import Spot, Variable
+from trainkit.attach.script.recording import Recording
 from trainkit.attach.script.rounds import Arrival, Randomness, Round
 from trainkit.attach.script.statements import ARGUMENTS, KEYWORDS, Body, call_at
 from trainkit.attach.script.templates import Mixed, Part, is_equal, parts_of
@@ -54,6 +54,10 @@ def _at_loader(rounds: Sequence[Round]) -> Cut | None:
     # A batch that serves several passes, whole or in pieces, is not the step's.
     if len(arrivals) < len(rounds):
         return None
+    # What a loop does at step 0 and then only now and then, such as validating, is no part of its step.
+    calls = [each.passes[-1].tick - arrival.tick for each, arrival in arrivals]
+    if len(arrivals) > 2 and calls[0] > calls[1] == calls[2]:
+        rounds, arrivals = rounds[1:], arrivals[1:]
     first = arrivals[0][1]
     trials = [Trial(each, a.spot, a.randomness, a.fetch.data, a.fetch.indices) for each, a in arrivals]
     return Cut(Body(first.spot, _ends(rounds[0], first.spot)), trials, first.fetch.reading.loader, first.templates)
@@ -144,7 +148,9 @@ def _has_call(node: ast.AST) -> bool:
 def _holds_a_size(body: Body, trial: Trial) -> bool:
     """Whether the step may read a size that was taken from its first batch, and would be wrong for another."""
     sizes = {size for tensor in tensors(trial.batch).values() for size in tensor.shape if size > 1}
-    return any(type(value) is int and value in sizes for name, value in trial.spot.locals.items() if name in body.inputs)
+    return any(
+        type(value) is int and value in sizes for name, value in trial.spot.locals.items() if name in body.inputs
+    )
 
 
 def _in_loader(fields: Fields, trials: list[Trial]) -> tuple[DataLoader[Any], dict[str, Any], list[Trial]] | None:

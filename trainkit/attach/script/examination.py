@@ -1,15 +1,12 @@
 """What is made of a recording, once the script has been stopped."""
 
-import itertools
 import time
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from trainkit.attach.frameworks import find_trainer
-from trainkit.attach.mistakes import MISSING_ZERO_GRAD
 from trainkit.attach.observer import Observer
-from trainkit.attach.script import Refusal, crash
+from trainkit.attach.script import Refusal, crash, loop_rules
 from trainkit.attach.script.files import WriteStopped
 from trainkit.attach.script.frames import users_place
 from trainkit.attach.script.proof import prove
@@ -19,21 +16,11 @@ from trainkit.attach.script.rounds import Round, fullest, rounds_of
 from trainkit.attach.script.trainers import FrameworkRun
 from trainkit.config import Config
 from trainkit.engine import Step
-from trainkit.findings import (
-    FAILED_STEP,
-    STAGES,
-    Code,
-    Finding,
-    Report,
-    Stage,
-    apply_policy,
-    counted,
-    first_line,
-    share_samples,
-)
+from trainkit.findings import STAGES, Code, Finding, Report, Stage, StageStatus, apply_policy, counted, first_line
 from trainkit.preflight.results import in_stage, with_status
 
 SCRIPT, LOOP = "script", "loop"  # the two stages before preflight's own
+_REST = "the rest of the loop"
 
 SCRIPT_NOT_CHECKED = Code(
     "script-not-checked",
@@ -69,7 +56,8 @@ class Examination:
 
     def run(self, ending: Ending, observer: Observer, seen: list[Finding], diverted: Collection[str]) -> Report:
         """`seen` is what the observer has found in the loop."""
-        started, self.unreached = time.monotonic(), self._unreached_by(observer)
+        started, is_over = time.monotonic(), ending.is_complete and ending.error is None
+        self.unreached = loop_rules.unreached(observer, self._recording, is_over)
         error = self._own_error(ending, diverted)
         crashes = self._explain(error) if error is not None else []
         seconds, report = self._recording.seconds + time.monotonic() - started, None
@@ -80,7 +68,8 @@ class Examination:
         if report is None:
             reason = "the script crashes" if crashes else "the step could not be rebuilt"
             report = Report([Stage(name, "skipped", reason) for name in STAGES], [])
-        mistakes, (crashes, found) = list(self._in_loop(seen, ending)), _merged(crashes, report)
+        mistakes = list(loop_rules.mistakes(seen, self._recording, is_over))
+        crashes, found = crash.merged(crashes, report.findings)
         own = apply_policy([*in_stage(SCRIPT, crashes), *in_stage(LOOP, mistakes)], self._config.checks)
         findings = [*own, *(f for f in found if not any(f.code == mistake.code for mistake in mistakes))]
         if error is not None and not any(finding.severity == "error" for finding in findings):
@@ -92,19 +81,6 @@ class Examination:
         findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
         return Report([*(with_status(stage, own) for stage in stages), *report.stages], findings)
 
-    def _unreached_by(self, observer: Observer) -> dict[str, str]:
-        """It tells epochs only by a DataLoader, and updates only by an optimizer."""
-        reasons, progress = observer.unreached(), self._recording.progress
-        if self._framework is not None:
-            return {"the loop's later epochs": "the loop is the trainer's own, and is stopped before it saves"}
-        if progress.epoch and "validation-in-train-mode" not in reasons:
-            reasons.pop("training-in-eval-mode", None)
-        if progress.updates and not observer.updates:
-            reasons.pop("missing-zero-grad", None)
-            rules = ("clipped-before-backward", "clipped-while-scaled", "training-in-eval-mode")
-            reasons |= dict.fromkeys(rules, "no optimizer makes the update")
-        return reasons
-
     def _own_error(self, ending: Ending, diverted: Collection[str]) -> Exception | None:
         error, raised = ending.error, self._recording.raised
         if error is None and not self._recording.passes and raised is not None and raised.in_step:
@@ -113,9 +89,7 @@ class Examination:
             return None
         if crash.is_scripts_own(error, self._recording, diverted):
             return error
-        self.unreached["the rest of the loop"] = (
-            f"the script raised {first_line(error)}, which the check may have caused"
-        )
+        self.unreached[_REST] = f"the script raised {first_line(error)}, which the check may have caused"
         return None
 
     def _explain(self, error: Exception) -> list[Finding]:
@@ -133,9 +107,8 @@ class Examination:
                 self._on_step(adapted.step)
         else:
             report = self._preflight_of_loop(fullest(self._rounds))
-        if report.ok and any(
-            s.name == "verify_step" and s.status in ("skipped", "inconclusive") for s in report.stages
-        ):
+        statuses = {stage.name: stage.status for stage in report.stages}
+        if report.ok and statuses.get("verify_step") in ("skipped", "inconclusive"):
             self.refusal = "preflight could not run a whole step, as the line of verify_step says"
         return report
 
@@ -143,9 +116,13 @@ class Examination:
         proof = prove(rounds, self._recording)
         rebuilt, cut = Rebuilt(proof.replay, self._rounds, self._recording, self._config), proof.replay.cut
         lines = f"{cut.trials[0].spot.place.location} to {cut.body.statements[-1].end_lineno}"
-        self._summary = "; ".join([f"the step at {lines} {_proved(proof.batches)}", *rebuilt.remarks])
+        self._summary = f"the step at {lines} {_proved(proof.batches)}"
+        if (accumulate := rebuilt.step.config.accumulate) > 1:
+            self._summary += f"; {accumulate} batches make an update"
         if proof.carries_state:
             self.unreached["later steps"] = "the loop carries a state or a counter, which is held as it was at first"
+        if not all(each.shares_weights_with(rounds[0]) for each in self._rounds):
+            self.unreached["the other models"] = "the loop trains several in turn, and only the first is checked"
         self._details["source"] = "recording" if cut.loader is None else "DataLoader"
         self.unreached |= rebuilt.unreached
         report = rebuilt.preflight()
@@ -153,7 +130,6 @@ class Examination:
         return report
 
     def _require_rounds(self, ending: Ending) -> None:
-        progress = self._recording.progress
         if ending.refusal is not None or isinstance(ending.error, WriteStopped):
             raise Refusal(ending.refusal or f"{ending.error}, and cannot divert that write")
         if not self._rounds:
@@ -165,29 +141,6 @@ class Examination:
             raise Refusal("it trains with trainkit already, where DebugTrainer with debug=only does the same")
         if len(self._rounds) < 2 and self._framework is None:
             raise Refusal("it called backward() in no loop, or left its loop after one step")
-        if not progress.updates and not self._is_sure_of_no_update(ending):
-            self.unreached["missing-step"] = f"no update came in {len(self._recording.passes)} backward passes"
-
-    def _is_sure_of_no_update(self, ending: Ending) -> bool:
-        progress = self._recording.progress
-        is_over = ending.is_complete and ending.error is None
-        return not progress.updates and (progress.never_updates or is_over) and self._framework is None
-
-    def _in_loop(self, seen: Iterable[Finding], ending: Ending) -> Iterable[Finding]:
-        """The observer cannot know that the script was stopped early, or that an update by hand was undone."""
-        for finding in seen:
-            if finding.code == "missing-step" and not self._is_sure_of_no_update(ending):
-                continue
-            if finding.code != "other-optimizer" and (self._recording.passes or ending.error is None):
-                yield replace(finding, step=None)
-        pairs = itertools.pairwise(self._recording.passes)
-        following = [after for before, after in pairs if before.by_hand and not before.stepped]
-        if len(following) > 2 and len(self._rounds[0].passes) == 1 and not any(each.cleared for each in following):
-            yield MISSING_ZERO_GRAD.finding(
-                "The gradients are not cleared after an update, so each also applies those of all earlier steps.",
-                users_place(self._rounds[0].passes[0].spots).where(),
-                help="Call model.zero_grad(), or zero each weight's grad, after the update.",
-            )
 
     def _refusal(self) -> list[Finding]:
         if self.refusal is None:
@@ -205,31 +158,12 @@ class Examination:
     def _loop_stage(self) -> Stage:
         progress, passes = self._recording.progress, len(self._recording.passes)
         if not passes:
-            self.unreached = {}
             return Stage(LOOP, "skipped", "it never got to a backward pass")
         summary = f"{passes} backward pass{'es' * (passes > 1)} and {counted(progress.updates, 'update')}"
         summary += f"; {counted(len(self.unreached), 'check')} not reached" if self.unreached else ""
-        return Stage(LOOP, "passed", summary, details={"not reached": self.unreached})
+        status: StageStatus = "inconclusive" if _REST in self.unreached else "passed"
+        return Stage(LOOP, status, summary, details={"not reached": self.unreached})
 
 
 def _proved(batches: int) -> str:
     return f"gives the script's own losses, on {f'{batches} different batches' if batches > 1 else 'its one batch'}"
-
-
-def _merged(crashes: list[Finding], report: Report) -> tuple[list[Finding], list[Finding]]:
-    """The crashes whose cause preflight has not found too, and preflight's findings with what the others add."""
-    new, findings = [], list(report.findings)
-    for crashed in crashes:
-        twin = next((number for number, cause in enumerate(findings) if _is_twin(crashed, cause)), None)
-        if twin is None:
-            new.append(crashed)
-        else:
-            cause = findings[twin]
-            where = list(dict.fromkeys([*cause.where, *crashed.where]))
-            findings[twin] = replace(cause, where=where, evidence=crashed.evidence | cause.evidence)
-    return new, findings
-
-
-def _is_twin(crashed: Finding, cause: Finding) -> bool:
-    has_code = cause.code == crashed.code and cause.code not in FAILED_STEP
-    return cause.severity == "error" and (has_code or cause.message == crashed.message or share_samples(crashed, cause))

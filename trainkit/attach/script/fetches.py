@@ -35,7 +35,7 @@ class Reading:
     can_be_cut: bool = False
     indices: deque[Any] = field(default_factory=deque)  # of the batches that have been ordered, and not yet handed out
     first_batches: list[Any] = field(default_factory=list)
-    name: str | None = None
+    name: str = ""  # of the loader, in the script
     passes_before: int = 0  # the backward passes that had been made when it began
     passes_after: int | None = None  # and when it handed out its latest
 

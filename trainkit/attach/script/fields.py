@@ -74,7 +74,7 @@ def find_fields(rounds: Sequence[Round], spot: Spot, flow: Flow, weights: Iterab
 
 def _uses_in(round: Round) -> dict[Use, Datum]:
     assert round.start is not None
-    counts, found = Counter[Site](), {}
+    counts, found = Counter[Site](), dict[Use, Datum]()
     for event in (event for each in round.passes for event in each.events if event.tick >= round.start.tick):
         found |= {Use(event.site, counts[event.site], slot): datum for slot, datum in event.data.items()}
         counts[event.site] += 1

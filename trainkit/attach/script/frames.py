@@ -145,7 +145,6 @@ def _variables(frame: FrameType, is_derived: Callable[[Tensor], bool]) -> Iterat
                 yield Variable(namespace, name, value)
 
 
-@cache
 def _is_scripts_object(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return kind in (argparse.Namespace, SimpleNamespace) or (isinstance(file, str) and is_users(file))

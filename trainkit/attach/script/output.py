@@ -26,7 +26,8 @@ _MOST_FILES = 10
 class Output:
     def __init__(self, config: Config) -> None:
         """Claims the folder now: before the script can change the working directory, or take its time."""
-        self._config, self._samples = config, None
+        self._config = config
+        self._samples: str | None = None
         self._folder = RunFolder(Path(config.run_dir), config) if config.run_dir is not None else None
         if self._folder is not None:
             self._folder.lock(new=True)

@@ -1,7 +1,6 @@
 """Finds the parts of a Program among the script's objects: the model, the optimizers and the loaders."""
 
 import copy
-import re
 import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,8 @@ from trainkit.attach.script.recording import Recording
 from trainkit.attach.script.rounds import Round
 from trainkit.attach.script.weights import parameters_of
 from trainkit.engine import unwrap
+
+_USUAL_RATE = 0.01
 
 
 class Turn(NamedTuple):
@@ -53,23 +54,24 @@ def find_turns(base: Round, recording: Recording) -> list[Turn]:
     """With accumulation, only some rounds show which optimizers follow a pass."""
     turns: list[Turn] = []
     for number, each in enumerate(base.passes):
-        stepped = (optimizer for other in recording.passes if other.site == each.site for optimizer in other.stepped)
+        alike = (other for other in recording.passes if other.site == each.site)
+        own = set(each.weights)
+        stepped = (optimizer for other in alike if not own.isdisjoint(other.weights) for optimizer in other.stepped)
         if optimizers := list(dict.fromkeys(stepped)):
             turns.append(Turn(turns[-1].last if turns else 0, number + 1, optimizers))
-    weights = {weight for each in base.passes for weight in each.weights}
+    used = dict.fromkeys(weight for each in base.passes for module in each.called for weight in module.parameters())
+    used |= dict.fromkeys(weight for each in base.passes for weight in each.weights)
+    by_hand = recording.first.by_hand
     if not turns:
-        called = {weight for each in base.passes for module in each.called for weight in module.parameters()}
-        idle = [o for o in recording.first.optimizers if not (weights | called).isdisjoint(parameters_of(o))]
-        used = list(dict.fromkeys(optimizer for each in recording.passes for optimizer in each.stepped))
-        turns = [Turn(0, 0, used or ([] if recording.first.by_hand else idle[:1]))]
+        idle = [each for each in recording.first.optimizers if not used.keys().isdisjoint(parameters_of(each))]
+        elsewhere = list(dict.fromkeys(optimizer for each in recording.passes for optimizer in each.stepped))
+        turns = [Turn(0, 0, elsewhere or ([] if by_hand else idle[:1]))]
     turns[-1] = turns[-1]._replace(last=len(base.passes))
     held = {weight for turn in turns for optimizer in turn.optimizers for weight in parameters_of(optimizer)}
-    by_hand = {weight: rate for weight, rate in recording.first.by_hand.items() if weight not in held}
-    if by_hand:
-        turns[-1].optimizers.append(StandIn(by_hand, lr=statistics.median(by_hand.values())))
-    elif not held:
-        called = {weight for each in base.passes for module in each.called for weight in module.parameters()}
-        turns[-1].optimizers.append(StandIn(weights | called or [torch.zeros(1)], lr=1e-2))
+    # With no optimizer, a weight that has not moved may only have had no gradient yet.
+    if others := [weight for weight in by_hand if weight not in held] if held else list(used) or [torch.zeros(1)]:
+        rate = statistics.median(by_hand.values()) if by_hand else _USUAL_RATE
+        turns[-1].optimizers.append(StandIn(others, lr=rate))
     return turns
 
 
@@ -81,17 +83,9 @@ class StandIn(torch.optim.SGD):
 
 def find_validation(recording: Recording, train: DataLoader[Any] | None) -> DataLoader[Any] | None:
     """The first other loader that the script read between its steps, unless its name says it is of training data."""
-    trained = {id(reading.loader) for reading in recording.progress.trained_on}
-    named = {id(reading.loader): reading.name or "" for reading in recording.arrivals.readings if reading.name}
-    loaders = [
-        reading.loader
-        for reading in recording.arrivals.readings
-        if reading.passes_before
-        and reading.count
-        and reading.passes_after in (None, reading.passes_before)
-        and id(reading.loader) not in trained
-        and not re.search("train", named.get(id(reading.loader), ""), re.I)
-    ]
+    trained = {reading.loader for reading in recording.progress.trained_on}
+    between = (each for each in recording.arrivals.readings if each.passes_after == each.passes_before > 0)
+    loaders = [each.loader for each in between if each.loader not in trained and "train" not in each.name.lower()]
     others = [loader for loader in loaders if train is not None and loader.dataset is not train.dataset]
     return next(iter(others or loaders), None)
 

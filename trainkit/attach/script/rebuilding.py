@@ -1,14 +1,13 @@
 """Makes a Program of a replay, and runs preflight on it."""
 
 import copy
+import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
-
-from trainkit.attach.script import Refusal, parts, plan
+from trainkit.attach.script import Refusal, parts, plan, rates
 from trainkit.attach.script.frames import name_of
 from trainkit.attach.script.proof import distinct
 from trainkit.attach.script.recording import Recording
@@ -34,7 +33,7 @@ _ABOUT_THE_RATE = (
     "update-swallowed",
 )
 _ABOUT_OUR_RUN = ("preflight-left-trace", "inexact-resume")  # none follows
-# A few recorded batches may overlap, and need not show every class.
+# Recorded batches may be of several epochs, or be drawn with replacement.
 _ABOUT_ALL_THE_DATA = ("duplicate-samples", "augmentation-repeats", "workers-repeat-stream")
 
 
@@ -43,76 +42,65 @@ class Rebuilt:
 
     def __init__(self, replay: Replay, rounds: Sequence[Round], recording: Recording, config: Config) -> None:
         self._replay, self.unreached = replay, dict[str, str]()
-        cut, base, config = replay.cut, replay.cut.trials[0].round, copy.deepcopy(config)
+        cut, base = replay.cut, replay.cut.trials[0].round
         recording.first.restore()
         turns = parts.find_turns(base, recording)
-        optimizers = list(dict.fromkeys(optimizer for turn in turns for optimizer in turn.optimizers))
         model = parts.find_model(base, turns, recording)
-        ranks, schedules = Ranks(parts.device_of(model)), plan.find_schedules(optimizers, recording)
-        config.accumulate = plan.accumulation(rounds)
-        config.clip_norm, config.schedule_every, config.weighting = (
-            recording.updates.clip_norm,
-            schedules.every,
-            "batch",
+        optimizers = list(dict.fromkeys(optimizer for turn in turns for optimizer in turn.optimizers))
+        schedules, accumulate = rates.find_schedules(optimizers, recording), plan.accumulation(rounds)
+        self._planned = plan.planned_steps(cut, accumulate)
+        config = replace(
+            copy.deepcopy(config),
+            accumulate=accumulate,
+            weighting="batch",  # the script's loss is as it has weighted it
+            clip_norm=recording.updates.clip_norm,
+            precision="fp16" if recording.updates.has_scaler else "no",  # for the scale; the autocast is the script's
+            schedule_every=schedules.every,
+            max_steps=self._planned[1] or sys.maxsize,  # with no limit at all, the run would count as one epoch
         )
-        config.precision = (
-            "fp16" if recording.updates.has_scaler else "no"
-        )  # for the scale; the script's autocast is its own
-        config.checks.ignore = [*config.checks.ignore, *_ABOUT_OUR_RUN]
-        phases = []
-        for number, turn in enumerate(turns, 1):
-            objective = Objective(None, replay.step_fn(turn.first, turn.last, config.accumulate), "no", ranks.device)
-            name = name_of(turn.optimizers[0], base.passes[0].spots) or f"phase {number}"
-            name = f"{name} {number}" if any(phase.prefix == f"{name}/" for phase in phases) else name
-            phases.append(Phase(objective, turn.optimizers, f"{name}/" if len(turns) > 1 else ""))
+        ranks = Ranks(parts.device_of(model))
         loader = parts.plain(cut.loader) if cut.loader is not None else _recorded_batches(replay)
         train = open_source(loader, ranks, config.seed or 0, "train")
-        program = Program(model, phases, train, schedulers=schedules.schedulers)
+        program = Program(model, self._phases(turns, accumulate, ranks), train, schedulers=schedules.schedulers)
         self.step = Step(program, config, Strategy(ranks))
-        self.remarks = [f"{config.accumulate} batches make an update"] if config.accumulate > 1 else []
-        self._plan(recording)
         self._add_validation(recording)
-        if any(isinstance(optimizer, parts.StandIn) for optimizer in optimizers):
-            self._leave_out(_ABOUT_THE_RATE, "the learning rate", "no optimizer makes the update, so SGD stands in")
-        elif not schedules.is_known:
-            self._leave_out(_ABOUT_THE_RATE, "the learning rate", "only the start of its warm-up was seen")
-        if cut.loader is None and len(loader) > 1:
-            reason = f"no DataLoader feeds the step, so the scan sees only the script's first {len(loader)} batches"
-            self._leave_out(_ABOUT_ALL_THE_DATA, "the rest of the data", reason)
-            if 2 * len(loader) <= len(cut.trials):  # they have come round again
-                del self.unreached["the rest of the data"]
-        if any(reading.count == length(reading.loader) for reading in recording.progress.trained_on[:-1]):
-            config.checks.ignore.append("short-last-batch")  # the script has got past it
-        for wrapper in recording.first.modules:
-            if isinstance(wrapper, nn.parallel.DistributedDataParallel):
-                wrapper.require_backward_grad_sync = False  # it would wait for a backward after each forward
+        self._leave_out_unknowns(recording, schedules)
 
     def preflight(self, only: Collection[str] = STAGES) -> Report:
         report = run_preflight(self.step, self._planned, only)
         if (error := self._replay.unfaithful) is not None:
-            raise Refusal(
-                f"the lines that make the batch cannot be run again and again: they raise {first_line(error)}"
-            )
+            raise Refusal(f"the lines that make the batch, run again and again, raise {first_line(error)}")
         skips = [finding for finding in report.findings if BatchSkipped.__name__ in repr(finding)]
         findings = [finding for finding in report.findings if finding not in skips]
         return Report([_without_skips(stage, skips, findings) for stage in report.stages], findings)
 
-    def _plan(self, recording: Recording) -> None:
-        cut, config = self._replay.cut, self.step.config
-        loops = plan.loops_around(cut.trials[0].round.passes[0].spots)
-        batches = length(cut.loader) if cut.loader is not None else None
-        rounds = plan.planned_rounds(loops, batches, config.accumulate)
-        if rounds[0] and rounds[1]:
-            per_epoch = -(-rounds[0] // config.accumulate)
-            self._planned: tuple[int | None, int | None] = per_epoch, -(-rounds[1] * per_epoch // rounds[0])
-        else:
-            self._planned = None, rounds[1] and -(-rounds[1] // config.accumulate)
-        if cut.trials[0].round.passes[0].in_closure:
-            self._planned = None, None
-        # With no limit at all, the run would count as one epoch.
-        config.epochs, config.max_steps = None, self._planned[1] or 2**62
-        if self.step.program.schedulers and self._planned[1] is None:
+    def _phases(self, turns: Sequence[parts.Turn], accumulate: int, ranks: Ranks) -> list[Phase]:
+        """Each is named for its optimizer."""
+        phases, spots = list[Phase](), self._replay.cut.trials[0].round.passes[0].spots
+        for number, turn in enumerate(turns, 1):
+            objective = Objective(None, self._replay.step_fn(turn.first, turn.last, accumulate), "no", ranks.device)
+            name = name_of(turn.optimizers[0], spots) or f"phase {number}"
+            name = f"{name} {number}" if any(phase.prefix == f"{name}/" for phase in phases) else name
+            phases.append(Phase(objective, turn.optimizers, f"{name}/" if len(turns) > 1 else ""))
+        return phases
+
+    def _leave_out_unknowns(self, recording: Recording, schedules: rates.Schedules) -> None:
+        cut, program, ignored = self._replay.cut, self.step.program, self.step.config.checks.ignore
+        ignored += _ABOUT_OUR_RUN
+        if any(reading.count == length(reading.loader) for reading in recording.progress.trained_on[:-1]):
+            ignored.append("short-last-batch")  # the script has got past it
+        has_stand_in = any(isinstance(optimizer, parts.StandIn) for optimizer in program.optimizers)
+        if has_stand_in or not schedules.is_known:
+            ignored += _ABOUT_THE_RATE
+            by_hand, warming = "no optimizer makes the update, so SGD stands in", "only the start of a warm-up was seen"
+            self.unreached["the learning rate"] = by_hand if has_stand_in else warming
+        if program.schedulers and self._planned[1] is None:
             self.unreached["the schedule's fit to the run"] = "the length of the run could not be read from its loops"
+        if cut.loader is None and (count := len(program.train.loader)) > 1:
+            ignored += _ABOUT_ALL_THE_DATA
+            if 2 * count > len(cut.trials):  # or else they have come round again
+                reason = f"the batches are not a DataLoader's own, so the scan sees only the script's first {count}"
+                self.unreached["the rest of the data"] = reason
 
     def _add_validation(self, recording: Recording) -> None:
         """The script validates with code of its own. Its data is checked only if the training step can take it too."""
@@ -139,10 +127,6 @@ class Rebuilt:
             except Exception:
                 return False
         return bool(first)
-
-    def _leave_out(self, codes: Collection[str], subject: str, reason: str) -> None:
-        self.step.config.checks.ignore += codes
-        self.unreached[subject] = reason
 
 
 def _recorded_batches(replay: Replay) -> list[Any]:

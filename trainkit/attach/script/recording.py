@@ -185,7 +185,7 @@ class Recording(Calls):
 
     def _add_details(self, made: Pass, spots: list[Spot], start: Start | None) -> None:
         made.spots, made.start, made.events, made.called = spots, start, self.flow.take(), list(self._called)
-        made.arrivals = list(self.arrivals.by_frame.values())
+        made.tick, made.arrivals = self.flow.tick, list(self.arrivals.by_frame.values())
         made.modes = {part: part.training for module in self._called for part in module.modules()}
         made.autocast = {
             each: torch.get_autocast_dtype(each) for each in DEVICE_TYPES if torch.is_autocast_enabled(each)

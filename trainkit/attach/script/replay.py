@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from trainkit.attach.script.calls import Call, Calls, Site, backward_root
 from trainkit.attach.script.cuts import Cut, Trial
@@ -34,6 +35,9 @@ class Replay:
         self._autocast = base.round.passes[0].autocast
         held = (weight for optimizer in first.optimizers for weight in parameters_of(optimizer))
         self._weights = list(dict.fromkeys([*(w for each in base.round.passes for w in each.weights), *held]))
+        for wrapper in first.modules:
+            if isinstance(wrapper, nn.parallel.DistributedDataParallel):
+                wrapper.require_backward_grad_sync = False  # it would wait for a backward after each forward
         self.start_from(base)
 
     def start_from(self, trial: Trial, with_state: bool = False) -> None:
@@ -46,6 +50,7 @@ class Replay:
             Variable(None, name, own.get(name)) for name in (*self.cut.body.assigned, *self.cut.templates)
         ]
         self._first.restore_buffers()
+        self._first.restore_weights()
         for module, training in self._modes.items():
             module.training = training
         for weight in (weight for each in trial.round.passes for weight in each.weights):
@@ -67,7 +72,7 @@ class Replay:
 
     def losses(self, batch: Any, count: int, script: Callable[[], Any], recorded: Trial | None = None) -> list[Tensor]:
         """Those of the first so many passes. With `recorded`, the random numbers and the buffers are that round's."""
-        cut, found = self.cut, list[Tensor]()
+        cut, found, undone = self.cut, list[Tensor](), 0
 
         def backward(*args: Any, **kwargs: Any) -> None:
             found.append(backward_root(*args, **kwargs))
@@ -76,14 +81,22 @@ class Replay:
             if recorded is not None:
                 self._first.restore_buffers()
 
+        def undo(*_: Any) -> None:
+            """The recording undid what the script did to the weights between two passes, such as clamping them."""
+            nonlocal undone
+            if undone < len(found):
+                undone = len(found)
+                self._first.restore_weights()
+
         cut.body.restore(self._each_time)
         for name, template in cut.templates.items():
             cut.body.set(name, template.of(batch))
         begin = recorded.randomness.restore if recorded else lambda: None
         begin()
         swaps = _Substitution(cut, batch, begin) if cut.first_call else None
+        undoing = register_module_forward_pre_hook(undo) if recorded else nullcontext()
         try:
-            with self._muted(backward), suppress(_Reached), swaps or nullcontext():
+            with undoing, self._muted(backward), suppress(_Reached), swaps or nullcontext():
                 script()
         except Exception as error:
             self.unfaithful = error if swaps is not None and not swaps.has_begun else self.unfaithful
@@ -111,7 +124,7 @@ class Replay:
             for (owner, name), value in patches.items():
                 exits.enter_context(patch.object(owner, name, value))
             for optimizer in self._first.optimizers:
-                exits.enter_context(replaced(optimizer, "step", lambda closure=None: closure and closure()))
+                exits.enter_context(replaced(optimizer, "step", _only_closure))
             for scheduler in self._first.schedulers:
                 exits.enter_context(replaced(scheduler, "step", _nothing))
             for kind, dtype in self._autocast.items():
@@ -177,6 +190,10 @@ def _silenced() -> Iterator[None]:
 def _copy_of_data(tensor: Tensor) -> Tensor:
     with torch._C.DisableTorchFunction():
         return tensor.detach() if tensor.requires_grad else tensor.clone()
+
+
+def _only_closure(closure: Callable[[], Any] | None = None) -> Any:
+    return closure() if closure else None
 
 
 def _nothing(*_: Any, **__: Any) -> None:

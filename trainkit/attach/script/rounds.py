@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,6 +34,7 @@ class Randomness:
 class Arrival(NamedTuple):
     """A frame just after it got a batch from a DataLoader."""
 
+    tick: int
     spot: Spot
     randomness: Randomness
     fetch: Fetch  # with a copy of the data
@@ -57,10 +58,11 @@ class Pass:
 
     site: tuple[Position, ...]
     epoch: int  # how many times the training loader has been begun
-    ticks: dict[Any, float]  # each scheduler's count
+    ticks: Mapping[Any, float]  # each scheduler's count
     in_closure: bool
     cleared: bool = True  # whether it began with no gradients
     loss: float = 0.0
+    tick: int = 0
     randomness: Randomness | None = None  # after the fetch or the pass before it
     by_hand: bool = False  # whether weights then changed with no optimizer
     in_trainkit: bool = False
@@ -91,6 +93,10 @@ class Round(NamedTuple):
     @property
     def losses(self) -> list[float]:
         return [each.loss for each in self.passes]
+
+    def shares_weights_with(self, other: "Round") -> bool:
+        """One loop may train several models in turn."""
+        return self is other or not set(self.passes[0].weights).isdisjoint(other.passes[0].weights)
 
     @property
     def modes(self) -> dict[nn.Module, bool]:
@@ -125,4 +131,5 @@ def fullest(rounds: Sequence[Round]) -> list[Round]:
     """Those that do the most, as when a generator is trained only in every fifth. The last may be unfinished."""
     counts = Counter(each.shape for each in rounds if each.passes[-1].spots)
     shape = max(counts, key=lambda shape: (counts[shape] > 1, len(shape), counts[shape]), default=None)
-    return [each for each in rounds if each.shape == shape and each.passes[-1].spots]
+    alike = [each for each in rounds if each.shape == shape and each.passes[-1].spots]
+    return [each for each in alike if each.shares_weights_with(alike[0])]

@@ -8,7 +8,7 @@ import traceback
 import warnings
 from contextlib import ExitStack, suppress
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -73,7 +73,7 @@ class Session:
 
     def _on_pass(self, made: Pass, frames: list[FrameType]) -> None:
         if len(self._recording.passes) == 1:
-            self._observer.epochs = plan.planned_epochs(plan.loops_around(made.spots))
+            self._observer.epochs = plan.planned_epochs(made.spots)
             if (trainer := find_trainer(frames)) is not None:
                 self._framework = FrameworkRun(trainer, self._recording)
         if self._framework is not None:
@@ -127,7 +127,8 @@ class Session:
 
 def _leave_contexts() -> None:
     """The script was stopped inside its `with` blocks, which will never end."""
-    torch._C._set_torch_function_state(torch._C._TorchFunctionState.ENABLED)
+    core: Any = torch._C
+    core._set_torch_function_state(core._TorchFunctionState.ENABLED)
     while torch._C._len_torch_function_stack():
         torch._C._pop_torch_function_stack()
     for kind in DEVICE_TYPES:

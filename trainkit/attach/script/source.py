@@ -18,7 +18,7 @@ def body_of(file: str, name: str, first_line: int) -> list[ast.stmt]:
     if name == "<module>":
         return tree.body
     named = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == name)
-    return next((node.body for node in named if (node.decorator_list or [node])[0].lineno == first_line), [])
+    return next((node.body for node in named if _first_line(node) == first_line), [])
 
 
 def statements_of(code: CodeType) -> list[ast.stmt]:
@@ -58,6 +58,10 @@ def blocks_of(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
 
 def nodes_in(statements: Sequence[ast.AST]) -> Iterator[ast.AST]:
     return itertools.chain.from_iterable(map(ast.walk, statements))
+
+
+def _first_line(function: ast.FunctionDef) -> int:
+    return function.decorator_list[0].lineno if function.decorator_list else function.lineno
 
 
 @cache

@@ -79,10 +79,14 @@ class FirstState:
         for buffer, first in self._buffers.items():
             _restore(buffer, first)
 
-    def restore(self) -> None:
-        self.restore_buffers()
+    def restore_weights(self) -> None:
         for weight, first in self._weights.items():
             _restore(weight, first)
+
+    def restore(self) -> None:
+        self.restore_buffers()
+        self.restore_weights()
+        for weight in self._weights:
             weight.grad = None
         for optimizer, (state, groups) in self.optimizers.items():
             optimizer.state.clear()
