@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from trainkit.analysis.places import Place, is_users
+from trainkit.attach.loops import counts_epochs, has_limit, range_in
 
 _NO_SCHEDULER = re.compile(r"opt|adam|sgd|scaler|env|prof|super", re.I)  # what else has a `step`
 _PLAIN = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.BinOp, ast.operator, ast.expr_context)
@@ -60,9 +61,11 @@ class Stack:
         is_round_batches = False
         for frame in self.users_frames():
             for loop in reversed(_running_loops(_nodes(frame.f_code.co_filename), frame)):
+                if has_limit(loop):
+                    return None
                 if is_round_batches and isinstance(loop, ast.For) and (epochs := _epochs_in(loop, frame)):
                     return epochs
-                is_round_batches |= isinstance(loop, ast.For) and _range_in(loop) is None
+                is_round_batches |= isinstance(loop, ast.For) and range_in(loop) is None
         return None
 
     def scheduler_calls(self) -> list[SchedulerCall]:
@@ -101,16 +104,8 @@ def _running_loops(nodes: list[Any], frame: FrameType) -> list[ast.For | ast.Whi
     ]
 
 
-def _range_in(loop: ast.For) -> ast.Call | None:
-    calls = (node for node in ast.walk(loop.iter) if isinstance(node, ast.Call))
-    return next((call for call in calls if ast.unparse(call.func).rpartition(".")[2] in ("range", "trange")), None)
-
-
 def _epochs_in(loop: ast.For, frame: FrameType) -> int | None:
-    if (call := _range_in(loop)) is None:
-        return None
-    # `range(steps_per_epoch)` counts no epochs.
-    if not re.search(r"epochs|^\w*epoch\w* |^ep? ", f"{ast.unparse(loop.target)} {ast.unparse(call)}", re.I):
+    if (call := range_in(loop)) is None or not counts_epochs(loop):
         return None
     if not all(isinstance(node, _PLAIN) for argument in call.args for node in ast.walk(argument)):
         return None  # a call could have an effect

@@ -45,7 +45,7 @@ class Code:
     name: str
     _: KW_ONLY
     severity: Severity  # the usual one
-    stage: str  # one of STAGES, or else failure, training, babysitter, watch or toolbox
+    stage: str  # one of STAGES, or else failure, training, babysitter, watch, script or toolbox
     means: str
     measured: str
     fix: str

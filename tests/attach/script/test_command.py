@@ -1,9 +1,11 @@
 """The command line, and the scripts that leave their loop to a framework."""
 
+import re
 from pathlib import Path
 
 import pytest
-from script_checks import Checked
+from processes import Process
+from script_checks import Checked, command_line
 
 from trainkit.check import main
 
@@ -29,6 +31,15 @@ def test_a_mistake_on_the_command_line_is_named(arguments, complaint, capsys):
     Path("train.py").touch()
     assert main(arguments) == 2
     assert complaint in capsys.readouterr().err
+
+
+def test_the_readmes_example_gives_what_it_shows():
+    root = Path(__file__).parents[3]
+    process = Process(command_line, "checks.budget=3", str(root / "examples/train.py")).wait()
+    shown = re.search(r"trainkit.check examples/train.py\n(.*?)```", (root / "README.md").read_text(), re.DOTALL)[1]
+    headlines = re.findall(r"^warning\[.*", shown, re.MULTILINE)
+    assert process.code == 0 and headlines and all(line in process.output for line in headlines), process.output
+    assert [path.name for path in Path().iterdir() if not path.name.startswith(".process")] == []
 
 
 def test_a_module_gets_its_arguments_and_its_package_and_may_change_the_folder():
@@ -86,13 +97,35 @@ def test_lightning_is_checked_and_leaves_no_logs():
 
 
 @pytest.mark.slow
+def test_fabric_is_checked_in_mixed_precision():
+    pytest.importorskip("lightning")
+    checked = Checked("""
+        from lightning.fabric import Fabric
+        fabric = Fabric(accelerator="cpu", precision="bf16-mixed")
+        model, optimizer = fabric.setup(model, optimizer)
+        scheduler, step = torch.optim.lr_scheduler.LinearLR(optimizer.optimizer, 1, 0, 100), 0
+        for epoch in range(1000):
+            for x, y in fabric.setup_dataloaders(loader):
+                optimizer.zero_grad()
+                fabric.backward(F.cross_entropy(model(x).relu(), y))
+                optimizer.step()
+                scheduler.step()
+                if (step := step + 1) >= 100:  # so the schedule fits
+                    sys.exit()
+    """)
+    assert (checked.code, checked.alarms) == (0, ["activation-on-logits"]), checked.output
+    assert "3" in checked.finding("activation-on-logits")["where"]
+
+
+@pytest.mark.slow
 def test_transformers_trainer_is_checked_and_its_checkpoints_are_kept():
     pytest.importorskip("transformers")
     Path("saved/checkpoint-1").mkdir(parents=True)
     Path("saved/checkpoint-1/model.safetensors").write_text("old")
     checked = Checked("""
         from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
-        model = GPT2LMHeadModel(GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2))
+        GPT2LMHeadModel(GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2)).save_pretrained("base")
+        model = GPT2LMHeadModel.from_pretrained("base")
         rows = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(20, (64, 8))]
         settings = TrainingArguments(
             "saved", learning_rate=1e-3, gradient_accumulation_steps=2, save_steps=1, save_total_limit=1, use_cpu=True

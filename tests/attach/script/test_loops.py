@@ -81,6 +81,20 @@ def test_a_missing_step_is_named_and_what_was_not_reached_is_said():
     assert "Not reached" in checked.output
 
 
+def test_of_several_models_in_one_loop_the_first_is_checked_and_that_is_said():
+    checked = Checked("""
+        other = nn.Linear(8, 3)
+        pairs = [(model, optimizer), (other, torch.optim.SGD(other.parameters(), 0.1))]
+        for epoch in range(5):
+            for x, y in loader:
+                for net, its_optimizer in pairs:
+                    its_optimizer.zero_grad()
+                    F.cross_entropy(net(x), y).backward()
+                    its_optimizer.step()
+    """)
+    assert (checked.code, checked.alarms) == (0, []) and "the other models" in checked.unreached, checked.output
+
+
 def test_an_error_that_a_shortened_epoch_causes_is_not_the_scripts():
     checked = Checked("""
         X = torch.randn(4000, 8)

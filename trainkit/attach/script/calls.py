@@ -73,6 +73,10 @@ class Calls(TorchFunctionMode):
         super().__init__()
         self.depth = 0  # while it is above 0, nothing is reported
 
+    def wants(self, args: Any) -> bool:
+        """Whether to report an operation with these arguments."""
+        return True
+
     def before(self, call: Call) -> Call:
         return call
 
@@ -116,11 +120,9 @@ class Calls(TorchFunctionMode):
         self._exits.close()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not self.depth and (call := self._begin(None, name_of(function), args, kwargs)):
+        kwargs, call = kwargs or {}, None
+        if not self.depth and self.wants(args) and (call := self._begin(None, name_of(function), args, kwargs)):
             args, kwargs = call.args, call.kwargs
-        else:
-            call = None
         try:
             result = function(*args, **kwargs)
         except Exception as error:

@@ -29,7 +29,7 @@ class Turn(NamedTuple):
 
 def find_model(base: Round, turns: Sequence[Turn], recording: Recording) -> nn.Module:
     """The smallest module that holds all that the round trains, or else a new one that holds them by their names."""
-    called = list(dict.fromkeys(unwrap(module)[0] for each in base.passes for module in each.called))
+    called = list(dict.fromkeys(_unwrapped(module) for each in base.passes for module in each.called))
     held = [weight for turn in turns for optimizer in turn.optimizers for weight in parameters_of(optimizer)]
     reached = [weight for each in base.passes for weight in each.weights]
     trained = set(held + reached)
@@ -102,6 +102,10 @@ def plain(loader: DataLoader[Any]) -> DataLoader[Any]:
 def device_of(model: nn.Module) -> torch.device:
     weight: Tensor | None = next(model.parameters(), None)
     return torch.device("cpu") if weight is None else weight.device
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return unwrap(module._modules.get("_original_module", module))[0]  # that is Fabric's
 
 
 def _unused(name: str, model: nn.Module) -> str:

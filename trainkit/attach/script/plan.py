@@ -3,20 +3,18 @@
 import ast
 import itertools
 import math
-import re
 import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from trainkit.analysis.places import is_users
+from trainkit.attach.loops import counts_epochs, has_limit
 from trainkit.attach.script import source
 from trainkit.attach.script.cuts import Cut
 from trainkit.attach.script.frames import Spot
 from trainkit.attach.script.rounds import Round
 from trainkit.data import length
-
-_EPOCH, _EPOCHS = re.compile(r"\w*epoch\w*|e|ep", re.I), re.compile(r"range\([^*]*epochs\b[^*]*\)", re.I)
 
 
 class Loop(NamedTuple):
@@ -69,8 +67,7 @@ def _loops_around(spots: Sequence[Spot]) -> list[Loop]:
 def _loop(loop: ast.For | ast.While, spot: Spot) -> Loop:
     if isinstance(loop, ast.While):
         return Loop(None, "epoch" in ast.unparse(loop.test).lower(), is_limited=True)
-    counts_epochs = bool(_EPOCH.fullmatch(ast.unparse(loop.target)) or _EPOCHS.search(ast.unparse(loop.iter)))
-    return Loop(_laps(loop.iter, spot), counts_epochs, _has_limit(loop))
+    return Loop(_laps(loop.iter, spot), counts_epochs(loop), has_limit(loop))
 
 
 def _laps(iterable: ast.expr, spot: Spot) -> int | None:
@@ -87,17 +84,3 @@ def _laps(iterable: ast.expr, spot: Spot) -> int | None:
             if name in ("tqdm", "enumerate", "track"):
                 return _laps(iterable.args[0], spot)
     return None
-
-
-def _has_limit(loop: ast.stmt) -> bool:
-    for node in ast.walk(loop):
-        if isinstance(node, ast.If) and any(map(_leaves, node.body)):
-            compares = any(isinstance(part, ast.Compare) for part in ast.walk(node.test))
-            if compares and re.search(r"step|iter|batch|update|token|\b(i|it|idx)\b", ast.unparse(node.test), re.I):
-                return True
-    return False
-
-
-def _leaves(statement: ast.stmt) -> bool:
-    exits = isinstance(statement, ast.Expr) and re.match(r"(sys\.)?(exit|quit)\(", ast.unparse(statement))
-    return bool(exits) or isinstance(statement, ast.Break | ast.Return | ast.Raise)

@@ -91,6 +91,7 @@ def _prove(cut: Cut, replay: Replay, recording: Recording) -> Proof:
             f"the step that was rebuilt gives the loss {mismatch(base.round.losses, got)}, so the script's depends on "
             "something that cannot be put back, such as a clock, a file or a generator of its own"
         )
+    _require_backward(replay)
     carries_state = False
     # A late round, since a script may change its ways after a while. With one batch, any other round will do.
     for trial in (*others, *(last for last in cut.trials[1:][-1:] if not any(last is each for each in others))):
@@ -108,6 +109,19 @@ def _prove(cut: Cut, replay: Replay, recording: Recording) -> Proof:
         _require_whole_data(cut, carries_state)
     replay.start_from(base)
     return Proof(replay, 1 + len(others), carries_state)
+
+
+def _require_backward(replay: Replay) -> None:
+    """Or else preflight would blame the script for a backward that only the rebuilt step cannot take."""
+    base = replay.cut.trials[0]
+    for number in range(len(base.round.passes)):
+        replay.start_from(base)
+        try:
+            replay.step_fn(number, number + 1, 1)(nn.Module(), batches.clone(base.batch)).backward()
+        except Exception as error:
+            raise Refusal(
+                f"backward raises {first_line(error)} on the rebuilt step's loss, and not in the script"
+            ) from None
 
 
 def _weights_of(trial: Trial) -> list[Tensor]:

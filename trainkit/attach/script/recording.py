@@ -82,6 +82,11 @@ class Recording(Calls):
         self._add_details(found, spots, next(same_batch, starts[-1] if starts else None))
         return found
 
+    def wants(self, args: Any) -> bool:
+        """A script may make its data with a million operations, which have nothing to do with the weights."""
+        self._in_step = False
+        return self.flow.keeps_data or any(isinstance(each, Tensor) and each.requires_grad for each in args)
+
     def before(self, call: Call) -> Call:
         self._origin, self._may_begin, self._in_step = 0, False, False
         self._see(call)

@@ -111,7 +111,7 @@ class Replay:
     def _muted(self, backward: Callable[..., None]) -> Iterator[None]:
         """Preflight does the rest of the step, so whatever else the script does to the training is left undone."""
         with ExitStack() as exits:
-            patches = {
+            patches: dict[tuple[Any, str], Any] = {
                 (Tensor, "backward"): backward,
                 (torch.autograd, "backward"): backward,
                 (GradScaler, "scale"): lambda scaler, outputs: outputs,
@@ -121,6 +121,9 @@ class Replay:
             }
             if any(module.training != training for module, training in self._modes.items()):  # a check has set them
                 patches[nn.Module, "train"] = lambda module, mode=True: module
+            # Fabric refuses any backward that is not its own.
+            for wrapper in {type(module) for module in self._modes if hasattr(type(module), "_register_backward_hook")}:
+                patches[wrapper, "_register_backward_hook"] = lambda module, output: output
             for (owner, name), value in patches.items():
                 exits.enter_context(patch.object(owner, name, value))
             for optimizer in self._first.optimizers:
