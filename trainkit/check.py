@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainkit.config import Config, settings
-from trainkit.findings import SettingsError, nearest, printable, registry
+from trainkit.findings import SettingsError, listed, nearest, printable, registry
 
 _BAD_INPUT = 2
 _SETTING = re.compile(r"(--)?[A-Za-z_][\w.]*=")
@@ -71,9 +71,10 @@ def _run(own: list[str], command: list[str]) -> int:
 
 def _configure(own: list[str]) -> Config:
     given = settings.from_arguments(own)
-    config = settings.resolve(given)
-    for key in (key for key in given if key not in _APPLY):
-        raise SettingsError(f"{key} is for the script to decide; a check takes only {', '.join(_APPLY)}")
+    settings.resolve(given)  # for its errors
+    if others := [key for key in given if key not in _APPLY]:
+        print(f"warning: a check leaves {printable(listed(others))} for the script to decide", file=sys.stderr)
+    config = settings.resolve({key: value for key, value in given.items() if key in _APPLY})
     config.seed = config.seed or 0
     return config
 

@@ -224,6 +224,22 @@ WITHOUT_LOADER = {
                     p -= 0.5 * p.grad
                     p.grad.zero_()
     """,
+    "a loop over positions that fills a list and a tensor": """
+        cell, head = nn.RNNCell(8, 16), nn.Linear(16, 3)
+        optimizer = torch.optim.Adam([*cell.parameters(), *head.parameters()], 0.01)
+        def train(x, y):
+            state, states, scores = None, [], torch.zeros(8, 4, 3)
+            for position in range(4):
+                state = cell(x[:, position], state)
+                states.append(state)
+                scores[:, position] = head(state)
+            optimizer.zero_grad()
+            (F.cross_entropy(scores.transpose(1, 2), y) + torch.stack(states).pow(2).mean() / 100).backward()
+            optimizer.step()
+        for step in range(20):
+            rows = torch.randint(200, (8, 4))
+            train(X[rows], Y[rows])
+    """,
     "LBFGS": """
         model[2].p = 0.0
         optimizer = torch.optim.LBFGS(model.parameters(), lr=0.5, max_iter=4)

@@ -21,7 +21,7 @@ def test_the_help_says_what_a_check_cannot_stop(capsys):
     [
         (["trian.py"], "did you mean train.py?"),
         (["checks.strickt=true", "train.py"], "did you mean checks.strict?"),
-        (["epochs=3", "train.py"], "epochs is for the script to decide"),
+        (["epochs=3"], "leaves epochs for the script to decide"),
         (["--lr", "1", "train.py"], "go after its name"),
         (["checks.strict=true"], "name the script"),
         (["-m"], "name the script"),

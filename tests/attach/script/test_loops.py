@@ -120,10 +120,12 @@ def test_an_error_that_a_shortened_epoch_causes_is_not_the_scripts():
             "where the script had",
         ),
         ("F.cross_entropy(model(X[:16]), Y[:16])", "the batches do not vary"),
+        ("-(policy := Categorical(logits=model(X[rows]))).log_prob(policy.sample()).mean()", "samples actions"),
     ],
 )
 def test_a_step_that_is_not_proved_exits_with_2_and_the_loop_is_still_reported(loss, reason):
     checked = Checked(f"""
+        from torch.distributions import Categorical
         for step in range(20):
             rows = torch.randint(200, (16,))
             ({loss}).backward()

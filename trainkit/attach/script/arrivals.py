@@ -58,7 +58,7 @@ class Arrivals:
     def _on_arrival(self, frame: FrameType) -> None:
         spot = spot_of(frame, self._flow.is_derived)
         for fetch, parts in reversed(self._live):  # a wrapper that reads ahead hands out the one before the last
-            found = {name: template_for(value, parts) for name, value in spot.locals.items()}
+            found = {name: template_for(value, parts) for name, value in dict(frame.f_locals).items()}
             if templates := {name: template for name, template in found.items() if template}:
                 self.by_frame[spot.frame] = Arrival(self._flow.tick, spot, Randomness(), fetch, templates)
                 return

@@ -69,6 +69,8 @@ class Examination:
             reason = "the script crashes" if crashes else "the step could not be rebuilt"
             report = Report([Stage(name, "skipped", reason) for name in STAGES], [])
         mistakes = list(loop_rules.mistakes(seen, self._recording, is_over))
+        if any(finding.code == "stale-optimizer" for finding in report.findings):  # which is why it has no gradient
+            mistakes = [mistake for mistake in mistakes if mistake.code != "step-without-gradient"]
         crashes, found = crash.merged(crashes, report.findings)
         own = apply_policy([*in_stage(SCRIPT, crashes), *in_stage(LOOP, mistakes)], self._config.checks)
         findings = [*own, *(f for f in found if not any(f.code == mistake.code for mistake in mistakes))]

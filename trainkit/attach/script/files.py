@@ -77,6 +77,9 @@ class FileGuard:
             flags = others.get("flags", others.get("second", 0))
             return overlay.for_writing(path, bool(flags & os.O_TRUNC)) if flags & _WRITE_FLAGS else read(path, others)
 
+        def touch(path: str, _: Any) -> str | None:
+            return None if overlay.is_protected(seen := overlay.for_reading(path)) else seen
+
         def remove(path: str, _: Any) -> str | None:
             return overlay.for_removal(path)
 
@@ -84,7 +87,9 @@ class FileGuard:
         yield os.open, self._routed(os.open, by_flags)
         yield os.mkdir, self._routed(os.mkdir, lambda path, _: overlay.for_folder(path))
         yield os.truncate, self._routed(os.truncate, change)
-        for reader in (os.stat, os.lstat, os.access, os.chmod, os.utime):
+        for toucher in (os.chmod, os.utime):
+            yield toucher, self._routed(toucher, touch)
+        for reader in (os.stat, os.lstat, os.access):
             yield reader, self._routed(reader, read, only_reads=True)
         for remover in (os.remove, os.unlink, os.rmdir, shutil.rmtree):
             yield remover, self._routed(remover, remove)

@@ -38,6 +38,7 @@ class Event(NamedTuple):
     tick: int
     site: Site
     data: dict[Slot, Datum]
+    takes_derived: bool
 
 
 class Flow:
@@ -66,8 +67,8 @@ class Flow:
         if not self.keeps_data:
             return
         data = {slot: self._datum(value) for slot, value in call.slots() if self._is_data(value, call)}
-        self._events.append(Event(self.tick, call.site, data))
-        if begins or any(map(self.is_derived, read_by(call))):
+        self._events.append(Event(self.tick, call.site, data, any(map(self.is_derived, read_by(call)))))
+        if begins or self._events[-1].takes_derived:
             self._keep(data.values())
         if len(self._alive) > _MAX_EVENTS:
             self._alive.clear()

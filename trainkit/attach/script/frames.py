@@ -19,6 +19,8 @@ import trainkit
 from trainkit.analysis.objects import attributes
 from trainkit.analysis.places import Place, is_users
 from trainkit.attach.script.launch import Script
+from trainkit.data import has_values
+from trainkit.data.batches import clone
 
 _OURS, _TORCH = (os.path.dirname(str(package.__file__)) + os.sep for package in (trainkit, torch))
 _INSTALLED, _STANDARD = sysconfig.get_path("purelib"), (sysconfig.get_path("stdlib"), "<frozen")
@@ -35,6 +37,7 @@ class Variable(NamedTuple):
     value: Any
     is_state: bool = False  # a counter, or something that the model has computed
     has_graph: bool = False
+    is_blank: bool = False  # such as an empty list, to which a recurrent loop appends its outputs
 
 
 class Spot(NamedTuple):
@@ -136,11 +139,12 @@ def _variables(frame: FrameType, is_derived: Callable[[Tensor], bool]) -> Iterat
             tensors = [part for part in parts if issubclass(type(part), Tensor)]
             if derived := [tensor for tensor in tensors if is_derived(tensor) and not is_weight(tensor)]:
                 if all(t.layout == torch.strided and not t.is_nested and t.nbytes <= _MAX_STATE_BYTES for t in derived):
-                    yield Variable(
-                        namespace, name, _detached(value), is_state=True, has_graph=any(map(has_graph, derived))
-                    )
+                    is_attached = any(map(has_graph, derived))
+                    yield Variable(namespace, name, _detached(value), is_state=True, has_graph=is_attached)
             elif issubclass(type(value), _NUMBERS) and type(value) is not bool:
                 yield Variable(namespace, name, value, is_state=True)
+            elif namespace is None and _is_blank(value):  # the step will fill it in place
+                yield Variable(namespace, name, clone(value), is_blank=True)
             elif namespace is None or value is None or tensors:
                 yield Variable(namespace, name, value)
 
@@ -148,6 +152,13 @@ def _variables(frame: FrameType, is_derived: Callable[[Tensor], bool]) -> Iterat
 def _is_scripts_object(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return kind in (argparse.Namespace, SimpleNamespace) or (isinstance(file, str) and is_users(file))
+
+
+def _is_blank(value: Any) -> bool:
+    if type(value) is Tensor:
+        is_plain = has_values(value) and value.is_floating_point() and not value.requires_grad
+        return is_plain and value.nbytes <= _MAX_STATE_BYTES and not value.any()
+    return type(value) in (list, dict) and not value
 
 
 def _detached(value: Any) -> Any:

@@ -14,7 +14,7 @@ from trainkit.attach.frameworks import verdict
 from trainkit.attach.script.overlay import Overlay, outermost
 from trainkit.config import Config
 from trainkit.engine import Step
-from trainkit.findings import Handler, Journal, Report, console, logger, printable
+from trainkit.findings import Handler, Journal, Report, console, logger, printable, terminal
 from trainkit.report import SAMPLES, refresh
 from trainkit.report.preview import preview
 from trainkit.storage import store
@@ -53,7 +53,8 @@ class Output:
         files = _files(overlay)
         report.stages[0].details["files"] = files
         console.show(Text())
-        verdict.show(report)
+        is_quiet = all(f.severity == "info" for f in report.findings) and report.stages[0].status == "passed"
+        console.show(terminal.render_report(report), logging.INFO if is_quiet else logging.WARNING)
         _show_table("Not reached", unreached)
         _show_table("Files", {label: _few(paths) for label, paths in files.items()})
         path = self._folder.path if self._folder is not None else None

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 # What a tracker or a framework's logger writes before the first step is no download, and is not worth keeping.
-_LOGS = ("events.out.tfevents", "/lightning_logs/", "/.hydra/")
+_LOGS = ("events.out.tfevents", "/lightning_logs/", "/hparams.yaml", "/.hydra/")
 
 
 class Overlay:

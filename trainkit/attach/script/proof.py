@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trainkit.attach.script import Refusal
 from trainkit.attach.script.cuts import Cut, Trial, cuts_of
+from trainkit.attach.script.flow import tensors_of
 from trainkit.attach.script.recording import Recording
 from trainkit.attach.script.replay import Replay
 from trainkit.attach.script.rounds import Round
@@ -17,6 +18,7 @@ from trainkit.data import batches, length, row_count
 from trainkit.findings import first_line
 
 _OTHER_BATCHES = 3
+_SAMPLING = ("multinomial", "bernoulli", "normal")
 _TOLERANCE, _TOLERANCE_ON_DEVICE = 1e-5, 2e-3  # an accelerator may add in any order
 
 
@@ -105,6 +107,8 @@ def _prove(cut: Cut, replay: Replay, recording: Recording) -> Proof:
                 "it does not get all that changes from step to step"
             )
         carries_state |= not is_exact
+    if cut.first_call is not None:
+        _require_free_batch(base.round, carries_state)
     if not others:
         _require_whole_data(cut, carries_state)
     replay.start_from(base)
@@ -126,6 +130,16 @@ def _require_backward(replay: Replay) -> None:
 
 def _weights_of(trial: Trial) -> list[Tensor]:
     return [weight for each in trial.round.passes for weight in each.weights]
+
+
+def _require_free_batch(round: Round, carries_state: bool) -> None:
+    """Recorded data makes a batch only if it is all that the model reads, and does not answer what the model did."""
+    assert round.start is not None
+    if carries_state and not tensors_of((round.start.call.args, round.start.call.kwargs)):
+        raise Refusal("the model takes no tensor, so it reads its data by itself, and cannot be given another batch")
+    events = (event for each in round.passes for event in each.events if event.tick >= round.start.tick)
+    if any(event.takes_derived and event.site[1] in _SAMPLING for event in events):
+        raise Refusal("the step samples actions from its model, and the rewards that were recorded fit no other ones")
 
 
 def _require_whole_data(cut: Cut, carries_state: bool) -> None:

@@ -55,6 +55,7 @@ class Recording(Calls):
         self.on_pass: Callable[[Pass, list[FrameType]], None] = lambda *_: None
         self._on_model, self._stop, self._pid, self._began = on_model, stop, os.getpid(), time.monotonic()
         self._called: dict[nn.Module, None] = {}  # since the last pass
+        self._latest: nn.Module | None = None  # that was called, perhaps with gradients off
         self._starts: deque[Start] = deque(maxlen=_MAX_STARTS)
         self._starts_made, self._starts_before = 0, dict[Any, int]()  # and how many at each site's last pass
         self._origin, self._may_begin, self._in_step = 0, False, False  # of the call that is under way
@@ -76,6 +77,7 @@ class Recording(Calls):
     def unfinished(self, spots: list[Spot]) -> Pass:
         """What has happened since the last backward, as a pass that ends at these spots."""
         starts = self._starts_since(max(self._starts_before.values(), default=0))
+        self._called = self._called or dict.fromkeys([self._latest] if self._latest is not None else [])
         found = Pass((), self.progress.epoch, {}, in_closure=False)
         latest = starts[-1].fetches[-1:] if starts else ()
         same_batch = (start for start in starts if latest and start.fetches and start.fetches[-1] is latest[0])
@@ -131,6 +133,7 @@ class Recording(Calls):
             uses_weights = call.site[1] not in _NO_COMPUTATION and any(map(is_weight, inputs))
         elif uses_weights := next(module.parameters(), None) is not None:
             self._on_model()
+            self._latest = module
         self._in_step = (uses_weights and module is not None) or any(map(has_graph, inputs))
         trains = uses_weights and torch.is_grad_enabled()
         if trains:

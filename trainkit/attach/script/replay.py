@@ -45,10 +45,10 @@ class Replay:
         state = [variable for variable in trial.spot.variables if variable.is_state and with_state]
         variables, self._modes = [*self.cut.trials[0].spot.variables, *state], trial.round.modes
         self.cut.body.restore(variables)
-        own = {variable.name: variable.value for variable in variables if variable.namespace is None}
-        self._each_time = [
-            Variable(None, name, own.get(name)) for name in (*self.cut.body.assigned, *self.cut.templates)
-        ]
+        own, body = {variable.name: variable for variable in variables if variable.namespace is None}, self.cut.body
+        blanks = (name for name, variable in own.items() if variable.is_blank and name in body.inputs)
+        changed = (*body.assigned, *self.cut.templates, *blanks)
+        self._each_time = [own.get(name) or Variable(None, name, None) for name in changed]
         self._first.restore_buffers()
         self._first.restore_weights()
         for module, training in self._modes.items():

@@ -47,7 +47,7 @@ class Session:
 
     def run(self) -> NoReturn:
         load()  # now, before the script's folder can hide a module that a check imports
-        tempfile.tempdir = self._scratch
+        tempfile.tempdir, sys.dont_write_bytecode = self._scratch, True
         os.environ["MPLBACKEND"] = "agg"  # a window would wait to be closed
         silence_trackers(self._scratch)
         processes.forbid_ranks(lambda reason: self._end(Ending(refusal=reason)))

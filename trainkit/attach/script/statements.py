@@ -9,6 +9,7 @@ from typing import Any
 
 from trainkit.attach.script import source
 from trainkit.attach.script.frames import Spot, Variable
+from trainkit.data.batches import clone
 
 ARGUMENTS, KEYWORDS = ".arguments", ".keywords"  # variables that no script can have
 
@@ -55,7 +56,7 @@ class Body:
     def restore(self, variables: Iterable[Variable]) -> None:
         for variable in variables:
             if variable.namespace is None:
-                self.set(variable.name, variable.value)
+                self.set(variable.name, clone(variable.value) if variable.is_blank else variable.value)
             else:
                 variable.namespace[variable.name] = variable.value
 
