@@ -12,14 +12,15 @@ from torch import nn
 from trainkit import Config
 from trainkit.data import Batch
 from trainkit.engine import NonFiniteError, Objective, Phase, Program, Step
+from trainkit.parallel.choice import strategy_for
 from trainkit.parallel.ranks import join
-from trainkit.parallel.strategy import Strategy
 
 CPU = torch.device("cpu")
 
 
 def make_step(model, phases, schedulers=(), **settings):
-    step = Step(Program(model, phases, None, {}, schedulers), Config(seed=0, **settings), Strategy(join()))
+    program, config = Program(model, phases, None, {}, schedulers), Config(seed=0, **settings)
+    step = Step(program, config, strategy_for(join(), program, config))
     step.strategy.wrap(step.program)
     return step
 
