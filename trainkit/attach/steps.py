@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from trainkit.attach.stack import Stack
+from trainkit.engine.updates import STEP_WRAPPER
 from trainkit.findings import SettingsError
-
-_STEP = Optimizer.profile_hook_step(print).__code__  # of the wrapper that calls every optimizer's hooks
 
 
 class Steps:
@@ -35,7 +34,7 @@ class Steps:
 
     def _on_call(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # One optimizer may step another, or its own parent class. If the last step has raised, none is under way.
-        if self._depth and sum(frame.f_code is _STEP for frame in self._stack.frames()) > 1:
+        if self._depth and sum(frame.f_code is STEP_WRAPPER for frame in self._stack.frames()) > 1:
             self._depth += 1
             return None
         self._depth = 1

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainkit.data import batches, named_parts
-from trainkit.findings import SettingsError
-
-TARGET_NAMES = ("y", "label", "labels", "target", "targets")
+from trainkit.data import batches
+from trainkit.engine.fields import split_by_name
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NO_CONTEXT = nullcontext()
@@ -66,19 +64,7 @@ def split_target(batch: Any) -> tuple[Sequence[Any], dict[str, Any], Any]:
     """The model's arguments, its keyword arguments and the target, for `loss_fn(model(x), y)`."""
     if isinstance(batch, list | tuple):
         return batch[:-1] or batch, {}, batch[-1]
-    parts = named_parts(batch)
-    if parts is None:
-        return (batch,), {}, batch  # a bare tensor is its own target, as for an autoencoder
-    names = [name for name in parts if name in TARGET_NAMES]
-    if len(names) != 1 and len(parts) > 2:
-        raise SettingsError(
-            f"cannot tell which of the batch's fields {list(parts)} is loss_fn's target: "
-            f"call exactly one of them {' or '.join(TARGET_NAMES)}, or pass step_fn"
-        )
-    target = parts.pop(names[0] if len(names) == 1 else list(parts)[-1])
-    if len(parts) > 1:
-        return (), parts, target
-    return list(parts.values()) or [target], {}, target
+    return split_by_name(batch)
 
 
 def full_precision(leaf: Any) -> Any:

@@ -11,7 +11,8 @@ from torch import nn
 from trainkit.data import Batch, Source, batches, map_leaves, named_parts, take_rows
 from trainkit.engine import stand_ins
 from trainkit.engine.counting import sample_count
-from trainkit.engine.objective import TARGET_NAMES, Objective, Outcome, full_precision
+from trainkit.engine.fields import TARGET_NAMES
+from trainkit.engine.objective import Objective, Outcome, full_precision
 from trainkit.engine.program import Phase
 from trainkit.engine.schedules import required_arguments
 from trainkit.engine.scores import on_cpu

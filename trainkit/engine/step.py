@@ -18,6 +18,7 @@ from trainkit.engine.objective import Outcome
 from trainkit.engine.program import Phase, Program
 from trainkit.engine.schedules import Schedules
 from trainkit.engine.totals import Totals, Weights
+from trainkit.engine.updates import step_optimizer
 from trainkit.engine.weighting import ByCount
 from trainkit.findings import Finding
 from trainkit.parallel.ranks import Ranks
@@ -168,7 +169,7 @@ class Step:
         self.activity = "update"
         for optimizer in self.phase.optimizers:
             try:
-                optimizer.step()
+                step_optimizer(optimizer)
                 continue
             except Exception as error:
                 if "closure" not in str(error).lower():  # some declare it optional, and only then ask for it
