@@ -11,6 +11,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# When the garbage collector takes a loader with persistent workers, torch waits this long for each, and not 5 s.
+torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -61,7 +61,7 @@ class Borrowed(Tensor):
         return as_parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         try:
             with torch._C.DisableTorchFunction():
                 is_on_lists = op.overloadpacket.__name__.startswith(_ON_LISTS)
@@ -77,7 +77,7 @@ class Borrowed(Tensor):
 
     def _within(self, whole: Tensor) -> Tensor:
         view = torch.empty(0, dtype=self.dtype, device=whole.device)
-        return view.set_(whole.untyped_storage(), self.storage_offset(), self.shape, self.stride())  # type: ignore[call-overload]
+        return view.set_(whole.untyped_storage(), self.storage_offset(), self.shape, self.stride())
 
 
 def as_parameter(tensor: Tensor, requires_grad: bool) -> Tensor:
