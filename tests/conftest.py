@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # test processes share the cores; this must precede torch
@@ -13,6 +14,11 @@ settings.load_profile("seeded")
 
 # When the garbage collector takes a loader with persistent workers, torch waits this long for each, and not 5 s.
 torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # the libraries have a million objects, which each full collection would go through
 
 
 def pytest_runtest_setup(item):

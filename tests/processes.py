@@ -1,6 +1,7 @@
 """Real processes for tests. They fork from a server that has imported torch, so they start at once."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import pickle
@@ -13,8 +14,16 @@ from pathlib import Path
 
 TIMEOUT = 180
 
+_OURS = ["trainkit.debug_trainer", "trainkit.run", "trainkit.failure.guard", "trainkit.parallel.fsdp.strategy"]
+_LIBRARIES = [
+    "torch._dynamo",
+    "pytest",
+    "tensorboard.summary.writer.record_writer",
+    "tensorboard.compat.proto.event_pb2",
+]
+
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["trainkit.debug_trainer", "trainkit.run", "torch._dynamo", "pytest"])
+_context.set_forkserver_preload(_OURS + _LIBRARIES)
 
 
 class Process:
@@ -94,6 +103,7 @@ def launch(count, *arguments):
 
 
 def _child(source, arguments, env, files):
+    gc.freeze()  # a collection would go through all that the server has imported, and so copy its pages
     os.environ.update({name: str(value) for name, value in env.items()})
     multiprocessing.set_start_method("fork", force=True)  # for loaders' workers, as in an ordinary process
     with (files / "out").open("ab") as output:
