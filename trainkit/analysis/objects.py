@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainkit.analysis.places import is_installed
 from trainkit.data import GENERATORS, is_seedable
 from trainkit.parallel.sharding import is_borrowed
 
@@ -21,7 +22,7 @@ MAX_DEPTH = 8  # below the nearest nn.Module
 MAX_ITEMS = 256  # a longer container is data, not state
 _NEAREST = 2000
 IMMUTABLE = (str, bytes, int, float, complex, type(None), type, ModuleType, np.generic, range)
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_STANDARD = sysconfig.get_path("stdlib")
 # Handles to the outside world (files, locks, loggers, writers, our own trainer) cannot be rewound.
 _PLAIN_MODULES = {"types", "argparse", "collections", "functools", "random", "builtins"}
 _OPAQUE_MODULES = (sys.stdlib_module_names - _PLAIN_MODULES) | {
@@ -67,7 +68,7 @@ def own_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
 
 def global_names(function: FunctionType) -> list[str]:
     """The globals that a function of the user's own refers to."""
-    if function.__code__.co_filename.startswith(_LIBRARIES):
+    if (file := function.__code__.co_filename).startswith(_STANDARD) or is_installed(file):
         return []
     return [name for name in names_in(function.__code__) if name in function.__globals__]
 

@@ -7,6 +7,7 @@ import sysconfig
 import threading
 import traceback
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -18,7 +19,7 @@ import trainkit
 
 _OURS, _TORCH = f"{Path(trainkit.__file__).parent}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}"
 _ENGINE = f"{_OURS}engine{os.sep}"
-_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 
 
@@ -69,13 +70,20 @@ def users_frame(frames: list[tuple[FrameType, int]]) -> tuple[FrameType, int] | 
         file = frame.f_code.co_filename
         if is_users(file):
             return frame, line
-        if library is None and file.startswith(_INSTALLED) and not file.startswith((_OURS, _TORCH)):
+        if library is None and is_installed(file) and not file.startswith((_OURS, _TORCH)):
             library = frame, line
     return library
 
 
+@cache
 def is_users(file: str) -> bool:
-    return file.startswith(f"{_OURS}recipes") or not file.startswith((_OURS, _TORCH, *_INSTALLED, *_STANDARD))
+    is_foreign = file.startswith((_OURS, _TORCH, *_STANDARD)) or is_installed(file)
+    return file.startswith(f"{_OURS}recipes") or not is_foreign
+
+
+def is_installed(file: str) -> bool:
+    """Not only in this environment: a library may also come from `pip install --user`, or from the system's Python."""
+    return any(folder in file for folder in _INSTALLED)
 
 
 def users_thread_is_running() -> bool:

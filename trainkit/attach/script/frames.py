@@ -17,13 +17,13 @@ from torch import Tensor
 
 import trainkit
 from trainkit.analysis.objects import attributes
-from trainkit.analysis.places import Place, is_users
+from trainkit.analysis.places import Place, is_installed, is_users
 from trainkit.attach.script.launch import Script
 from trainkit.data import has_values
 from trainkit.data.batches import clone
 
 _OURS, _TORCH = (os.path.dirname(str(package.__file__)) + os.sep for package in (trainkit, torch))
-_INSTALLED, _STANDARD = sysconfig.get_path("purelib"), (sysconfig.get_path("stdlib"), "<frozen")
+_STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _NUMBERS = (int, float, np.number)
 _MAX_STATE_BYTES = 16 << 20  # a larger result of the last step is its output, which the next does not read
 _MAX_PARTS = 16  # of a tuple that may be a recurrent state
@@ -74,7 +74,7 @@ def script_frames() -> list[FrameType]:
 
 @cache
 def is_scripts(file: str) -> bool:
-    return not file.startswith((_OURS, _TORCH)) and (file.startswith(_INSTALLED) or not file.startswith(_STANDARD))
+    return not file.startswith((_OURS, _TORCH)) and (is_installed(file) or not file.startswith(_STANDARD))
 
 
 def caller(frame: FrameType | None) -> FrameType | None:

@@ -1,11 +1,11 @@
 """Whether parameters that go untrained may be a choice of the data's, or of a library's."""
 
 import sys
-import sysconfig
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from trainkit.analysis.places import is_installed
 from trainkit.findings import Severity
 from trainkit.preflight import Lab
 
@@ -36,4 +36,4 @@ def by_severity(lab: Lab, parameters: Sequence[Tensor]) -> dict[Severity, list[T
 def _is_from_library(module: nn.Module) -> bool:
     package = type(module).__module__.partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package not in ("torch", "trainkit") and file.startswith(sysconfig.get_path("purelib"))
+    return package not in ("torch", "trainkit") and is_installed(file)
