@@ -93,10 +93,10 @@ class FileGuard:
             yield reader, self._routed(reader, read, only_reads=True)
         for remover in (os.remove, os.unlink, os.rmdir, shutil.rmtree):
             yield remover, self._routed(remover, remove)
-        for linker in (os.symlink, os.link):
-            yield linker, self._routed(linker, overwrite, "dst", 1)
+        yield os.symlink, self._routed(os.symlink, overwrite, "dst", 1)
+        yield os.link, self._joining(os.link, overlay.link)
         for renamer in (os.rename, os.replace):
-            yield renamer, self._renaming(renamer)
+            yield renamer, self._joining(renamer, overlay.rename)
         yield os.scandir, self._listing(os.scandir, _Entries)
         yield os.listdir, self._listing(os.listdir, lambda entries: [entry.name for entry in entries])
         # These open their files in compiled code.
@@ -148,12 +148,14 @@ class FileGuard:
 
         return _Function(opening, call)
 
-    def _renaming(self, function: Any) -> Any:
-        def call(src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> Any:
+    def _joining(self, function: Any, instead: Callable[[str, str], None]) -> Any:
+        """For a function that takes two paths."""
+
+        def call(src: Any, dst: Any, **kwargs: Any) -> Any:
             if not self._applies(src):
-                return function(src, dst, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
+                return function(src, dst, **kwargs)
             with self._unguarded():
-                return self.overlay.rename(_text(src, src_dir_fd), _text(dst, dst_dir_fd))
+                return instead(_text(src, kwargs.get("src_dir_fd")), _text(dst, kwargs.get("dst_dir_fd")))
 
         return _Function(function, call)
 

@@ -1,5 +1,6 @@
 """A view of the file system in which a script may overwrite and remove what it likes, and the user loses nothing."""
 
+import errno
 import os
 import shutil
 from collections.abc import Collection
@@ -97,6 +98,15 @@ class Overlay:
             self.diverted[new] = None
         if (left := self.for_removal(source)) is not None and os.path.lexists(left):
             shutil.rmtree(left) if os.path.isdir(left) and not os.path.islink(left) else os.unlink(left)
+
+    def link(self, source: str, target: str) -> None:
+        """A file of the user's is copied, since a write to its hard link would change it."""
+        os.stat(seen := self.for_reading(source))
+        if os.path.lexists(self.for_reading(target)):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+        made = self.for_writing(target, truncates=True)
+        is_safe = not self.is_protected(seen) and os.stat(seen).st_dev == os.stat(os.path.dirname(made) or ".").st_dev
+        (os.link if is_safe else shutil.copyfile)(seen, made)
 
     def entries(self, path: str) -> list[os.DirEntry[str]] | None:
         """What the script should find in a folder, or None if that is what is there."""

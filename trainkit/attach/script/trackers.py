@@ -26,6 +26,7 @@ def silence_trackers(scratch: str) -> None:
         COMET_OFFLINE_DIRECTORY=scratch,
         NEPTUNE_MODE="debug",
         CLEARML_OFFLINE_MODE="1",
+        HF_METRICS_CACHE=scratch,  # `evaluate` reads its predictions back through Arrow, which sees no diverted file
     )
     # What a script passes to these two wins over the environment.
     _after_import("wandb", _disable_wandb)
