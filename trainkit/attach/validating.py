@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
@@ -104,9 +105,10 @@ class Validating:
         reading = self._epochs.latest
         is_held_out = reading is not None and self._epochs.is_held_out(reading)
         if torch.is_grad_enabled() and not is_held_out:
-            self.stop()
+            if next(module.parameters(), None) is not None:  # a metric's loss module does not mean training
+                self.stop()
             return
-        if not any(module is model for model in self._models) or not self._layers_of(module):
+        if not any(module in _cores(model) for model in self._models) or not self._layers_of(module):
             return
         is_named = self._is_named()
         if not is_held_out and (not is_named or (reading is not None and module.training)):
@@ -154,3 +156,11 @@ class Validating:
             step=step,
             help="Call model.eval() before validation, and model.train() after it.",
         )
+
+
+def _cores(model: nn.Module) -> Iterator[nn.Module]:
+    """The model, and the one that it wraps: training may call a wrapper that adds the loss, and validation not."""
+    yield model
+    weighted = list(islice((part for part in model.children() if next(part.parameters(), None) is not None), 2))
+    if len(weighted) == 1 and next(model.parameters(recurse=False), None) is None:
+        yield from _cores(weighted[0])

@@ -240,6 +240,22 @@ WITHOUT_LOADER = {
             rows = torch.randint(200, (8, 4))
             train(X[rows], Y[rows])
     """,
+    "a solver that calls the model as often as it needs": """
+        field, drift = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 8)), torch.randn(8, 8) / 3
+        optimizer = torch.optim.Adam(field.parameters(), 0.01)
+        def solve(f, state):
+            steps = 1 + int(state.sum().abs()) % 4
+            sizes = torch.full((steps,), 1 / steps)
+            for size in sizes:
+                state = state + size * f(state)
+            return state
+        for step in range(30):
+            start = X[torch.randperm(200)[:16]]
+            end = start + start @ drift
+            optimizer.zero_grad()
+            F.mse_loss(solve(field, start), end).backward()
+            optimizer.step()
+    """,
     "LBFGS": """
         model[2].p = 0.0
         optimizer = torch.optim.LBFGS(model.parameters(), lr=0.5, max_iter=4)

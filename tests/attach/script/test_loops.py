@@ -95,6 +95,52 @@ def test_of_several_models_in_one_loop_the_first_is_checked_and_that_is_said():
     assert (checked.code, checked.alarms) == (0, []) and "the other models" in checked.unreached, checked.output
 
 
+def test_a_method_named_train_is_not_taken_for_the_switch_and_a_later_model_is_mentioned():
+    checked = Checked("""
+        class Layer(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 3))
+                self.optimizer = torch.optim.Adam(self.parameters(), 0.01)
+            def forward(self, x):
+                return F.dropout(self.body(x), 0.1)
+            def train(self, data, epochs):
+                for epoch in range(epochs):
+                    for x, y in data:
+                        scores = self(x.requires_grad_())
+                        slope = torch.autograd.grad(scores[:, 0].pow(2).sum(), x, create_graph=True)[0]
+                        self.optimizer.zero_grad()
+                        (F.cross_entropy(scores, y) + slope.pow(2).mean() / 100).backward()
+                        self.optimizer.step()
+        for layer in [Layer(), Layer()]:
+            layer.train(loader, 5)
+    """)
+    assert checked.code == 0 and "could not run" not in checked.stages["model"]["summary"], checked.output
+    assert "the other models" in checked.unreached
+
+
+def test_a_validation_of_the_model_inside_the_trained_wrapper_is_seen():
+    checked = Checked("""
+        class Task(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.net, self.loss = model, nn.CrossEntropyLoss()
+            def forward(self, x, y):
+                return self.loss(self.net(x), y)
+        task, batches, repeats = Task(), (batch for _ in range(99) for batch in loader), 16
+        for epoch in range(5):
+            for step in range(len(loader)):
+                optimizer.zero_grad()
+                (task(*next(batches)) * repeats / 16).backward()
+                optimizer.step()
+            with torch.no_grad():
+                for x, y in val_loader:
+                    model(x)
+    """)
+    assert checked.alarms == ["validation-in-train-mode"], checked.output
+    assert checked.stages["script"]["details"]["source"] == "DataLoader"  # though a setting equals the batch's size
+
+
 def test_an_error_that_a_shortened_epoch_causes_is_not_the_scripts():
     checked = Checked("""
         X = torch.randn(4000, 8)

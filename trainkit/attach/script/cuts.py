@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from trainkit.attach.script import source
@@ -47,6 +48,8 @@ def cuts_of(rounds: Sequence[Round], recording: Recording) -> Iterator[Cut]:
     for skipped in range(2 if len(rounds) > 2 else 1):
         if cut := _at_model(rounds[skipped:], recording):
             yield cut
+    if cut := _at_variables(rounds):
+        yield cut
 
 
 def _at_loader(rounds: Sequence[Round]) -> Cut | None:
@@ -109,6 +112,21 @@ def _at_model(rounds: Sequence[Round], recording: Recording) -> Cut | None:
     )
 
 
+def _at_variables(rounds: Sequence[Round]) -> Cut | None:
+    """For a model that a solver calls as often as it sees fit: the batch is the tensors that the lines read."""
+    starts = [(each, spot, each.start.randomness) for each in rounds if each.start and (spot := _start_in(each))]
+    if not starts:
+        return None
+    base, spot, _ = starts[0]
+    starts = [start for start in starts if start[1].position == spot.position]
+    body = Body(spot, _ends(base, spot))
+    read = (v for v in spot.variables if v.namespace is None and v.name in body.inputs and not v.is_state)
+    data = {v.name: v.value for v in read if type(v.value) is Tensor and not v.value.requires_grad}
+    names = [name for name in data if not all(is_equal(data[name], own.locals.get(name)) for _, own, _ in starts)]
+    trials = [Trial(each, own, drawn, {name: own.locals.get(name) for name in names}) for each, own, drawn in starts]
+    return Cut(body, trials, None, {name: Part((name,), data[name].device) for name in names}) if names else None
+
+
 def _start_in(round: Round) -> Spot | None:
     spots = round.start.spots if round.start else []
     lasting = [spot for spot in spots if _lasts(spot, round)]
@@ -148,9 +166,11 @@ def _has_call(node: ast.AST) -> bool:
 def _holds_a_size(body: Body, trial: Trial) -> bool:
     """Whether the step may read a size that was taken from its first batch, and would be wrong for another."""
     sizes = {size for tensor in tensors(trial.batch).values() for size in tensor.shape if size > 1}
-    return any(
-        type(value) is int and value in sizes for name, value in trial.spot.locals.items() if name in body.inputs
-    )
+    names = body.inputs
+    if loops := source.loops_at(trial.spot.code, trial.spot.line):  # a setting from before them may only happen to fit
+        used = (node for node in ast.walk(loops[0]) if isinstance(node, ast.Name))
+        names = names & {name.id for name in used if isinstance(name.ctx, ast.Store)}
+    return any(type(value) is int and value in sizes for name, value in trial.spot.locals.items() if name in names)
 
 
 def _in_loader(fields: Fields, trials: list[Trial]) -> tuple[DataLoader[Any], dict[str, Any], list[Trial]] | None:

@@ -125,6 +125,8 @@ class Examination:
             self.unreached["later steps"] = "the loop carries a state or a counter, which is held as it was at first"
         if not all(each.shares_weights_with(rounds[0]) for each in self._rounds):
             self.unreached["the other models"] = "the loop trains several in turn, and only the first is checked"
+        elif loop_rules.has_waiting_model(self._recording):
+            self.unreached["the other models"] = "an optimizer of other weights had not been stepped yet"
         self._details["source"] = "recording" if cut.loader is None else "DataLoader"
         self.unreached |= rebuilt.unreached
         report = rebuilt.preflight()

@@ -9,6 +9,7 @@ from trainkit.attach.observer import Observer
 from trainkit.attach.script.frames import users_place
 from trainkit.attach.script.recording import Recording
 from trainkit.attach.script.rounds import rounds_of
+from trainkit.attach.script.weights import parameters_of
 from trainkit.findings import Finding
 
 
@@ -49,6 +50,13 @@ def unreached(observer: Observer, recording: Recording, is_over: bool) -> dict[s
     if not progress.updates and not _never_updates(recording, is_over):
         reasons["missing-step"] = f"no update came in {len(recording.passes)} backward passes, which may accumulate"
     return reasons
+
+
+def has_waiting_model(recording: Recording) -> bool:
+    """Whether there is an optimizer for weights that a later loop, or a later epoch, is to train."""
+    stepped = {optimizer for each in recording.passes for optimizer in each.stepped}
+    updated = {weight for optimizer in stepped for weight in parameters_of(optimizer)}
+    return bool(stepped) and any(updated.isdisjoint(parameters_of(each)) for each in recording.first.optimizers)
 
 
 def _never_updates(recording: Recording, is_over: bool) -> bool:

@@ -72,6 +72,8 @@ def distinct(trials: Sequence[Trial], most: int | None = None) -> list[Trial]:
 def _prove(cut: Cut, replay: Replay, recording: Recording) -> Proof:
     base, *others = distinct(cut.trials, 1 + _OTHER_BATCHES)
     on_cpu = all(weight.device.type == "cpu" for weight in base.round.passes[0].weights)
+    if is_recorded := cut.first_call is not None or cut.loader is None:
+        _require_no_actions(base.round)
 
     # A layer that is built anew in each step has other weights each time.
     lasting = set(_weights_of(base)).intersection(_weights_of(cut.trials[-1]) if len(cut.trials) > 1 else ())
@@ -107,7 +109,7 @@ def _prove(cut: Cut, replay: Replay, recording: Recording) -> Proof:
                 "it does not get all that changes from step to step"
             )
         carries_state |= not is_exact
-    if cut.first_call is not None:
+    if is_recorded:
         _require_free_batch(base.round, carries_state)
     if not others:
         _require_whole_data(cut, carries_state)
@@ -133,10 +135,15 @@ def _weights_of(trial: Trial) -> list[Tensor]:
 
 
 def _require_free_batch(round: Round, carries_state: bool) -> None:
-    """Recorded data makes a batch only if it is all that the model reads, and does not answer what the model did."""
+    """Recorded data makes a batch only if it is all that the model reads."""
     assert round.start is not None
     if carries_state and not tensors_of((round.start.call.args, round.start.call.kwargs)):
         raise Refusal("the model takes no tensor, so it reads its data by itself, and cannot be given another batch")
+
+
+def _require_no_actions(round: Round) -> None:
+    """Nor may it answer what the model did."""
+    assert round.start is not None
     events = (event for each in round.passes for event in each.events if event.tick >= round.start.tick)
     if any(event.takes_derived and event.site[1] in _SAMPLING for event in events):
         raise Refusal("the step samples actions from its model, and the rewards that were recorded fit no other ones")

@@ -13,6 +13,7 @@ from trainkit.attach.script.proof import distinct
 from trainkit.attach.script.recording import Recording
 from trainkit.attach.script.replay import BatchSkipped, Replay
 from trainkit.attach.script.rounds import Round
+from trainkit.attach.script.switches import restore_switches
 from trainkit.config import Config
 from trainkit.data import Source, length, tensors
 from trainkit.data.batches import clone
@@ -46,6 +47,7 @@ class Rebuilt:
         recording.first.restore()
         turns = parts.find_turns(base, recording)
         model = parts.find_model(base, turns, recording)
+        restore_switches(model)
         optimizers = list(dict.fromkeys(optimizer for turn in turns for optimizer in turn.optimizers))
         schedules, accumulate = rates.find_schedules(optimizers, recording), plan.accumulation(rounds)
         self._planned = plan.planned_steps(cut, accumulate)

@@ -89,9 +89,10 @@ def check_statistics_move(lab: Lab) -> Results:
     def keep_if_still(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         is_leaf = next(module.children(), None) is None  # or else a dropout inside it may make the modes differ
         if module.training and is_leaf and isinstance(output, Tensor) and not calls and has_initial_statistics(module):
-            calls[module] = batches.clone(args), kwargs, output.clone()
+            with torch.no_grad():
+                calls[module] = batches.clone(args), kwargs, output.clone()
 
-    with ExitStack() as hooks, torch.no_grad():
+    with ExitStack() as hooks:  # with gradients, which a step may take itself, as for a gradient penalty
         for module in fresh:
             hooks.enter_context(nn.Module.register_forward_hook(module, keep_if_still, with_kwargs=True))
         for batch in probes if fresh else ():
