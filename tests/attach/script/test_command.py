@@ -89,10 +89,10 @@ def test_lightning_is_checked_and_leaves_no_logs():
                 self.log("loss", loss)
                 return loss
             def configure_optimizers(self):
-                return optimizer
+                return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1), "interval": "step"}]
         lightning.Trainer(max_epochs=3, accumulate_grad_batches=2, accelerator="cpu").fit(Module(), loader)
     """)
-    assert (checked.code, checked.alarms) == (0, ["activation-twice"]), checked.output
+    assert (checked.code, checked.alarms) == (0, ["activation-twice", "schedule-decays-early"]), checked.output
     assert not Path("lightning_logs").exists()
 
 

@@ -22,6 +22,16 @@ def test_a_bad_label_is_named_with_its_sample_in_the_first_batch_or_a_later_one(
     assert checked.place("cross_entropy") in found["where"]
 
 
+def test_so_it_is_in_a_validation_that_comes_first():
+    checked = Checked(f"""
+        VY[20] = 3
+        with torch.inference_mode():
+            print(sum(F.nll_loss(model(x), y) for x, y in val_loader)){LOOP}""")
+    found = checked.finding("label-out-of-range")
+    assert (checked.code, found["samples"], found["where"]) == (3, [20], ["batch[1]", checked.place("nll_loss")])
+    assert found["message"].startswith("Validation sample 20 has label 3")
+
+
 def test_a_sample_that_a_worker_cannot_load_is_named():
     checked = Checked(f"""
         class Rows(TensorDataset):

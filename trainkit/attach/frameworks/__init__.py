@@ -11,8 +11,9 @@ from trainkit.attach.frameworks.lightning import LightningAdapter
 from trainkit.attach.frameworks.transformers import TransformersAdapter
 from trainkit.attach.stack import locals_of
 from trainkit.config import Config
+from trainkit.preflight.rates import Span
 
-__all__ = ["Adapted", "Unsupported", "adapt", "find_trainer"]
+__all__ = ["Adapted", "Unsupported", "adapt", "find_trainer", "span_of"]
 
 _ADAPTERS: dict[str, Callable[[Any], Adapter]] = {
     "lightning": LightningAdapter,
@@ -32,9 +33,18 @@ def adapt(trainer: Any, config: Config, batch: Any = None) -> AbstractContextMan
 
     `batch` is one that the trainer is about to train on. It stands in for data that reading would use up.
     """
+    return adapting(_adapter(trainer), config, batch)
+
+
+def span_of(trainer: Any) -> Span:
+    """How long its run is, and how far it has got."""
+    return _adapter(trainer).plan().span
+
+
+def _adapter(trainer: Any) -> Adapter:
     if (kind := _adapter_for(trainer)) is None:
         raise Unsupported(f"{type(trainer).__name__} is neither Lightning's Trainer nor Transformers'")
-    return adapting(kind(trainer), config, batch)
+    return kind(trainer)
 
 
 def _adapter_for(value: Any) -> Callable[[Any], Adapter] | None:

@@ -20,6 +20,7 @@ from trainkit.engine.phases import make_phases
 from trainkit.findings import POOR_FIT, STAGES, Finding, Report, SettingsError, Stage
 from trainkit.parallel.ranks import Ranks
 from trainkit.parallel.strategy import Strategy
+from trainkit.preflight.rates import Span
 
 _TRIED_BATCHES = 4
 _USUAL_RATE = 1e-3
@@ -57,12 +58,13 @@ class Adapted:
                     return True
         return not loaded
 
-    def preflight(self) -> Report:
+    def preflight(self, span: Span | None = None) -> Report:
+        """`span` has how far the run is, if the state has been put back to an earlier step than the trainer's."""
         from trainkit.preflight.stages import run_preflight  # here, since it loads every check
 
         stages = [name for name in STAGES if name not in self._left_out]
-        done = self._span.steps_done, self._span.epochs_done
-        report = run_preflight(self.step, self.planned, stages, done=done)
+        span = span or self._span
+        report = run_preflight(self.step, self.planned, stages, done=(span.steps_done, span.epochs_done))
         if self._adapter.doubt:
             raise Unsupported(self._adapter.doubt)
         by_name = {name: Stage(name, "skipped", reason) for name, reason in self._left_out.items() if reason}

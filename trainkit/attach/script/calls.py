@@ -83,7 +83,7 @@ class Calls(TorchFunctionMode):
     def after(self, call: Call, result: Any) -> None:
         pass
 
-    def failed(self, error: Exception, operation: str | None, arguments: Any) -> None:
+    def failed(self, error: Exception, operation: functools.partial[Any] | None) -> None:
         """Called for the operation that raised, however deep, and then with None for the module around it."""
 
     @contextmanager
@@ -105,7 +105,7 @@ class Calls(TorchFunctionMode):
                 with self.paused():
                     result = call_impl(module, *call.args, **call.kwargs)
             except Exception as error:
-                self.failed(error, None, ())
+                self.failed(error, None)
                 raise
             return self._end(call, result)
 
@@ -126,7 +126,7 @@ class Calls(TorchFunctionMode):
         try:
             result = function(*args, **kwargs)
         except Exception as error:
-            self.failed(error, name_of(function), (args, kwargs))
+            self.failed(error, functools.partial(function, *args, **kwargs))
             raise
         return result if call is None else self._end(call, result)
 

@@ -2,8 +2,8 @@
 
 import os
 import traceback
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from types import FrameType, TracebackType
 from typing import Any
@@ -58,15 +58,15 @@ def explain_crash(
 ) -> list[Finding]:
     plain, found = _from_traceback(error, recording), []
     fetch = next((fetch for fetch in recording.arrivals.fetches if fetch.error is error), None)
-    try:
+    with _if_possible():
         if fetch is not None:
             found = _in_loader(error, fetch, config)
         elif framework is not None:
             found = _in_framework(error, recording, framework, config)
         elif not is_out_of_memory(error):
             found = _in_step(error, plain, recording, config)
-    except Exception:
-        logger.debug("The crash could not be run again", exc_info=True)
+    with _if_possible():
+        found = found or _in_operation(error, plain, recording, config)
     return [replace(each, where=each.where or plain.where) for each in found or [plain]]
 
 
@@ -89,13 +89,21 @@ def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
     return list(traceback.walk_tb(error.__traceback__))
 
 
-def _explain_batch(error: Exception, step: Step, batch: Batch) -> Finding | None:
+@contextmanager
+def _if_possible() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        logger.debug("The crash could not be run again", exc_info=True)
+
+
+def _explain_batch(error: Exception, step: Step, batch: Batch, validating: bool = False) -> Finding | None:
     """None unless the step fails on this batch as the script did."""
     with sandbox(step_objects(step)) as snapshot:
-        failure = Attempt(step, snapshot.restore)([batch], update=True)
+        failure = Attempt(step, snapshot.restore, validating)([batch], update=True)
         if failure is None or not _is_same(error, failure.error):
             return None
-        return explain(step, [batch], step.program.train, snapshot.restore)
+        return explain(step, [batch], step.program.train, snapshot.restore, validating)
 
 
 def _from_traceback(error: Exception, recording: Recording) -> Finding:
@@ -107,14 +115,12 @@ def _from_traceback(error: Exception, recording: Recording) -> Finding:
         place = Place(None, error.filename, error.lineno or 0)
     evidence = {"line": place.source}
     if (raised := recording.raised) is not None and raised.error is error and raised.operation:
-        evidence |= {
-            "operation": raised.operation,
-            "inputs": "\n".join(map(describe, tensors_in(raised.arguments)[:3])),
-        }
+        inputs = tensors_in((raised.again.args, raised.again.keywords)) if raised.again else []
+        evidence |= {"operation": raised.operation, "inputs": "\n".join(map(describe, inputs[:3]))}
     evidence = {name: value for name, value in evidence.items() if value}
-    when = f"after backward pass {len(recording.passes)}" if recording.passes else "before its first backward pass"
+    when = f"After backward pass {len(recording.passes)}" if recording.passes else "Before its first backward pass"
     code = OUT_OF_MEMORY if is_out_of_memory(error) else EXCEPTION
-    message = f"The script raised {first_line(error)}, {when}."
+    message = f"{when}, the script raised {first_line(error)}"
     return code.finding(
         message, place.where(), evidence=evidence, help="Mend the line that raised, or what it was given."
     )
@@ -131,18 +137,35 @@ def _plain(index: Any) -> Any:
     return index.tolist() if hasattr(index, "tolist") else index
 
 
-def _in_loader(error: Exception, fetch: Fetch, config: Config) -> list[Finding]:
+def _step_of(work: Callable[[], Any], fetch: Fetch, config: Config) -> Step:
+    """A step on this fetch's loader that has no model, and does only `work`."""
     ranks = Ranks(torch.device("cpu"))
     train = open_source(parts.plain(fetch.reading.loader), ranks, config.seed or 0, "train")
-    if not isinstance(train, IndexedSource):
+    objective = Objective(None, lambda model, batch: work(), "no", ranks.device)
+    phase = Phase(objective, [parts.StandIn([torch.zeros(1)])])
+    return Step(Program(nn.Module(), [phase], train), config, Strategy(ranks))
+
+
+def _in_loader(error: Exception, fetch: Fetch, config: Config) -> list[Finding]:
+    step = _step_of(lambda: torch.zeros((), requires_grad=True), fetch, config)
+    if not isinstance(train := step.program.train, IndexedSource):
         return []
-    phase = Phase(
-        Objective(None, lambda model, batch: torch.zeros((), requires_grad=True), "no", ranks.device),
-        [parts.StandIn([torch.zeros(1)])],
-    )
-    step = Step(Program(nn.Module(), [phase], train), config, Strategy(ranks))
     batch = train.fetch(_as_batch(step, None, fetch.indices).indices or [])
     return list(filter(None, [_explain_batch(error, step, batch)]))
+
+
+def _in_operation(error: Exception, plain: Finding, recording: Recording, config: Config) -> list[Finding]:
+    """Outside the step, as in a validation, the one operation still shows a label or an index that is out of range."""
+    if (raised := recording.raised) is None or raised.error is not error or raised.again is None:
+        return []
+    found = []
+    for fetch in () if is_out_of_memory(error) else recording.arrivals.fetches:  # a trainer may have read ahead
+        step = _step_of(raised.again, fetch, config)
+        finding = _explain_batch(error, step, _as_batch(step, fetch.data, fetch.indices), raised.validating)
+        if finding is not None and finding.code not in FAILED_STEP and finding.samples:
+            fields = [place for place in finding.where if place.startswith("batch")]
+            found = [replace(finding, where=[*fields, *plain.where], evidence=finding.evidence | plain.evidence)]
+    return found
 
 
 def _in_framework(error: Exception, recording: Recording, framework: FrameworkRun, config: Config) -> list[Finding]:

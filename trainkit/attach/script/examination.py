@@ -105,7 +105,7 @@ class Examination:
             with self._framework.adapted(self._config) as adapted:
                 shown = self._framework.prove(adapted, self._rounds)
                 self._summary = f"the step of {type(self._framework.trainer).__name__} {_proved(shown)}"
-                report = adapted.preflight()
+                report = adapted.preflight(self._framework.span)
                 self._on_step(adapted.step)
         else:
             report = self._preflight_of_loop(fullest(self._rounds))

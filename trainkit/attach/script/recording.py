@@ -7,12 +7,14 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from trainkit.analysis.operations import name_of
 from trainkit.attach.script.arrivals import Arrivals
 from trainkit.attach.script.calls import Call, Calls, backward_root, unobtrusive
 from trainkit.attach.script.fetches import fetches_seen
@@ -37,8 +39,9 @@ class Raised(NamedTuple):
 
     error: Exception
     operation: str | None = None
-    arguments: Any = ()
+    again: partial[Any] | None = None  # the operation with its arguments
     in_step: bool = False  # in the model, in what is computed from its output, or in backward
+    validating: bool = False
 
 
 class Recording(Calls):
@@ -102,9 +105,10 @@ class Recording(Calls):
             self.updates.are_due = False
         self.flow.after(call, result, self._origin)
 
-    def failed(self, error: Exception, operation: str | None, arguments: Any) -> None:
+    def failed(self, error: Exception, operation: partial[Any] | None) -> None:
         if self.raised is None or self.raised.error is not error:
-            self.raised = Raised(error, operation, arguments, self._in_step)
+            name = name_of(operation.func) if operation else None
+            self.raised = Raised(error, name, operation, self._in_step, not torch.is_grad_enabled())
             if self._in_step and self.progress.on_step_error():
                 self._stop(error)
 

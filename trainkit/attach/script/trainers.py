@@ -1,11 +1,11 @@
 """The step of a script that leaves its loop to Lightning's Trainer or to Transformers'."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-from trainkit.attach.frameworks import Adapted, Unsupported, adapt
+from trainkit.attach.frameworks import Adapted, Unsupported, adapt, span_of
 from trainkit.attach.script import Refusal, parts
 from trainkit.attach.script.proof import agree, mismatch
 from trainkit.attach.script.recording import Recording
@@ -13,6 +13,7 @@ from trainkit.attach.script.rounds import Round
 from trainkit.attach.script.templates import is_equal
 from trainkit.config import Config
 from trainkit.findings import first_line
+from trainkit.preflight.rates import Span
 
 _ITEMS = "num_items_in_batch"  # Transformers divides each batch's loss by this count of its whole update
 
@@ -21,11 +22,14 @@ class FrameworkRun:
     def __init__(self, trainer: Any, recording: Recording) -> None:
         self.trainer, self._recording = trainer, recording
         self._items: dict[int, Any] = {}  # by the id of the pass
+        self.span: Span | None = None  # at the first pass, whose state preflight gets
         recording.progress.is_framework = True
 
     def on_pass(self, frames: list[FrameType]) -> None:
         holders = (frame for frame in frames if _ITEMS in frame.f_code.co_varnames)
         self._items[id(self._recording.passes[-1])] = next((frame.f_locals.get(_ITEMS) for frame in holders), None)
+        with suppress(Exception):  # the script must still be stopped, and `adapted` will raise this again
+            self.span = self.span or span_of(self.trainer)
 
     @contextmanager
     def adapted(self, config: Config) -> Iterator[Adapted]:
