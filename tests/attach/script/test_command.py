@@ -68,11 +68,17 @@ def test_a_module_gets_its_arguments_and_its_package_and_may_change_the_folder()
     [
         ("import argparse\nargparse.ArgumentParser().parse_args(['--wrong'])", "exited with 2"),
         ("torch.multiprocessing.spawn(print, nprocs=2)", "ranks of its own"),
+        ("for x, y in loader:\n F.cross_entropy(model(X[:9]), Y[:9]).backward()\n optimizer.step()", "do not vary"),
     ],
 )
 def test_a_script_that_does_not_train_here_is_not_passed(text, reason):
     checked = Checked(text)
     assert checked.code == 2 and reason in checked.finding("script-not-checked")["message"]
+
+
+def test_updates_with_no_backward_are_named():
+    checked = Checked("for x, y in loader:\n F.cross_entropy(model(x), y)\n optimizer.step()")
+    assert (checked.code, checked.alarms) == (2, ["step-without-gradient"]), checked.output
 
 
 @pytest.mark.slow

@@ -18,9 +18,10 @@ def mistakes(seen: Iterable[Finding], recording: Recording, is_over: bool) -> It
 
     `seen` is what it has found, and `is_over` whether the loop came to an end by itself.
     """
+    has_begun = recording.passes or recording.progress.updates or is_over
     for finding in seen:
         is_true = finding.code != "missing-step" or _never_updates(recording, is_over)
-        if is_true and finding.code != "other-optimizer" and (recording.passes or is_over):
+        if is_true and finding.code != "other-optimizer" and has_begun:
             yield replace(finding, step=None)
     pairs = itertools.pairwise(recording.passes)
     after_updates = [after for before, after in pairs if before.by_hand and not before.stepped]

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from trainkit.attach.script import Refusal
@@ -16,6 +18,7 @@ from trainkit.attach.script.templates import is_equal
 from trainkit.attach.script.weights import weights_behind
 from trainkit.data import batches, length, row_count
 from trainkit.findings import first_line
+from trainkit.parallel.norms import norms
 
 _OTHER_BATCHES = 3
 _SAMPLING = ("multinomial", "bernoulli", "normal")
@@ -28,6 +31,10 @@ class Proof(NamedTuple):
     carries_state: bool  # from step to step, which preflight holds as it was at first
 
 
+class _BatchUnused(Refusal):
+    """The step may still make its own batches, and have the loader only to count them."""
+
+
 def prove(rounds: Sequence[Round], recording: Recording) -> Proof:
     """The first cut that holds. One that needs nothing but the batch beats one that needs the script's state too."""
     refusals, carrying = list[Refusal](), list[Proof]()
@@ -36,6 +43,8 @@ def prove(rounds: Sequence[Round], recording: Recording) -> Proof:
             proof = _prove(cut, Replay(cut, recording.first), recording)
         except Refusal as refusal:
             refusals.append(refusal)
+            continue
+        if proof.batches == 1 and any(isinstance(refusal, _BatchUnused) for refusal in refusals):
             continue
         if not proof.carries_state:
             return proof
@@ -113,6 +122,8 @@ def _prove(cut: Cut, replay: Replay, recording: Recording) -> Proof:
         _require_free_batch(base.round, carries_state)
     if not others:
         _require_whole_data(cut, carries_state)
+    elif not is_recorded and all(_ignores(replay, base, trial.batch) for trial in others):
+        raise _BatchUnused("the batches do not vary: the step is the same whichever batch the loader has given")
     replay.start_from(base)
     return Proof(replay, 1 + len(others), carries_state)
 
@@ -128,6 +139,24 @@ def _require_backward(replay: Replay) -> None:
             raise Refusal(
                 f"backward raises {first_line(error)} on the rebuilt step's loss, and not in the script"
             ) from None
+
+
+def _ignores(replay: Replay, base: Trial, batch: Any) -> bool:
+    """Whether the step learns the same from this batch. A last layer of zeros gives all the same loss, but no more."""
+
+    def losses(data: Any) -> list[Tensor]:
+        replay.start_from(base)
+        return replay.losses(batches.clone(data), len(base.round.passes), replay.cut.body.function, base)
+
+    def gradient_norms(data: Any) -> list[float]:
+        loss = losses(data)[-1]
+        return [norm.item() for norm in norms(torch.autograd.grad(loss, weights_behind([loss])))]
+
+    with suppress(Exception):  # such as a reentrant checkpoint, which has no `grad`
+        if agree(base.round.losses, [loss.item() for loss in losses(batch)], on_cpu=True):
+            own = gradient_norms(base.batch)
+            return any(own) and own == gradient_norms(batch)  # with no gradient, preflight will say why
+    return False
 
 
 def _weights_of(trial: Trial) -> list[Tensor]:
