@@ -24,6 +24,8 @@ HARM = """
             assert safetensors.torch.load_file("safe")
             torch.jit.script(nn.ReLU()).save("scripted")
             numpy.zeros(3).tofile("array")
+            numpy.savetxt("array", [7])
+            assert numpy.loadtxt("array") == 7
             tarfile.open("archive", "w").close()
             shutil.copy("written", "copied")
             os.link("saved", "hard")

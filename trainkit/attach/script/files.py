@@ -44,6 +44,8 @@ class FileGuard:
             if module is builtins or "__file__" in vars(module):
                 found = {name: wrappers[id(value)] for name, value in vars(module).items() if id(value) in wrappers}
                 vars(module).update(found)
+        numpys: Any = importlib.import_module("numpy.lib._datasource")  # savetxt keeps `open` in a table
+        numpys._file_openers._file_openers[None] = io.open
         sys.addaudithook(self._audit)
 
     def begin_training(self) -> None:
