@@ -168,6 +168,8 @@ class Guard:
     def _handle_exception(self, error: Exception) -> list[Finding]:
         """Only this rank knows of the exception. The others may be waiting in a collective, so it must use none."""
         strategy, failure = self._step.strategy, Failure.of(error, self._step)
+        if not self._ranks.is_alone and self._was_standing_in(failure) and not peers.is_lost_peer(error):
+            self._claim.wait_for_another()  # the rank whose batch it is fails too, and can name the sample
         if strategy.shards > 1:
             if (first := together.meet(self._session, self._claim, error)) is not None:
                 return self._handle_together(failure, first)
@@ -184,6 +186,11 @@ class Guard:
             finally:
                 if not self._ranks.is_alone:
                     self._claim.mark_saved()
+
+    def _was_standing_in(self, failure: Failure) -> bool:
+        own = [batch.number for batch in self.monitor.batches]
+        is_in_pass = failure.activity in ("forward", "backward")
+        return is_in_pass and failure.batch is not None and failure.batch.number not in own
 
     def _handle_together(self, failure: Failure, first: int) -> list[Finding]:
         self._restore_buffers(failure)

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves
 
+OWN_GROUP = "trainkit"  # describes the process groups that carry weights, and never samples
+
 _KEY = torch.DispatchKey.BackendSelect  # the last stop before the kernel, on any device
 
 # The first argument of each holds the results. In a gather and a scatter, the second is what this rank sends.
@@ -53,6 +55,8 @@ def listening(notice: Callable[[Collective], None]) -> AbstractContextManager[No
 def _describe(name: str, arguments: tuple[Any, ...]) -> Collective:
     sent = tree_leaves(arguments[1 if name in (*_GATHERS, *_SCATTERED_REDUCTIONS) else 0])
     group = dist.ProcessGroup.unbox(next(value for value in arguments if isinstance(value, torch.ScriptObject)))
+    if group.group_desc == OWN_GROUP:
+        return Collective([], False, None)
     is_free = name in _MESSAGES or name.startswith("alltoall") or any(tensor.is_sparse for tensor in sent)
     # An all-gather's parts may differ in size, if every rank expects that.
     size = sum(tensor.numel() for tensor in (tree_leaves(arguments[0]) if "allgather" in name else sent))

@@ -21,6 +21,11 @@ def is_borrowed(value: Any) -> bool:
     return isinstance(value, Tensor) and hasattr(type(value), "fetched")
 
 
+def has_rows(tensor: Tensor) -> bool:
+    """Whether FSDP can shard it."""
+    return bool(tensor.ndim and tensor.numel())
+
+
 def local(tensor: Any) -> Tensor:
     """This rank's rows, in place."""
     return tensor._local_tensor if is_sharded(tensor) else tensor

@@ -8,17 +8,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainkit.data import map_leaves, tensors_in
+from trainkit.parallel.sharding import identity, is_sharded, spread_like
 from trainkit.storage import optimizers
 
 
 def left_out(outer: Optimizer, saved: Any) -> dict[str, list[list[Any]]]:
     """By the attribute that holds it, an entry for each of the outer one's parameters, group by group."""
     inner = _held_by(outer)
-    held = {tensor.data_ptr() for tensor in tensors_in(saved) if not tensor.is_sparse} if inner else set()
+    held = {identity(tensor) for tensor in tensors_in(saved) if not tensor.is_sparse} if inner else set()
     return {
         name: [[each.state.get(parameter) for parameter in group["params"]] for group in outer.param_groups]
         for name, each in inner.items()
-        if any(tensor.is_sparse or tensor.data_ptr() not in held for tensor in tensors_in(list(each.state.values())))
+        if any(tensor.is_sparse or identity(tensor) not in held for tensor in tensors_in(list(each.state.values())))
     }
 
 
@@ -30,6 +31,15 @@ def load(outer: Optimizer, saved: Mapping[str, list[list[Any]]], order: optimize
             for parameter, entry in zip(optimizers.parameters(outer), entries, strict=True):
                 if entry is not None:
                     inner.state[parameter] = _beside(parameter, entry)
+
+
+def shard_like_parameters(outer: Optimizer) -> None:
+    """Under FSDP, whatever has been loaded whole for a sharded parameter, in it and in those that it wraps."""
+    for optimizer in (outer, *_held_by(outer).values()):
+        for parameter, entry in optimizer.state.items():
+            for key, value in entry.items() if is_sharded(parameter) and isinstance(entry, dict) else ():
+                if isinstance(value, Tensor) and value.shape == parameter.shape:
+                    entry[key] = spread_like(value, parameter)
 
 
 @contextmanager

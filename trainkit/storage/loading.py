@@ -48,7 +48,8 @@ class Loader:
             optimizer.train()
         self._load_weights()
         # Without sharding, a checkpoint does not say which of the optimizer's tensors follow the weights.
-        self.decoder.sharded_shapes = {tuple(p.shape) for p in program.optimized if is_sharded(p)}
+        whole_shapes = {tuple(p.shape) for p in program.optimized if not is_sharded(p)}
+        self.decoder.sharded_shapes = {tuple(p.shape) for p in program.optimized} - whole_shapes
         for updater in updaters:
             updater.load()
         self.decoder.sharded_shapes = ()

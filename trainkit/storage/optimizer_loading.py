@@ -65,6 +65,7 @@ class OptimizerLoader:
         with inner_optimizers.staying_joined(self._optimizer):
             self._load_optimizer(built if fast_forward else 0)
         inner_optimizers.load(self._optimizer, self._loader.value(f"inner_optimizers{self._suffix}") or {}, self._order)
+        inner_optimizers.shard_like_parameters(self._optimizer)
 
     def _own_schedulers(self, before: dict[str, Any]) -> dict[str | None, Any]:
         """By suffix. One that the saved run had, and the program lacks, is None, and goes with the first optimizer."""

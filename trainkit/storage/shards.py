@@ -3,8 +3,8 @@
 import errno
 import json
 import math
-import os
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -73,12 +73,15 @@ def save_gathering(tensors: Mapping[str, Tensor], path: Path | None, metadata: M
         header[name] = {"dtype": names[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header | {"__metadata__": {**metadata, "format": "pt"}}).encode()
     text += b" " * (-len(text) % 8)
-    with open(path or os.devnull, "wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for _, tensor in ordered:
-            values = sharding.whole(tensor)
-            if path is not None:
-                file.write(memory_of(values := values.detach().cpu().resolve_conj().contiguous()))
+    wholes = (sharding.whole(tensor) for _, tensor in ordered)
+    try:
+        if path is not None:
+            with path.open("wb") as file:
+                file.write(len(text).to_bytes(8, "little") + text)
+                for values in wholes:
+                    file.write(memory_of(values := values.detach().cpu().resolve_conj().contiguous()))
+    finally:  # after a failed write too, since the other ranks wait in each gather
+        deque(wholes, maxlen=0)
 
 
 class _Piece(NamedTuple):

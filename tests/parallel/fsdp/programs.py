@@ -1,5 +1,6 @@
 """Small programs for the tests of FSDP, and a way to run many of them in one launch."""
 
+import copy
 import os
 
 import torch
@@ -97,7 +98,10 @@ def reentrant():
 
 
 def reaching_in():
-    """A penalty on weights that it took before the sharding, a layer inside a block, and a weight of its own."""
+    """A penalty on weights that it took before the sharding, a layer inside a block, and a weight of its own.
+
+    One rank's last batch is short, and the weights' rows must not be taken for gathered samples.
+    """
     model, bias = Language(), nn.Parameter(torch.zeros(WORDS, 1))
     weights = list(model.parameters())
 
@@ -106,7 +110,66 @@ def reaching_in():
         penalty = sum(weight.square().sum() for weight in weights)
         return F.cross_entropy(model(batch[0]) + bias, batch[1]) + extra.square() + 1e-3 * penalty
 
-    return language(model, lambda own: torch.optim.SGD([*own, bias], 0.1, 0.9, foreach=True), step_fn=step_fn)
+    optimizer = lambda own: torch.optim.SGD([*own, bias], 0.1, 0.9, foreach=True)  # noqa: E731
+    return language(model, optimizer, step_fn=step_fn, train_loader=DataLoader(Sentences(23), 4))
+
+
+def penalised_slope():
+    """It takes gradients inside the forward pass, as WGAN-GP and VQGAN do, and then calls the blocks again."""
+
+    def step_fn(model, batch):
+        with torch.enable_grad():
+            y = x = model.embedding(batch[0])
+            for block in model.blocks:
+                y = block(y)
+            slopes = torch.autograd.grad(y.square().mean(), [x, model.blocks[1].up.weight], create_graph=True)
+        return F.cross_entropy(model(batch[0]), batch[1]) + 0.1 * sum(slope.square().sum() for slope in slopes)
+
+    return language(step_fn=step_fn)
+
+
+def by_a_side_door():
+    """The loss takes features from inside the last block, and only later reads a block's weight."""
+    model, seen = Language(), {"step": 0}
+    model.blocks[2].down.register_forward_hook(lambda _, __, features: seen.update(features=features))
+    model.marker = nn.Parameter(torch.empty(0))
+
+    def step_fn(model, batch):
+        model(batch[0])
+        penalty = model.blocks[0].up.weight.norm() if seen["step"] >= 4 else torch.zeros(())
+        return {"loss": F.cross_entropy(model.head(seen["features"]).mT, batch[1]) + penalty, "penalty": penalty}
+
+    count = type("Count", (), {"on_step": lambda self, run, metrics: seen.update(step=run.step)})
+    return language(model, step_fn=step_fn, callbacks=[count()])
+
+
+def tended():
+    """A callback that was written for whole weights."""
+
+    class Tend:
+        def on_start(self, run):
+            self.teacher = copy.deepcopy(run.model).eval()
+
+        def before_update(self, run):
+            run.model.embedding.weight.grad[7:].zero_()
+            run.model.head.bias.grad = torch.linspace(0, 0.1, WORDS)
+
+        @torch.no_grad()
+        def on_step(self, run, metrics):
+            torch._foreach_lerp_(list(self.teacher.parameters()), list(run.model.parameters()), 0.5)
+            self.teacher.head.bias.data = self.teacher.head.bias.data - run.model.head.bias.data
+            run.model.blocks[0].down.weight.fill_diagonal_(0)
+            torch.manual_seed(run.step)
+            run.model.blocks[1].down.reset_parameters()
+            run.with_whole_model(lambda: run.model.blocks[2].norm.weight.mul_(0.9))
+
+        def on_validation(self, run, metrics):
+            metrics["norm"] = run.model.head.weight.norm()
+
+        def on_end(self, run):
+            run.model.load_state_dict(self.teacher.state_dict())
+
+    return language(callbacks=[Tend()])
 
 
 def in_place():
@@ -180,7 +243,7 @@ def phases():
 
 def trainer(build, debug=False, **settings):
     """On several ranks it is sharded, unless the settings say otherwise. In preflight, no weight counts as small."""
-    lending.COPIED_BYTES = 0
+    lending.COPIED_BYTES = 1000 if build is tended else 0
     torch.manual_seed(0)
     config = QUIET | {"seed": 0, "parallel": "fsdp", "fsdp": {"min_params": 0}} | settings
     return (DebugTrainer if debug else Trainer)(**build(), config=config)

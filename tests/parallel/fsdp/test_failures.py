@@ -1,5 +1,8 @@
 """Under FSDP, a failure on one rank hangs nobody, and what FSDP would get wrong in silence is named."""
 
+import resource
+import signal
+import time
 from functools import partial
 from pathlib import Path
 
@@ -7,9 +10,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import RECIPE, assert_identical, assert_same_run, findings, weights
-from parallel.fsdp.programs import WIDTH, WORDS, Language, fit, language, rank, trainer
+from parallel.fsdp.programs import WIDTH, WORDS, Language, Sentences, fit, language, rank, trainer
 from processes import launch, on_ranks
 from torch import nn
+from torch.utils.data import DataLoader
 
 from trainkit import PreflightError, SettingsError, TrainingFailure
 from trainkit.failure import folders
@@ -54,9 +58,9 @@ def spoiled(kind):
 KINDS = ("token", "label", "backward", "unreadable", "loss", "gradient")
 
 
-def failure_of(build, **settings):
+def failure_of(build, max_steps=5, **settings):
     try:
-        fit(build, max_steps=5, **settings)
+        fit(build, max_steps=max_steps, **settings)
     except (TrainingFailure, PreflightError) as failure:
         return failure.findings[0]
     except SettingsError as error:
@@ -121,9 +125,10 @@ def clamping():
     return language(model)
 
 
-def fail_on_one(run):
-    if rank() and run.step == 2:
-        raise ValueError("only here")
+def updating_on_one():
+    made = language()
+    made["optimizer"].register_step_pre_hook(lambda *_: 1 / 0 if rank() else None)
+    return made
 
 
 def sample_on(run, everywhere):
@@ -144,17 +149,66 @@ def replace_weight(run):
     run.model.blocks[0].up.weight = nn.Parameter(torch.zeros(2, WIDTH))
 
 
+def functional():
+    def step_fn(model, batch):
+        doubled = {"blocks.1.up.weight": 2 * model.blocks[1].up.weight}
+        return F.cross_entropy(torch.func.functional_call(model, doubled, batch[0]), batch[1])
+
+    return language(step_fn=step_fn)
+
+
+def slow_at_first():
+    naps = [1.0 * rank()]
+    return language(Language(lambda block, x: (time.sleep(naps.pop() if naps else 0), block(x))[1]), val_loader=None)
+
+
+def stood_in_for():
+    """The other rank runs a copy of the last batch, and fails first."""
+
+    def spoil(index, tokens, labels):
+        return tokens, labels + WORDS * (index == 8) * (labels >= 0)
+
+    def loss_fn(scores, labels):
+        time.sleep(0.2 * (not rank() and len(labels) == 1))
+        return F.cross_entropy(scores, labels)
+
+    return language(train_loader=DataLoader(Sentences(9, spoil), 4), loss_fn=loss_fn)
+
+
+def full_at_the_end():
+    """After the last checkpoint, so that it is the final weights that cannot be written."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+
+    def build():
+        made = with_callback(
+            "on_validation", lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, limits[1]))
+        )()
+        made["model"].large = nn.Parameter(torch.zeros(200, 200, dtype=torch.float64), False)
+        return made
+
+    try:
+        return failure_of(build, max_steps=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
 def every_silent_fault():
     hasty = {"stall_after": 20}
     return {
         "layer drop, in preflight": failure_of(layer_drop, debug="only"),
         "layer drop": failure_of(layer_drop),
         "later": failure_of(parting_late, **hasty),
-        "one rank samples": failure_of(with_callback("on_step", partial(sample_on, everywhere=False)), **hasty),
+        "one rank samples": failure_of(with_callback("on_step", partial(sample_on, everywhere=False))),
+        "one rank logs": failure_of(with_callback("on_step", lambda run: rank() or run.model.head.weight.std())),
+        "functional": failure_of(functional),
+        "slow": failure_of(slow_at_first, max_steps=1, stall_after=3),
+        "stood in for": failure_of(stood_in_for),
+        "full disk": full_at_the_end(),
         "all ranks sample": failure_of(with_callback("on_step", sample_both_ways)),
         "clamping": failure_of(clamping),
         "replacing": failure_of(with_callback("on_step", replace_weight)),
-        "half an update": failure_of(with_callback("before_update", fail_on_one), run_dir="half"),
+        "half an update": failure_of(updating_on_one, run_dir="half"),
     }
 
 
@@ -181,6 +235,11 @@ def test_what_fsdp_would_get_wrong_in_silence_is_named():
         "layer drop": "blocks-differ",
         "later": "blocks-differ",
         "one rank samples": "blocks-differ",
+        "one rank logs": "blocks-differ",
+        "functional": "cannot-shard",
+        "slow": None,
+        "stood in for": "label-out-of-range",
+        "full disk": "cannot-save",
         "all ranks sample": None,
         "clamping": "cannot-shard",
         "replacing": "cannot-shard",
@@ -207,6 +266,12 @@ class Signs(torch.optim.SGD):
             weight.sub_(weight.grad.sign() * weight.grad.norm(), alpha=0.01)
 
 
+class Assigning(torch.optim.SGD):
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.data = weight.data - 0.01 * weight.grad
+
+
 def changed(change):
     def build():
         change(model := Language())
@@ -223,6 +288,7 @@ def blank_buffer(model):
 REFUSED = {
     "Adafactor": (lambda: language(optimizer=torch.optim.Adafactor), {}),
     "TrustRatio, which makes other updates": (lambda: language(optimizer=TrustRatio), {}),
+    "Assigning, which makes other updates": (lambda: language(optimizer=Assigning), {}),
     "embedding, which has sparse": (changed(lambda model: setattr(model.embedding, "sparse", True)), {}),
     "embedding, whose max_norm": (changed(lambda model: setattr(model.embedding, "max_norm", 1.0)), {}),
     "extra.weight, which is lazy": (changed(lambda model: setattr(model, "extra", nn.LazyLinear(2))), {}),
@@ -237,13 +303,14 @@ REFUSED = {
 
 def every_refusal():
     messages = {phrase: failure_of(build, **settings) for phrase, (build, settings) in REFUSED.items()}
-    return messages, failure_of(lambda: language(optimizer=Signs))
+    muon = lambda weights: torch.optim.Muon([weight for weight in weights if weight.ndim == 2])  # noqa: E731
+    return messages, [failure_of(partial(language, optimizer=optimizer), max_steps=1) for optimizer in (Signs, muon)]
 
 
 def test_what_cannot_be_sharded_is_refused_by_name():
     for messages, sound in on_ranks(2, every_refusal):
         assert {phrase: message for phrase, message in messages.items() if phrase not in str(message)} == {}
-        assert sound is None
+        assert sound == [None, None]
 
 
 @pytest.mark.parametrize(("fault", "codes"), [("data.fault=label", [1, 1, 1]), ("data.fault=kill", [-9, 1, 1])])

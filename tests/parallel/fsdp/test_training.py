@@ -2,18 +2,19 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_identical, assert_same_run, findings, lines, weights
+from helpers import assert_identical, assert_same_run, findings, lines, steps_saved, weights
 from parallel.fsdp import programs
-from parallel.fsdp.programs import fit, language
+from parallel.fsdp.programs import fit, language, rank
 from processes import on_ranks
 from safetensors.torch import load_file
 from torch.distributed.checkpoint import HuggingFaceStorageReader
 
-from trainkit import SettingsError
+from trainkit import Interrupted, SettingsError
 from trainkit.babysitter.records import Measurement
 from trainkit.storage import store
 
@@ -26,6 +27,9 @@ CASES = {
     "reentrant": (programs.reentrant, {}),
     "told to checkpoint": (language, {"fsdp": {"checkpointing": True}}),
     "reaching in": (programs.reaching_in, {}),
+    "penalised slope": (programs.penalised_slope, {}),
+    "by a side door": (programs.by_a_side_door, {}),
+    "tended": (programs.tended, {}),
     "in place": (programs.in_place, {"weighting": "batch"}),
     "recurrent": (programs.recurrent, {}),
     "built on meta": (programs.built_on_meta, {}),
@@ -62,10 +66,19 @@ def test_two_ranks_match_one_process_that_accumulates():
     assert_close("exported", "exported, alone", "export/model.safetensors")
 
 
+class SignalOneRank:
+    def on_step(self, run, metrics):
+        if rank() == 1 and run.step == 3:
+            signal.raise_signal(signal.SIGTERM if run.shards == run.world_size else signal.SIGUSR1)
+
+
 def three_ways(shards):
     settings = KEEPING | {"fsdp": {"shards": shards}}
     made = fit(language, run_dir="straight", **settings)
-    fit(language, run_dir="resumed", resume="straight/checkpoints/step-00000004")
+    with pytest.raises(Interrupted):
+        fit(lambda: language(callbacks=[SignalOneRank()]), run_dir="resumed", **settings)
+    assert steps_saved("resumed") == [3]
+    fit(language, resume="resumed")
     fit(language, run_dir="from one", resume="alone/checkpoints/step-00000004", accumulate=1, parallel="fsdp")
     fit(language, run_dir="under ddp", resume="straight/checkpoints/step-00000004", parallel="ddp")
     held = made.model.embedding.weight.to_local().shape[0]
@@ -89,9 +102,28 @@ def test_a_run_resumes_exactly_and_its_checkpoints_load_anywhere(ranks, shards, 
     torch.testing.assert_close(outputs[-1], torch.cat(list(alone.predict())))
 
 
+class Wrapping(torch.optim.Optimizer):
+    """Its state_dict leaves out that of the one inside, as Lookahead's does."""
+
+    def __init__(self, weights):
+        self.inner = torch.optim.SGD(weights, 0.1, 0.9)
+        super().__init__(self.inner.param_groups, {})
+        self.param_groups = self.inner.param_groups
+
+    def step(self):
+        self.inner.step()
+        for weight in self.inner.state:
+            self.state[weight]["last"] = weight.detach().clone()
+
+
 def with_few_trained():
     def frozen_base():
-        made = language()
+        bias = torch.nn.Parameter(torch.zeros(programs.WORDS))  # whole, but of a sharded one's shape
+
+        def loss_fn(scores, labels):
+            return torch.nn.functional.cross_entropy(scores + bias[:, None], labels)
+
+        made = language(optimizer=lambda weights: Wrapping([*weights, bias]), loss_fn=loss_fn)
         made["model"].blocks.requires_grad_(False)
         return made
 
@@ -109,7 +141,7 @@ def test_a_checkpoint_is_torchs_shards_with_checksums_and_no_pickle():
     assert {path.name for path in folder.iterdir()} == {*listed, store.MANIFEST}
     assert {Path(name).suffix for name in listed} == {".json", ".yaml", ".safetensors"}
     saved = HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata
-    assert saved["embedding.weight/exp_avg"].size == (11, 8) and len(saved["embedding.weight"].chunks) == 2
+    assert saved["embedding.weight/last"].size == (11, 8) and len(saved["embedding.weight"].chunks) == 2
     assert not any(name.startswith("blocks") for name in saved)
     assert_identical(store.read(folder)["model"]["head.bias"], weights("straight")["head.bias"])
 

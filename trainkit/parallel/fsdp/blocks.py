@@ -7,6 +7,7 @@ from torch import nn
 
 from trainkit.config import FsdpConfig
 from trainkit.findings import SettingsError, nearest
+from trainkit.parallel.sharding import has_rows
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _LEAST_PARAMETERS = 100_000  # a smaller block saves too little memory to be worth its three collectives
@@ -65,7 +66,7 @@ def _outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Parameter
 
 
 def _can_be_block(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward and any(p.ndim for p in module.parameters())
+    return type(module).forward is not nn.Module.forward and any(map(has_rows, module.parameters()))
 
 
 def _size(module: nn.Module) -> int:

@@ -14,13 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from trainkit.parallel.fsdp.operations import ON_LISTS, is_elementwise, written_by
 from trainkit.parallel.fsdp.remote import Leader, Ref
 
 aten = torch.ops.aten
-_ON_LISTS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
-_ACROSS_ELEMENTS = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_amp_foreach_")
-_ALSO_ELEMENTWISE = {aten._to_copy, aten.clone, aten.copy_, aten.zero_, aten.fill_, aten.lerp_}
-_ALSO_ELEMENTWISE |= {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
 
 
 class _Shards:
@@ -56,6 +53,9 @@ class Borrowed(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Borrowed(shape={list(self.shape)}, dtype={self.dtype})"
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.fetched().clone().__reduce_ex__(protocol)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = self.detach().clone()
         return as_parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
@@ -64,7 +64,7 @@ class Borrowed(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             with torch._C.DisableTorchFunction():
-                is_on_lists = op.overloadpacket.__name__.startswith(_ON_LISTS)
+                is_on_lists = op.overloadpacket.__name__.startswith(ON_LISTS)
                 return (_one_by_one if is_on_lists else _run)(op, args, kwargs or {})
         except Exception as error:  # failures are told apart by their last frames
             raise error.with_traceback(None) from None
@@ -128,23 +128,15 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         _leader().scatter(args[1].to(first.device, first.dtype).expand(first.shape), into=first._shards.ref)
         return first
     are_alike = all(t._is_all and t.shape == first.shape if isinstance(t, Borrowed) else not t.ndim for t in tensors)
-    if are_alike and _is_elementwise(op) and all(isinstance(t, Borrowed) for t in _written(op, args, kwargs)[:1]):
+    if are_alike and is_elementwise(op) and all(isinstance(t, Borrowed) for t in written_by(op, args, kwargs)[:1]):
         return _on_shards(op, args, kwargs, first.shape)
     return _on_whole(op, args, kwargs)
-
-
-def _is_elementwise(op: Any) -> bool:
-    name = op.overloadpacket.__name__
-    if name.startswith(_ON_LISTS):
-        return not name.startswith(_ACROSS_ELEMENTS)
-    is_simple = len(op._schema.returns) == 1 and torch.Tag.nondeterministic_seeded not in op.tags
-    return is_simple and (torch.Tag.pointwise in op.tags or op.overloadpacket in _ALSO_ELEMENTWISE)
 
 
 def _on_shards(op: Any, args: Any, kwargs: dict[str, Any], shape: Sequence[int]) -> Any:
     if "memory_format" in kwargs:
         kwargs = kwargs | {"memory_format": torch.contiguous_format}
-    written = _written(op, args, kwargs)
+    written = written_by(op, args, kwargs)
     args, kwargs = tree_map_only(Borrowed, lambda tensor: tensor._shards.ref, (args, kwargs))
     refs = _leader().call(op, args, kwargs, keep=not written)
     if written:
@@ -164,7 +156,7 @@ def _on_whole(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     plain_args, plain_kwargs = tree_map_only(Borrowed, fetch, (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
-    for shards in dict.fromkeys(t._shards for t in _written(op, args, kwargs) if isinstance(t, Borrowed)):
+    for shards in dict.fromkeys(t._shards for t in written_by(op, args, kwargs) if isinstance(t, Borrowed)):
         _leader().scatter(wholes[shards], into=shards.ref)
     return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
@@ -176,10 +168,3 @@ def _one_by_one(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         own = [argument[at : at + 1] if isinstance(argument, list | tuple) else argument for argument in args]
         results += _run(op, own, kwargs) or []
     return results if op._schema.returns else None
-
-
-def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    specs = op._schema.arguments
-    given = dict(zip((spec.name for spec in specs), args, strict=False)) | kwargs
-    written = (given.get(spec.name) for spec in specs if spec.alias_info is not None and spec.alias_info.is_write)
-    return [leaf for leaf in tree_leaves(list(written)) if isinstance(leaf, Tensor)]

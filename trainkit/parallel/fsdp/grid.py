@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from trainkit.findings import SettingsError
+from trainkit.parallel.collectives import OWN_GROUP
 from trainkit.parallel.ranks import ProcessGroup, side_group
 from trainkit.parallel.sharding import share_of
 
@@ -89,7 +90,7 @@ class Grid:
 
 def _own_group(rows: Tensor, backend: str | None = None) -> Any:
     """A group for each row of ranks. Returns the one that this rank is in."""
-    return dist.new_subgroups_by_enumeration(rows.tolist(), backend=backend)[0]
+    return dist.new_subgroups_by_enumeration(rows.tolist(), backend=backend, group_desc=OWN_GROUP)[0]
 
 
 def _hang_up(group: Any) -> None:

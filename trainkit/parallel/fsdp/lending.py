@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from trainkit.data import fingerprint
 from trainkit.parallel import sharding
 from trainkit.parallel.fsdp import slots
 from trainkit.parallel.fsdp.borrowed import Borrowed, as_parameter
@@ -23,10 +24,10 @@ COPIED_BYTES = 16 << 20  # of the smallest weights, which are fetched once and f
 
 
 @contextmanager
-def lent(program: Program, sharded: ShardedModel, leader: Leader, writable: bool = False) -> Iterator[None]:
-    """Unless `writable`, the small weights are copies. Whoever changes the others must put them back, in a sandbox."""
+def lent(program: Program, sharded: ShardedModel, leader: Leader, all_borrowed: bool = False) -> Iterator[None]:
+    """Unless `all_borrowed`, the small weights are copies. What is written to any weight goes to its shards."""
     tensors = sharding.sharded_tensors(program)
-    copied = _smallest(list(sharded.slots), 0 if writable else COPIED_BYTES)
+    copied = _smallest(list(sharded.slots), 0 if all_borrowed else COPIED_BYTES)
     names = {tensor: name for name, tensor in tensors.items()}
 
     def stand_in(value: Tensor, owner: Tensor) -> Tensor:
@@ -51,7 +52,19 @@ def lent(program: Program, sharded: ShardedModel, leader: Leader, writable: bool
             stack.enter_context(slots.refilled(optimizer.state, state))
             stack.callback(slots.repoint, optimizer, {new: old for old, new in parameters.items()})
             slots.repoint(optimizer, parameters)
+        marks = {parameter: fingerprint(parameters[parameter]) for parameter in parameters if parameter in copied}
         yield
+        for parameter in (each for each, mark in marks.items() if fingerprint(parameters[each]) != mark):
+            leader.scatter(parameters[parameter].detach(), into=Ref(names[parameter]))
+
+
+def with_values(result: Any) -> Any:
+    """What the work returns, which outlives the lending."""
+    return (
+        tree_map_only(Borrowed, Borrowed.fetched, result)
+        if any(map(sharding.is_borrowed, tree_leaves(result)))
+        else result
+    )
 
 
 def _smallest(parameters: list[Tensor], room: int) -> set[Tensor]:

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from trainkit.config import FsdpConfig
 from trainkit.findings import SettingsError
 from trainkit.parallel import meta, sharding
-from trainkit.parallel.fsdp import blocks, refusals, slots
+from trainkit.parallel.fsdp import blocks, refusals, slots, whole_modules
 from trainkit.parallel.fsdp.grid import Grid
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class ShardedModel:
     """Scalars cannot be sharded, so every rank keeps them whole, as it does the parameters outside the model."""
 
     def __init__(self, program: Program, settings: FsdpConfig, grid: Grid) -> None:
-        self.model, self._grid = program.model, grid
+        self.model, self._grid, self.reshards = program.model, grid, settings.reshard
         self.root: Any = _Root(self.model)
         refusals.check_program(program)
         self.blocks = blocks.choose(self.model, settings)
@@ -62,7 +62,7 @@ class ShardedModel:
         self.blank = grid.ranks.broadcast(meta.blank_names(self.model))  # these still need their first values
         self._place_the_rest(program)
         for unit, parameters in units.items():
-            self._shard(unit, parameters, settings.reshard)
+            self._shard(unit, parameters)
         self._follow_in_optimizers(program)
         self.slots = {p: places for p, places in slots.slots_in(self.model).items() if sharding.is_sharded(p)}
         self.names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
@@ -71,8 +71,12 @@ class ShardedModel:
         self.reshard()
         self._added_hooks: set[int] = set()
 
-    def note_hooks(self) -> None:
+    def note_hooks(self, copy: Callable[..., nn.Module]) -> None:
         """Call it once all that sharding needs are registered."""
+        for module in self.model.modules():
+            vars(module)["__deepcopy__"] = partial(copy, module)
+            if module._parameters:
+                module.register_load_state_dict_pre_hook(whole_modules.keep_own_rows)
         self._added_hooks = {key for hooks in self._hook_tables() for key in hooks} - self._own_hooks
 
     def reshard(self) -> None:
@@ -88,7 +92,7 @@ class ShardedModel:
     @contextmanager
     def unhooked(self) -> Iterator[None]:
         """Inside, the modules are as the user made them, but for their parameters."""
-        with ExitStack() as stack:
+        with whole_modules.without_added_attributes(self.model), ExitStack() as stack:
             for block, kind in self._classes.items():
                 stack.callback(setattr, block, "__class__", type(block))
                 block.__class__ = kind
@@ -102,7 +106,7 @@ class ShardedModel:
 
     def _units(self) -> dict[nn.Module, list[Tensor]]:
         """The parameters that are gathered together. The root comes last, and has those that no block has."""
-        left: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters() if p.ndim}
+        left: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters() if sharding.has_rows(p)}
         layout = [(name, p.shape, p.dtype) for p, name in left.items()], list(self.blocks)
         if self._grid.ranks.differ(lambda: repr(layout)):
             raise SettingsError("parallel=fsdp needs the same model on every rank, but their parameters differ")
@@ -124,7 +128,7 @@ class ShardedModel:
 
     def _place_the_rest(self, program: Program) -> None:
         """Buffers, scalars, and what the loss holds."""
-        device, sharded = self._grid.ranks.device, {parameter for parameter in self._old_slots if parameter.ndim}
+        device, sharded = self._grid.ranks.device, set(filter(sharding.has_rows, self._old_slots))
         for part in (part for part in program.forward_objects().values() if isinstance(part, nn.Module)):
             for tensor in (tensor for tensor in (*part.parameters(), *part.buffers()) if tensor not in sharded):
                 if tensor.is_meta:
@@ -133,11 +137,11 @@ class ShardedModel:
         for parameter in (parameter for parameter in program.parameters if parameter not in sharded):
             parameter.data = self._as_on_first_rank(parameter).data
 
-    def _shard(self, unit: nn.Module, parameters: list[Tensor], reshard: bool) -> None:
+    def _shard(self, unit: nn.Module, parameters: list[Tensor]) -> None:
         for old in parameters:
             slots.fill(self._old_slots[old], self._as_on_first_rank(old))
-        scalars = {parameter for parameter in unit.parameters() if not parameter.ndim}
-        reshard = reshard and unit is not self.root
+        scalars = {parameter for parameter in unit.parameters() if not sharding.has_rows(parameter)}
+        reshard = self.reshards and unit is not self.root
         fully_shard(unit, mesh=self._grid.mesh, reshard_after_forward=reshard, ignored_params=scalars)
         unit.set_reduce_scatter_unused_params(True)  # type: ignore[operator]  # or leaving one out would shift the rest
         for old in parameters:

@@ -21,9 +21,11 @@ _NOT_READING = {"dim", "element_size", "is_complex", "is_floating_point", "numel
 class GatherOnDemand(TorchFunctionMode):
     """Each is kept to the end of the pass. Its gradient is averaged over the ranks, as those of the blocks are."""
 
-    def __init__(self, names: Mapping[Tensor, str], order: Order, used: set[Tensor]) -> None:
+    def __init__(
+        self, names: Mapping[Tensor, str], twins: Mapping[Tensor, Tensor], order: Order, used: set[Tensor]
+    ) -> None:
         super().__init__()
-        self._names, self._order, self._used = names, order, used
+        self._names, self._twins, self._order, self._used = names, twins, order, used
         self.gathered: dict[Tensor, Tensor] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -34,6 +36,8 @@ class GatherOnDemand(TorchFunctionMode):
             reads = getattr(function.__self__, "__name__", "") in _READING if is_access else name not in _NOT_READING
             if reads and name == "__set__" and args[0] in self._names:
                 raise errors.written_in_pass(self._names[args[0]])
+            if function is torch.autograd.grad:  # by a weight, it means the one that its block ran with
+                args = tree_map_only(DTensor, lambda tensor: self._twins.get(tensor, tensor), args)
             if reads:
                 args, kwargs = tree_map_only(DTensor, self._whole, (args, kwargs))
         return function(*args, **(kwargs or {}))

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import Variable
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainkit.parallel import sharding
-from trainkit.parallel.fsdp import errors
+from trainkit.parallel.fsdp import errors, whole_modules
+from trainkit.parallel.fsdp.backward import Backward
 from trainkit.parallel.fsdp.model import ShardedModel
 from trainkit.parallel.fsdp.on_demand import GatherOnDemand
 from trainkit.parallel.fsdp.order import Order
@@ -26,12 +26,13 @@ _CAREFUL_STEPS = 3
 
 class Passes:
     def __init__(self, sharded: ShardedModel, order: Order, program: Program) -> None:
-        self._sharded, self._order = sharded, order
+        self._sharded, self._order, self._backward = sharded, order, Backward(sharded, order)
         self.used: set[Tensor] = set()  # the sharded parameters that a backward pass on this rank has reached
-        self._followed: set[Tensor] = set()  # their gathered twins, which have a hook to say so
+        self._twins: dict[Tensor, Tensor] = {}  # for each, the whole one that FSDP runs with
+        self._followed: set[Tensor] = set()  # the twins that have a hook to note their use
         self._careful_left = _CAREFUL_STEPS * len(program.phases)
         self._is_compiled = program.compiled is not None  # then a mode would change the graph, and so the rounding
-        self._is_running = self._is_careful = self._needs_demand = False
+        self._is_running = self._is_careful = False
         self._outside: list[ExitStack] = []
         self._owned = {unit: self._parameters_of(unit) for unit in (*sharded.blocks.values(), sharded.root)}
         for path, block in sharded.blocks.items():
@@ -44,7 +45,7 @@ class Passes:
             if module not in in_blocks and (module._parameters or not path):
                 module.register_forward_pre_hook(_unless_compiling(self._before_call, path), prepend=True)
                 module.register_forward_hook(_unless_compiling(self._after_call), always_call=True)
-        sharded.note_hooks()
+        sharded.note_hooks(self._copy)
 
     def begin_step(self) -> None:
         self.used.clear()
@@ -54,24 +55,25 @@ class Passes:
     def run(self, work: Callable[[], Any]) -> Any:
         """`work` gives an Outcome, or without gradients anything."""
         trains, results = torch.is_grad_enabled(), []
-        on_demand = (self._is_careful or self._needs_demand or not trains) and not self._is_compiled
 
         def forward() -> Tensor | None:
             self._follow_gradients(self._sharded.root)
-            with self._on_demand(remember=trains) if on_demand else nullcontext():
-                results.append(_with_late_use_named(work))
+            with nullcontext() if self._is_compiled else self._on_demand():
+                results.append(_with_outside_use_named(work))
             self._check_unchanged(self._sharded.root)
             self._order.reach("ends its forward pass")
-            return self._marked(results[0].loss) if trains else None
+            return self._backward.end_forward(results[0].loss) if trains else None
 
         with self._running("training" if trains else "evaluation"):
             self._order.reach("begins a pass")
+            self._backward.begin_forward()
             loss = self._sharded.root(forward)
         outcome = results.pop()
         return outcome if loss is None else outcome._replace(loss=loss)
 
     def reset(self) -> None:
         """After a pass that was cut short."""
+        self._backward.drop()
         self._sharded.root.reset_iter_state()
 
     @contextmanager
@@ -86,40 +88,35 @@ class Passes:
         finally:
             self._is_running = False
         if not torch.is_grad_enabled():
+            self._backward.drop()
             self._sharded.reshard()
 
     @contextmanager
-    def _on_demand(self, remember: bool) -> Iterator[None]:
-        with GatherOnDemand(self._sharded.names, self._order, self.used) as mode:
+    def _on_demand(self) -> Iterator[None]:
+        with GatherOnDemand(self._sharded.names, self._twins, self._order, self.used) as mode:
             yield
-        self._needs_demand |= remember and bool(mode.gathered)
         if self._is_careful:
             for parameter, copy in mode.gathered.items():
                 self._compare(parameter, copy)
 
-    def _marked(self, loss: Tensor) -> Tensor:
-        """Its hook comes before torch's, and so the ranks agree that backward is over before the last reduction."""
-        if not loss.requires_grad:
-            return loss
-        loss, finish = loss.clone(), partial(self._order.reach, "ends its backward pass")
-        loss.register_hook(lambda _: Variable._execution_engine.queue_callback(finish))
-        return loss
-
-    def _before_block(self, path: str, *_: Any) -> None:
+    def _before_block(self, path: str, block: nn.Module, _: Any) -> None:
+        for parameter, held in self._gathered(block):
+            if held is not parameter and held is not self._twins.get(parameter):
+                raise errors.stood_in_for(self._sharded.names[parameter])
         self._order.reach("calls", path)
+        self._backward.before_block()
 
     def _after_block(self, path: str, block: nn.Module, _: Any, output: Any) -> Any:
         self._check_unchanged(block)
         # A view of a weight is freed with it, and a write to any view would drop the hook that gathers for backward.
         if any(map(_is_view, tree_leaves(output))):
             output = tree_map_only(Tensor, lambda tensor: tensor.clone() if _is_view(tensor) else tensor, output)
-        if graded := [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]:
-            reach = partial(self._order.reach, "goes backward through", path)
-            torch.autograd.graph.register_multi_grad_hook(graded, lambda _: reach(), mode="any")
+        self._backward.after_block(path, output)
         return output
 
     def _follow_gradients(self, unit: nn.Module, *_: Any) -> None:
         for parameter, gathered in self._gathered(unit):
+            self._twins[parameter] = gathered
             if gathered.requires_grad and gathered not in self._followed:
                 self._followed.add(gathered)
                 gathered.register_post_accumulate_grad_hook(partial(self._note_use, parameter))
@@ -152,9 +149,14 @@ class Passes:
             return
         self._outside.append(stack := ExitStack())
         if not self._is_running and torch._C._current_graph_task_id() < 0:  # or else checkpointing runs it again
-            self._order.begin_outside_a_step(path)
+            self._order.outside_a_step("calls", path or "the model")
             stack.enter_context(self._running(f"outside {path}"))
-            stack.enter_context(self._on_demand(remember=False))
+            stack.enter_context(self._on_demand())
+
+    def _copy(self, module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+        if any(map(sharding.is_sharded, module.parameters())):
+            self._order.outside_a_step("copies the model")
+        return whole_modules.whole_copy(module, self._sharded.unhooked, memo)
 
     def _after_call(self, *_: Any) -> None:
         if self._outside:
@@ -175,13 +177,13 @@ def _is_view(value: Any) -> bool:
     return isinstance(value, Tensor) and (value._base is not None or isinstance(value, nn.Parameter))
 
 
-def _with_late_use_named(work: Callable[[], Any]) -> Any:
+def _with_outside_use_named(work: Callable[[], Any]) -> Any:
     try:
         outcome = work()
     except RuntimeError as error:
         if "mixed torch.Tensor and DTensor" in str(error):
-            raise errors.used_late() from error
+            raise errors.used_outside() from error
         raise
-    if sharding.is_sharded(getattr(outcome, "loss", None)):
-        raise errors.used_late()
+    if any(map(sharding.is_sharded, (getattr(outcome, "loss", None), *getattr(outcome, "metrics", {}).values()))):
+        raise errors.used_outside()
     return outcome

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "SGD")  # of torch's
 _TRIAL_STEPS = 3
+_JITTER = 2**-8  # bf16's rounding
 
 
 def check_program(program: Program) -> None:
@@ -48,17 +49,22 @@ def check_optimizer(optimizer: torch.optim.Optimizer, grid: Grid) -> None:
     if name in _ELEMENTWISE and type(optimizer) is getattr(torch.optim, name):
         return
     try:
-        expected = _trial(optimizer, grid, sharded=False)
+        expected, jittered = (_trial(optimizer, grid, sharded=False, jitter=each) for each in (0, _JITTER))
     except Exception:  # it cannot be copied, or needs more than gradients, so only training can tell
         return
     try:
         found = _trial(optimizer, grid, sharded=True)
     except Exception as error:
         raise _refusal(f"with the optimizer {name}, which raises {first_line(error)} on shards") from None
-    # Some work in half precision, as Muon does.
-    close = ((ours - theirs).norm() <= 0.02 * theirs.norm() for ours, theirs in zip(found, expected, strict=True))
-    if not all(list(close)):
-        raise _refusal(f"with the optimizer {name}, which makes other updates from shards than from whole weights")
+    for ours, theirs, rounded in zip(found, expected, jittered, strict=True):
+        # Some work in half precision and magnify its rounding, as Muon does.
+        if not (ours - theirs).norm() <= 0.02 * theirs.norm() + 3 * (rounded - theirs).norm():
+            raise _refusal(f"with the optimizer {name}, which makes other updates from shards than from whole weights")
+
+
+def has_hooks(parameter: Tensor) -> bool:
+    """FSDP would never call them."""
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def _problems(model: nn.Module) -> Iterator[str]:
@@ -77,18 +83,19 @@ def _problems(model: nn.Module) -> Iterator[str]:
             yield f"{path}, which is a {type(parameter).__name__}"
         elif parameter.layout != torch.strided or parameter.is_complex() or parameter.is_quantized:
             yield f"{path}, which is sparse, complex or quantised"
-        elif parameter.ndim and (parameter._backward_hooks or parameter._post_accumulate_grad_hooks):
+        elif sharding.has_rows(parameter) and has_hooks(parameter):
             yield f"{path}, whose gradient's hook would be lost; do its work in a callback's before_update"
 
 
-def _trial(optimizer: torch.optim.Optimizer, grid: Grid, sharded: bool) -> list[Tensor]:
+def _trial(optimizer: torch.optim.Optimizer, grid: Grid, sharded: bool, jitter: float = 0) -> list[Tensor]:
     """The updates of a small parameter for each kind in each group."""
     generator, device = torch.Generator().manual_seed(0), grid.ranks.device
 
     def draw(like: Tensor) -> Tensor:
         shape = [4 * grid.shards, *[4] * (like.ndim - 1)][: like.ndim]
         scale = torch.linspace(0.2, 2, shape[0]).view(-1, *[1] * (like.ndim - 1)) if shape else 1  # no two shards alike
-        values = (torch.randn(shape, generator=generator) * scale).to(device)
+        values, noise = torch.randn([2, *shape], generator=generator)
+        values = (values * scale * (1 + jitter * noise)).to(device)
         return _spread(values, grid) if sharded and shape else values
 
     groups = optimizer.param_groups
@@ -99,6 +106,7 @@ def _trial(optimizer: torch.optim.Optimizer, grid: Grid, sharded: bool) -> list[
     hooks: dict[str, Any] = {key: {} for key in vars(optimizer) if key.endswith("_hooks")}
     vars(twin).update(copy.deepcopy(own, small | {id(optimizer.state): defaultdict(dict)}) | hooks)
     for group in twin.param_groups:
+        group["params"][:] = [parameter for parameter in group["params"] if parameter in set(tried)]
         group["lr"] = group.get("initial_lr", group.get("lr"))  # a warm-up may begin at zero
     before = [sharding.whole(parameter).detach().clone() for parameter in tried]
     with torch.random.fork_rng([]), implicit_replication():

@@ -77,3 +77,11 @@ def current(tensor: Tensor) -> Tensor:
 def repoint(optimizer: torch.optim.Optimizer, new: Mapping[Tensor, Tensor]) -> None:
     for group in optimizer.param_groups:
         group["params"][:] = [new.get(parameter, parameter) for parameter in group["params"]]
+
+
+def follow(optimizer: torch.optim.Optimizer) -> None:
+    """Gives it the new parameter for each moved one."""
+    new = {p: current(p) for group in optimizer.param_groups for p in group["params"] if isinstance(p, Moved)}
+    if new:
+        repoint(optimizer, new)
+        optimizer.state.update({new[old]: optimizer.state.pop(old) for old in new if old in optimizer.state})

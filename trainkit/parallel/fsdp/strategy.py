@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,8 @@ from trainkit.parallel import collectives, meta, sharding
 from trainkit.parallel.batch_norm import synchronised_on_cpu
 from trainkit.parallel.blank_memory import ZeroedMemory
 from trainkit.parallel.buffers import SharedBuffers
-from trainkit.parallel.fsdp import errors, lending
+from trainkit.parallel.fsdp import errors, lending, refusals, slots
+from trainkit.parallel.fsdp.as_whole import AsWhole
 from trainkit.parallel.fsdp.grid import Grid
 from trainkit.parallel.fsdp.model import ShardedModel
 from trainkit.parallel.fsdp.order import Order
@@ -45,7 +46,8 @@ class FSDP(Strategy):
         self.shards = self._grid.shards
         self._sharded = ShardedModel(program, config.fsdp, self._grid)
         self.blocks = self._sharded.blocks
-        self._passes = Passes(self._sharded, Order(self._grid, config.stall_after), program)
+        self._order = Order(self._grid, config.stall_after)
+        self._passes = Passes(self._sharded, self._order, program)
         self._buffers = SharedBuffers(program.model, ranks)
         self._leader: Leader | None = None  # while the other ranks attend this one
         self._wrapped, self._between_passes = ExitStack(), ExitStack()
@@ -69,6 +71,7 @@ class FSDP(Strategy):
     def solo(self) -> Iterator[None]:
         """The model has values only if the other ranks are attending."""
         leader, self._leader = self._leader, None
+        was_alone, self._order.is_alone = self._order.is_alone, True
         try:
             with (
                 collectives.mirrored(),
@@ -78,7 +81,7 @@ class FSDP(Strategy):
             ):
                 yield
         finally:
-            self._leader = leader
+            self._leader, self._order.is_alone = leader, was_alone
 
     def attended(self, work: Callable[[], T], leader: int = 0) -> T | None:
         if self.ranks.rank != leader:
@@ -92,10 +95,22 @@ class FSDP(Strategy):
             own.finish()
 
     def with_whole_model(self, work: Callable[[], T]) -> T:
-        lead = partial(self.attended, self.solo()(work))
+        lead = partial(self.attended, self.solo()(lambda: lending.with_values(work())))
         if not self.ranks.is_main:
             lead()
-        return self.ranks.on_main(lead)  # type: ignore[return-value]
+        result = self.ranks.on_main(lead)
+        self._copy_to_replicas()  # only the first took part, and the work may have changed its weights
+        return result  # type: ignore[return-value]
+
+    def in_hook(self) -> AbstractContextManager[Any]:
+        return AsWhole(partial(self._order.outside_a_step, "reads all of a sharded tensor"))
+
+    def end_hooks(self) -> None:
+        self._order.end_hooks()
+        for optimizer in self._program.optimizers:  # a hook may have given it parameters from before the sharding
+            slots.follow(optimizer)
+        for parameter in filter(refusals.has_hooks, self._sharded.slots):
+            raise errors.hooked(self._sharded.names[parameter])
 
     def begin_step(self, batches: int, accumulate: int, ends_epoch: bool) -> bool:
         self._between_passes.close()
@@ -178,7 +193,7 @@ class FSDP(Strategy):
 
         def draw() -> None:
             assert self._leader is not None
-            with lending.lent(self._program, self._sharded, self._leader, writable=True):
+            with lending.lent(self._program, self._sharded, self._leader, all_borrowed=True):
                 meta.initialise(self._program.model, self._sharded.blank, seed)
 
         problem = None
@@ -188,6 +203,9 @@ class FSDP(Strategy):
             problem = error
         if problem := self.ranks.broadcast(problem):
             raise problem
+        self._copy_to_replicas()
+
+    def _copy_to_replicas(self) -> None:
         for parameter in self._program.model.parameters():
             if sharding.is_sharded(parameter):
                 self._grid.copy_to_replicas(sharding.local(parameter).detach())
