@@ -12,7 +12,7 @@ from trainkit.analysis.places import Locator
 from trainkit.engine import Step
 from trainkit.findings import Code
 from trainkit.parallel.fsdp.slots import current
-from trainkit.parallel.sharding import is_sharded, whole
+from trainkit.parallel.sharding import is_alike_everywhere, is_sharded, whole
 
 _READS = {Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__bool__, Tensor.__format__, Tensor.__reduce_ex__}
 
@@ -56,7 +56,7 @@ class _ShardReads(TorchFunctionMode):
                 args = tensor, torch.empty_like(tensor).copy_(args[1])  # type: ignore[arg-type]
             elif function in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
                 args = whole(tensor), *args[1:]
-            elif function in _READS and not all(each.is_replicate() for each in tensor.placements):  # type: ignore[union-attr]
+            elif function in _READS and not is_alike_everywhere(tensor):
                 self._report()
         return function(*args, **(kwargs or {}))
 

@@ -16,6 +16,16 @@ def is_sharded(value: Any) -> bool:
     return isinstance(value, Tensor) and hasattr(type(value), "to_local")
 
 
+def is_alike_everywhere(tensor: Any) -> bool:
+    """Whether every rank holds all of this DTensor."""
+    return all(placement.is_replicate() for placement in tensor.placements)
+
+
+def is_by_rows(tensor: Any) -> bool:
+    """Whether this DTensor is spread as the weights are."""
+    return bool(tensor.placements[-1].is_shard(0))
+
+
 def is_borrowed(value: Any) -> bool:
     """Whether it stands for a sharded tensor, in work that one rank does alone. See fsdp/borrowed.py."""
     return isinstance(value, Tensor) and hasattr(type(value), "fetched")

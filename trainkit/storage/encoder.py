@@ -190,7 +190,11 @@ class Encoder:
     def _tensor(self, value: Tensor, path: str) -> dict[str, Any]:
         if is_lazy(value) or value.is_meta:
             return self._unsaved(value, path)
+        if is_sharded(value) and sharding.is_alike_everywhere(value):
+            value = sharding.local(value)
         if is_sharded(value):  # sharded.py takes it out before a file is written
+            if not sharding.is_by_rows(value):  # such as a transposed weight, or a sum that has yet to be added up
+                return self._unsaved(value, path)
             place = {} if value.is_cpu else {"device": value.device.type}
             return {"$": "tensor", "key": self._key(value.detach())} | place | _learned(value)
         if not value.is_nested and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainkit.parallel.fsdp.operations import is_elementwise, written_by
-from trainkit.parallel.sharding import local
+from trainkit.parallel.sharding import is_alike_everywhere, local
 
 aten = torch.ops.aten
 _KEEPING_ROWS = {aten.detach, aten.alias, aten.t, aten.transpose, aten.permute, aten.unsqueeze}  # of the views
@@ -82,7 +82,7 @@ def _needs_whole(op: Any, written: list[Tensor]) -> bool:
 
 
 def _is_split(tensor: Tensor) -> bool:
-    return isinstance(tensor, DTensor) and not all(each.is_replicate() for each in tensor.placements)
+    return isinstance(tensor, DTensor) and not is_alike_everywhere(tensor)
 
 
 def _replicated(tensor: Tensor, mesh: Any) -> DTensor:
