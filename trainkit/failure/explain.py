@@ -1,8 +1,10 @@
 """Re-runs a failed step under tracing, and gives its cause as one finding."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
+from trainkit.analysis.places import Locator
 from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.data import Batch, Source
 from trainkit.engine import Step
@@ -30,7 +32,8 @@ def explain(
 def investigate(step: Step, incident: Incident, source: Source) -> tuple[Finding, BaseException]:
     """The cause of a failure that has already happened, and an exception to open a debugger on."""
     if isinstance(incident.failure.error, ShardingError):
-        return incident.failure.error.finding, incident.failure.error
+        finding, place = incident.failure.error.finding, Locator(step.program.model).place(incident.failure.frames[::-1])
+        return replace(finding, where=finding.where or place.where()), incident.failure.error
     weightless = step.weightless
     step, failure = step.alone(phases=[step.phase]), incident.failure
     if devices.is_lost(step.device):

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from helpers import RECIPE, assert_identical, assert_same_run, findings, weights
 from parallel.fsdp.programs import WIDTH, WORDS, Language, Sentences, fit, language, rank, trainer
 from processes import launch, on_ranks
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -138,11 +139,24 @@ def sample_on(run, everywhere):
     return None
 
 
-def sample_both_ways(run):
+def sample_before_a_change(run):
+    """The other rank would have changed its rows by then."""
+    sample_on(run, everywhere=False)
+    run.model.embedding.weight.data.mul_(0.5)
+
+
+def sample_every_way(run):
     torch.manual_seed(0)
     together = sample_on(run, everywhere=True)
     alone = run.with_whole_model(lambda: (torch.manual_seed(0), sample_on(run, everywhere=False))[1])
     assert_identical(together, alone)
+    whole = run.model.embedding.weight.full_tensor()
+    if run.is_main and run.step == 1:  # the other rank lends its rows unasked
+        torch.manual_seed(0)
+        assert_identical(together, sample_on(run, everywhere=False))
+    elif run.is_main:
+        save_file(run.model.embedding.state_dict(), "own.safetensors")
+        assert_identical(load_file("own.safetensors")["weight"], whole)
 
 
 def replace_weight(run):
@@ -199,13 +213,13 @@ def every_silent_fault():
         "layer drop, in preflight": failure_of(layer_drop, debug="only"),
         "layer drop": failure_of(layer_drop),
         "later": failure_of(parting_late, **hasty),
-        "one rank samples": failure_of(with_callback("on_step", partial(sample_on, everywhere=False))),
+        "one rank samples": failure_of(with_callback("on_step", sample_before_a_change)),
         "one rank logs": failure_of(with_callback("on_step", lambda run: rank() or run.model.head.weight.std())),
         "functional": failure_of(functional),
         "slow": failure_of(slow_at_first, max_steps=1, stall_after=3),
         "stood in for": failure_of(stood_in_for),
         "full disk": full_at_the_end(),
-        "all ranks sample": failure_of(with_callback("on_step", sample_both_ways)),
+        "all ranks sample": failure_of(with_callback("on_step", sample_every_way), max_steps=2),
         "clamping": failure_of(clamping),
         "replacing": failure_of(with_callback("on_step", replace_weight)),
         "half an update": failure_of(updating_on_one, run_dir="half"),

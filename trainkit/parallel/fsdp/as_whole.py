@@ -22,11 +22,11 @@ _KEEPING_ROWS = {aten.detach, aten.alias, aten.t, aten.transpose, aten.permute, 
 
 
 class AsWhole(TorchDispatchMode):
-    """`ask` comes before each collective, and raises unless all ranks have come."""
+    """`ask` comes before each collective, and raises unless all ranks have come. `note` gets what is written to."""
 
-    def __init__(self, ask: Callable[[], None]) -> None:
+    def __init__(self, ask: Callable[[], Any], note: Callable[[Tensor], None]) -> None:
         super().__init__()
-        self._ask = ask
+        self._ask, self._note = ask, note
         self._origins: WeakKeyDictionary[Any, DTensor] = WeakKeyDictionary()  # by the storage of a gathered copy
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,6 +37,8 @@ class AsWhole(TorchDispatchMode):
             return op(*args, **kwargs)
         has_sharded = DTensor in types
         written = written_by(op, args, kwargs) if has_sharded or self._origins else []
+        for tensor in filter(_is_split, written):
+            self._note(tensor)
         if has_sharded and not _needs_whole(op, written) and any(map(_is_split, tree_leaves((args, kwargs)))):
             return NotImplemented  # so DTensor runs it, and its collectives come back here
         result = self._on_whole(op, args, kwargs) if has_sharded else op(*args, **kwargs)

@@ -10,7 +10,7 @@ BLOCKS_DIFFER = Code(
     stage="verify_step",
     means="with `parallel=fsdp`, the ranks do not call the same blocks in the same order. FSDP would hang, or compute "
     "with a mixture of two blocks' weights. Layer drop, experts that are sharded one by one, and a callback that "
-    "calls the model or gathers a weight on one rank all do that.",
+    "gathers a weight on one rank all do that.",
     measured="preflight compares the blocks that two batches of one step call. In training, a rank asks the others "
     "before it calls a block, in the first steps and wherever it leaves the order that they have agreed on. They "
     "answer with another block, or not within a fifth of `stall_after`. The step ends before its update.",

@@ -24,17 +24,17 @@ COPIED_BYTES = 16 << 20  # of the smallest weights, which are fetched once and f
 
 
 @contextmanager
-def lent(program: Program, sharded: ShardedModel, leader: Leader, all_borrowed: bool = False) -> Iterator[None]:
-    """Unless `all_borrowed`, the small weights are copies. What is written to any weight goes to its shards."""
+def lent(program: Program, sharded: ShardedModel, leader: Leader, room: float | None = None) -> Iterator[None]:
+    """The smallest weights are copies, up to `room` bytes. What is written to any weight goes to its shards."""
     tensors = sharding.sharded_tensors(program)
-    copied = _smallest(list(sharded.slots), 0 if all_borrowed else COPIED_BYTES)
+    copied = _smallest(list(sharded.slots), COPIED_BYTES if room is None else room)
     names = {tensor: name for name, tensor in tensors.items()}
 
     def stand_in(value: Tensor, owner: Tensor) -> Tensor:
         if value not in names:
             return value if sharding.is_sharded(value) else value.clone()
         borrowed = Borrowed.of(Ref(names[value]), value.shape)
-        return borrowed.fetched().clone() if owner in copied else borrowed
+        return borrowed.fetched().clone() if owner in copied and (room is None or value is owner) else borrowed
 
     with ExitStack() as stack:
         leader.lend()
@@ -67,7 +67,7 @@ def with_values(result: Any) -> Any:
     )
 
 
-def _smallest(parameters: list[Tensor], room: int) -> set[Tensor]:
+def _smallest(parameters: list[Tensor], room: float) -> set[Tensor]:
     found = set()
     for parameter in sorted(parameters, key=lambda parameter: parameter.nbytes):
         if (room := room - parameter.nbytes) >= 0:

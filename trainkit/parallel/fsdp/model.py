@@ -74,7 +74,7 @@ class ShardedModel:
     def note_hooks(self, copy: Callable[..., nn.Module]) -> None:
         """Call it once all that sharding needs are registered."""
         for module in self.model.modules():
-            vars(module)["__deepcopy__"] = partial(copy, module)
+            vars(module)["__deepcopy__"] = whole_modules.Added(copy, module)
             if module._parameters:
                 module.register_load_state_dict_pre_hook(whole_modules.keep_own_rows)
         self._added_hooks = {key for hooks in self._hook_tables() for key in hooks} - self._own_hooks

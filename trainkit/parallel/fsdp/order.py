@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,12 @@ _FOR_EVER = timedelta(days=1)
 _HOOKS_DONE = ("ends its callbacks", "")
 
 
+class _Vote(NamedTuple):
+    event: Event
+    may_lead: bool
+    writes: int
+
+
 class Order:
     """Remembers what has followed what. Where that has always been the same, a rank that keeps to it asks nobody."""
 
@@ -23,44 +30,49 @@ class Order:
         self._patience = timedelta(seconds=stall_after / 5) if stall_after else _FOR_EVER
         self._followers: defaultdict[tuple[str, int, Event | None], set[Event]] = defaultdict(set)
         self._place: tuple[str, int, Event | None] = "", 0, None
-        self._met_at = {_HOOKS_DONE}
-        self.always_asks = True
+        self._answered: set[Event] = set()
+        self.writes = 0  # by callbacks, to sharded weights
+        self.always_asks, self.is_in_pass = True, False
         self.is_alone = False  # while this rank works by itself, and no collective is real
 
     def begin(self, kind: str) -> None:
         """A new pass."""
         self._place = kind, 0, None
 
-    def outside_a_step(self, verb: str, path: str = "") -> None:
-        """Here the other ranks may be anywhere, so they are asked each time."""
+    def outside_a_step(self, verb: str, path: str = "", may_lead: bool = False) -> bool:
+        """Here the other ranks may be anywhere, so they are asked each time. Returns whether they will follow it."""
         event, rank = (verb, path), self._grid.ranks.rank
         if self.is_alone:
             raise errors.not_lent()
-        # Where all have met before, one that is late is most likely slow.
-        events = self._vote(event, _FOR_EVER if event in self._met_at else self._patience)
-        if events is None or events:
-            doing = {rank: each for rank, each in (events or {rank: event}).items() if each != _HOOKS_DONE}
-            raise errors.on_some_ranks(_said(doing)[0])
-        self._met_at.add(event)
+        # Where all have answered before, one that is late is most likely slow.
+        votes = self._vote(event, _FOR_EVER if event in self._answered else self._patience, may_lead)
+        if votes is None or (votes and _leader(votes) != rank):
+            raise errors.on_some_ranks(_said({rank: event})[0])
+        self._answered.add(event)
+        return bool(votes)
 
-    def end_hooks(self) -> None:
-        """Tells a rank that still waits in a callback that this one will not join it."""
-        self.outside_a_step(*_HOOKS_DONE)
+    def end_hooks(self) -> int | None:
+        """Returns once all ranks have left their callbacks, or with one that needs this rank to follow it."""
+        while votes := self._vote(_HOOKS_DONE, _FOR_EVER):
+            if (leader := _leader(votes)) is not None:  # or else that rank raises
+                return leader
+        return None
 
     def reach(self, verb: str, path: str = "") -> None:
         """Call it before whatever communicates."""
         event, known = (verb, path), self._followers[self._place]
         all_ask = self.always_asks or len(known) != 1  # then one that does not answer is only slow
         if all_ask or event not in known:
-            if (events := self._vote(event, _FOR_EVER if all_ask else self._patience)) is None:
+            if (votes := self._vote(event, _FOR_EVER if all_ask else self._patience)) is None:
                 raise _differing({self._grid.ranks.rank: event}, usual=next(iter(known), ("does something else", "")))
-            if events:
-                raise _differing(events)
+            if votes:
+                other = next(rank for rank, vote in enumerate(votes) if vote.event != votes[0].event)
+                raise _differing({0: votes[0].event, other: votes[other].event})
         known.add(event)
         self._place = self._place[0], self._place[1] + 1, event
 
-    def _vote(self, event: Event, patience: timedelta) -> dict[int, Event] | None:
-        """Two ranks that differ, if any do. None if the others do not answer, as they have seen no reason to ask."""
+    def _vote(self, event: Event, patience: timedelta, may_lead: bool = False) -> list[_Vote] | None:
+        """Each rank's, if they differ. None if the others do not answer, since they have seen no reason to ask."""
         mark = zlib.crc32(repr(event).encode())
         # Not integers, which stand_ins.py would take for the sizes that a user's step sends ahead of its tensors.
         marks = torch.tensor([mark, -mark], dtype=torch.float64, device="cpu")
@@ -70,12 +82,17 @@ class Order:
             if "Operation timed out" not in str(error):
                 raise
             return None
-        if marks.sum():
-            events = [event] * self._grid.ranks.size
-            dist.all_gather_object(events, event, self._grid.votes)
-            other = next(rank for rank, each in enumerate(events) if each != events[0])
-            return {0: events[0], other: events[other]}
-        return {}
+        if not marks.sum():
+            return []
+        votes = [_Vote(event, may_lead, self.writes)] * self._grid.ranks.size
+        dist.all_gather_object(votes, votes[0], self._grid.votes)
+        return votes
+
+
+def _leader(votes: list[_Vote]) -> int | None:
+    """The one rank that is still in a callback. Its view of the weights is torn if the others have changed theirs."""
+    first, *others = (rank for rank, vote in enumerate(votes) if vote.event != _HOOKS_DONE)
+    return first if votes[first].may_lead and not others and len({vote.writes for vote in votes}) == 1 else None
 
 
 def _said(events: dict[int, Event]) -> list[str]:

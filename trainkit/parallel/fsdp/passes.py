@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -17,6 +18,7 @@ from trainkit.parallel.fsdp.backward import Backward
 from trainkit.parallel.fsdp.model import ShardedModel
 from trainkit.parallel.fsdp.on_demand import GatherOnDemand
 from trainkit.parallel.fsdp.order import Order
+from trainkit.parallel.fsdp.serving import Serving
 
 if TYPE_CHECKING:
     from trainkit.engine import Program
@@ -25,14 +27,15 @@ _CAREFUL_STEPS = 3
 
 
 class Passes:
-    def __init__(self, sharded: ShardedModel, order: Order, program: Program) -> None:
+    def __init__(self, sharded: ShardedModel, order: Order, serving: Serving, program: Program) -> None:
+        self._serving = serving
         self._sharded, self._order, self._backward = sharded, order, Backward(sharded, order)
         self.used: set[Tensor] = set()  # the sharded parameters that a backward pass on this rank has reached
         self._twins: dict[Tensor, Tensor] = {}  # for each, the whole one that FSDP runs with
         self._followed: set[Tensor] = set()  # the twins that have a hook to note their use
         self._careful_left = _CAREFUL_STEPS * len(program.phases)
         self._is_compiled = program.compiled is not None  # then a mode would change the graph, and so the rounding
-        self._is_running = self._is_careful = False
+        self._is_careful = False
         self._outside: list[ExitStack] = []
         self._owned = {unit: self._parameters_of(unit) for unit in (*sharded.blocks.values(), sharded.root)}
         for path, block in sharded.blocks.items():
@@ -79,14 +82,14 @@ class Passes:
     @contextmanager
     def _running(self, kind: str) -> Iterator[None]:
         self._order.begin(kind)
-        self._is_running = True
+        self._order.is_in_pass = True
         try:
             yield
         except BaseException:
             self.reset()
             raise
         finally:
-            self._is_running = False
+            self._order.is_in_pass = False
         if not torch.is_grad_enabled():
             self._backward.drop()
             self._sharded.reshard()
@@ -145,17 +148,19 @@ class Passes:
 
     def _before_call(self, path: str, *_: Any) -> None:
         """A callback, or the user after `fit`, calls the model as if it were whole."""
-        if self._is_running and not self._outside:
+        if self._order.is_in_pass and not self._outside:
+            return
+        is_new = not self._order.is_in_pass and torch._C._current_graph_task_id() < 0  # or checkpointing runs it again
+        if is_new and self._serving.leads("calls", path or "the model"):
             return
         self._outside.append(stack := ExitStack())
-        if not self._is_running and torch._C._current_graph_task_id() < 0:  # or else checkpointing runs it again
-            self._order.outside_a_step("calls", path or "the model")
+        if is_new:
             stack.enter_context(self._running(f"outside {path}"))
             stack.enter_context(self._on_demand())
 
     def _copy(self, module: nn.Module, memo: dict[int, Any]) -> nn.Module:
-        if any(map(sharding.is_sharded, module.parameters())):
-            self._order.outside_a_step("copies the model")
+        if any(map(sharding.is_sharded, module.parameters())) and self._serving.leads("copies", "the model", True):
+            return copy.deepcopy(module, memo)
         return whole_modules.whole_copy(module, self._sharded.unhooked, memo)
 
     def _after_call(self, *_: Any) -> None:

@@ -20,12 +20,12 @@ from trainkit.parallel.batch_norm import synchronised_on_cpu
 from trainkit.parallel.blank_memory import ZeroedMemory
 from trainkit.parallel.buffers import SharedBuffers
 from trainkit.parallel.fsdp import errors, lending, refusals, slots
-from trainkit.parallel.fsdp.as_whole import AsWhole
 from trainkit.parallel.fsdp.grid import Grid
 from trainkit.parallel.fsdp.model import ShardedModel
 from trainkit.parallel.fsdp.order import Order
 from trainkit.parallel.fsdp.passes import Passes
 from trainkit.parallel.fsdp.remote import Follower, Leader
+from trainkit.parallel.fsdp.serving import Serving
 from trainkit.parallel.norms import total_norm
 from trainkit.parallel.ranks import ProcessGroup
 from trainkit.parallel.strategy import Strategy, T
@@ -47,7 +47,8 @@ class FSDP(Strategy):
         self._sharded = ShardedModel(program, config.fsdp, self._grid)
         self.blocks = self._sharded.blocks
         self._order = Order(self._grid, config.stall_after)
-        self._passes = Passes(self._sharded, self._order, program)
+        self._serving = Serving(self._sharded, self._order, self._leading_a_hook, self._following_a_hook)
+        self._passes = Passes(self._sharded, self._order, self._serving, program)
         self._buffers = SharedBuffers(program.model, ranks)
         self._leader: Leader | None = None  # while the other ranks attend this one
         self._wrapped, self._between_passes = ExitStack(), ExitStack()
@@ -68,7 +69,7 @@ class FSDP(Strategy):
         self._wrapped.close()
 
     @contextmanager
-    def solo(self) -> Iterator[None]:
+    def solo(self, room: float | None = None) -> Iterator[None]:
         """The model has values only if the other ranks are attending."""
         leader, self._leader = self._leader, None
         was_alone, self._order.is_alone = self._order.is_alone, True
@@ -76,7 +77,7 @@ class FSDP(Strategy):
             with (
                 collectives.mirrored(),
                 synchronised_on_cpu(self._program.model, alone=True),
-                lending.lent(self._program, self._sharded, leader) if leader else self._sharded.unhooked(),
+                lending.lent(self._program, self._sharded, leader, room) if leader else self._sharded.unhooked(),
                 ZeroedMemory(),
             ):
                 yield
@@ -87,12 +88,8 @@ class FSDP(Strategy):
         if self.ranks.rank != leader:
             Follower(self._grid, leader, self._lendable).serve()
             return None
-        self._leader = own = Leader(self._grid, self._lendable)
-        try:
+        with self._leading():
             return work()
-        finally:
-            self._leader = None
-            own.finish()
 
     def with_whole_model(self, work: Callable[[], T]) -> T:
         lead = partial(self.attended, self.solo()(lambda: lending.with_values(work())))
@@ -103,10 +100,10 @@ class FSDP(Strategy):
         return result  # type: ignore[return-value]
 
     def in_hook(self) -> AbstractContextManager[Any]:
-        return AsWhole(partial(self._order.outside_a_step, "reads all of a sharded tensor"))
+        return self._serving.in_hook()
 
     def end_hooks(self) -> None:
-        self._order.end_hooks()
+        self._serving.end_hooks()
         for optimizer in self._program.optimizers:  # a hook may have given it parameters from before the sharding
             slots.follow(optimizer)
         for parameter in filter(refusals.has_hooks, self._sharded.slots):
@@ -185,6 +182,25 @@ class FSDP(Strategy):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.gathers_samples, self.units = state["gathers_samples"], state.get("units", {})
 
+    @contextmanager
+    def _leading(self) -> Iterator[None]:
+        self._leader = own = Leader(self._grid, self._lendable)
+        try:
+            yield
+        finally:
+            self._leader = None
+            own.finish()
+
+    @contextmanager
+    def _leading_a_hook(self, whole: bool) -> Iterator[None]:
+        with self._leading(), self.solo(math.inf if whole else None):
+            yield
+        self._copy_to_replicas()
+
+    def _following_a_hook(self, leader: int) -> None:
+        Follower(self._grid, leader, self._lendable).serve()
+        self._copy_to_replicas()
+
     def _lendable(self) -> dict[str, Tensor]:
         return {name: sharding.local(each).detach() for name, each in sharding.sharded_tensors(self._program).items()}
 
@@ -193,7 +209,7 @@ class FSDP(Strategy):
 
         def draw() -> None:
             assert self._leader is not None
-            with lending.lent(self._program, self._sharded, self._leader, all_borrowed=True):
+            with lending.lent(self._program, self._sharded, self._leader, room=0):
                 meta.initialise(self._program.model, self._sharded.blank, seed)
 
         problem = None

@@ -3,13 +3,18 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from trainkit.parallel import sharding
 
-_ADDED = ("__composable_api", "__deepcopy__")  # how the attributes begin that sharding gives a module
+_TORCHS = "__composable_api"  # how the attributes begin that fully_shard gives a module
+
+
+class Added(partial[Any]):
+    """A method that we give a module, and that it is without while it acts as an ordinary one."""
 
 
 def whole_copy(module: nn.Module, plain: Callable[[], AbstractContextManager[Any]], memo: dict[int, Any]) -> nn.Module:
@@ -25,7 +30,8 @@ def whole_copy(module: nn.Module, plain: Callable[[], AbstractContextManager[Any
 def without_added_attributes(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for attributes in map(vars, model.modules()):
-            added = {name: attributes.pop(name) for name in list(attributes) if name.startswith(_ADDED)}
+            names = [name for name, value in attributes.items() if name.startswith(_TORCHS) or type(value) is Added]
+            added = {name: attributes.pop(name) for name in names}
             stack.callback(attributes.update, added)
         yield
 
