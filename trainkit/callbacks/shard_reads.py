@@ -52,7 +52,7 @@ class _ShardReads(TorchFunctionMode):
             args[0].detach().copy_(args[1])  # torch would leave the rows as they were
             return None
         if is_sharded(tensor):
-            if function == Tensor.grad.__set__ and args[1] is not None:  # type: ignore[attr-defined]
+            if function == Tensor.grad.__set__ and args[1] is not None:  # type: ignore[union-attr]
                 args = tensor, torch.empty_like(tensor).copy_(args[1])  # type: ignore[arg-type]
             elif function in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
                 args = whole(tensor), *args[1:]

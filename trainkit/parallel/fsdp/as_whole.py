@@ -44,7 +44,7 @@ class AsWhole(TorchDispatchMode):
         result = self._on_whole(op, args, kwargs) if has_sharded else op(*args, **kwargs)
         for tensor in map(local, written):
             if tensor.layout == torch.strided and (origin := self._origins.get(tensor.untyped_storage())) is not None:
-                _take_rows(origin, tensor.new_empty(0).set_(tensor.untyped_storage(), 0, origin.shape))
+                _take_rows(origin, tensor.as_strided([origin.numel()], [1], 0).view(origin.shape))
         return result
 
     def _on_whole(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -56,7 +56,7 @@ class AsWhole(TorchDispatchMode):
                 with self:
                     op(*own, **kwargs)
             return None
-        wholes = {tensor: self._gathered(tensor) for tensor in dict.fromkeys(sharded)}
+        wholes: dict[Any, Tensor] = {tensor: self._gathered(tensor) for tensor in dict.fromkeys(sharded)}
         plain_args, plain_kwargs = tree_map_only(DTensor, wholes.__getitem__, (args, kwargs))
         result = op(*plain_args, **plain_kwargs)
         for tensor in (tensor for tensor in written if tensor in wholes and _is_split(tensor)):

@@ -93,7 +93,7 @@ class Backward:
 
 
 def _next_number() -> int:
-    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined,no-any-return]
+    return torch._C._autograd._get_sequence_nr()
 
 
 def _side_entries(loss: Tensor, calls: list[_Call]) -> Iterator[tuple[_Call, Any]]:

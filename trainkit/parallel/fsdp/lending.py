@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainkit.data import fingerprint
@@ -58,13 +58,20 @@ def lent(program: Program, sharded: ShardedModel, leader: Leader, room: float | 
             leader.scatter(parameters[parameter].detach(), into=Ref(names[parameter]))
 
 
-def with_values(result: Any) -> Any:
-    """What the work returns, which outlives the lending."""
-    return (
-        tree_map_only(Borrowed, Borrowed.fetched, result)
-        if any(map(sharding.is_borrowed, tree_leaves(result)))
-        else result
-    )
+def for_a_user(model: nn.Module, work: Callable[[], Any]) -> Any:
+    """What it returns outlives the lending, and a state_dict may go to safetensors. So both get their values."""
+    with model.register_state_dict_post_hook(lambda _, state, *__: state.update(_with_values(dict(state)))):
+        return _with_values(work())
+
+
+def _with_values(tree: Any) -> Any:
+    wholes: dict[Any, Tensor] = {}  # so that tied weights stay tied
+
+    def fetch(tensor: Borrowed) -> Tensor:
+        key = tensor._shards, tensor.shape, tensor.stride(), tensor.storage_offset()
+        return wholes[key] if key in wholes else wholes.setdefault(key, tensor.fetched())
+
+    return tree_map_only(Borrowed, fetch, tree) if any(map(sharding.is_borrowed, tree_leaves(tree))) else tree
 
 
 def _smallest(parameters: list[Tensor], room: float) -> set[Tensor]:

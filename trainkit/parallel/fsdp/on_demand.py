@@ -65,4 +65,7 @@ class GatherOnDemand(TorchFunctionMode):
 
 def _holds_sharded(values: Iterable[Any]) -> bool:
     """Quicker than a walk by pytree, which would show in every operation."""
-    return any(_holds_sharded(v) if isinstance(v, list | tuple) else isinstance(v, DTensor | Moved) for v in values)
+    for value in values:
+        if (kind := type(value)) is DTensor or kind is Moved or (kind in (list, tuple) and _holds_sharded(value)):
+            return True
+    return False

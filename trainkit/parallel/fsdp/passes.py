@@ -99,8 +99,8 @@ class Passes:
         with GatherOnDemand(self._sharded.names, self._twins, self._order, self.used) as mode:
             yield
         if self._is_careful:
-            for parameter, copy in mode.gathered.items():
-                self._compare(parameter, copy)
+            for parameter, whole in mode.gathered.items():
+                self._compare(parameter, whole)
 
     def _before_block(self, path: str, block: nn.Module, _: Any) -> None:
         for parameter, held in self._gathered(block):

@@ -32,6 +32,10 @@ class Serving:
         self._is_inside = False  # a call that the ranks have agreed on
         self._weights = {sharding.identity(parameter) for parameter in sharded.slots}
 
+    @property
+    def is_in_hook(self) -> bool:
+        return self._hook is not None
+
     @contextmanager
     def in_hook(self) -> Iterator[None]:
         ask = partial(self._order.outside_a_step, "reads all of a sharded tensor")
@@ -54,7 +58,7 @@ class Serving:
 
     def leads(self, verb: str, path: str, whole: bool = False) -> bool:
         """False if all ranks do this together. Otherwise the model is this rank's, until its hook ends."""
-        if not self._order.outside_a_step(verb, path, may_lead=self._hook is not None):
+        if not self._order.outside_a_step(verb, path, may_lead=self.is_in_hook):
             return False
         assert self._hook is not None
         self._hook.enter_context(self._lead(whole))

@@ -81,7 +81,8 @@ def repoint(optimizer: torch.optim.Optimizer, new: Mapping[Tensor, Tensor]) -> N
 
 def follow(optimizer: torch.optim.Optimizer) -> None:
     """Gives it the new parameter for each moved one."""
-    new = {p: current(p) for group in optimizer.param_groups for p in group["params"] if isinstance(p, Moved)}
+    held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    new = {parameter: current(parameter) for parameter in held if current(parameter) is not parameter}
     if new:
         repoint(optimizer, new)
         optimizer.state.update({new[old]: optimizer.state.pop(old) for old in new if old in optimizer.state})

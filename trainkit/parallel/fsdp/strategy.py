@@ -92,7 +92,9 @@ class FSDP(Strategy):
             return work()
 
     def with_whole_model(self, work: Callable[[], T]) -> T:
-        lead = partial(self.attended, self.solo()(lambda: lending.with_values(work())))
+        if self._serving.is_in_hook:
+            work = partial(lending.for_a_user, self._program.model, work)
+        lead = partial(self.attended, self.solo()(work))
         if not self.ranks.is_main:
             lead()
         result = self.ranks.on_main(lead)
