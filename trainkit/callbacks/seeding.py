@@ -19,7 +19,7 @@ def seeded_hooks(callbacks: Sequence[Any], step: Step) -> dict[str, list[Callabl
     own = [step.strategy.shards > 1 and not all(map(is_babysitters, hooks[hook])) for hook in HOOKS]
     may_wait = step.strategy.ranks.greatest(*own) if step.strategy.shards > 1 else own
     for hook, waits in zip(HOOKS, may_wait, strict=True):
-        hooks[hook], ending = [], [lambda *_: step.strategy.end_hooks()] if waits and hook != "on_failure" else []
+        hooks[hook], ending = [], [partial(shard_reads.end_hooks, step)] if waits and hook != "on_failure" else []
         # By name and not by position, since some may be on the main rank only.
         for name, callback in numbered((type(c).__name__, c) for c in callbacks if has_hook(c, hook)).items():
             method = getattr(callback, hook)

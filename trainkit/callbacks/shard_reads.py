@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from trainkit.engine import Step
 from trainkit.findings import Code
 from trainkit.parallel.fsdp.slots import current
 from trainkit.parallel.sharding import is_alike_everywhere, is_sharded, whole
+
+if TYPE_CHECKING:
+    from trainkit.parallel.fsdp.strategy import FSDP
 
 _READS = {Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__bool__, Tensor.__format__, Tensor.__reduce_ex__}
 
@@ -33,12 +36,16 @@ SHARD_READ_AS_WHOLE = Code(
 def watched(hook: Callable[..., None], step: Step) -> Callable[..., None]:
     @functools.wraps(hook)
     def call(*arguments: Any) -> None:
-        with step.strategy.in_hook(), _ShardReads(step):
+        with cast("FSDP", step.strategy).in_hook(), _ShardReads(step):
             hook(*arguments)
             for metrics in (each for each in arguments if isinstance(each, dict)):  # which will be read as numbers
                 metrics |= {name: whole(value) for name, value in metrics.items() if is_sharded(value)}
 
     return call
+
+
+def end_hooks(step: Step, *_: Any) -> None:
+    cast("FSDP", step.strategy).end_hooks()
 
 
 class _ShardReads(TorchFunctionMode):

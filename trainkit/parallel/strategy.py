@@ -41,13 +41,6 @@ class Strategy:
         """Inside, collectives in the user's code do not wait for the other ranks."""
         return nullcontext()
 
-    def in_hook(self) -> AbstractContextManager[Any]:
-        """Around a hook of the user's."""
-        return nullcontext()
-
-    def end_hooks(self) -> None:
-        """After those of one kind. Every rank must call it, even one that has none."""
-
     def begin_step(self, batches: int, accumulate: int, ends_epoch: bool) -> bool:
         """Returns whether the ranks must compare their shares of the step's batches before they run them."""
         return False

@@ -164,7 +164,7 @@ def tended():
             run.with_whole_model(lambda: run.model.blocks[2].norm.weight.mul_(0.9))
 
         def on_validation(self, run, metrics):
-            metrics["norm"] = run.model.head.weight.norm()
+            metrics["norm"] = run.model.head.weight.detach().norm()
 
         def on_end(self, run):
             run.model.load_state_dict(self.teacher.state_dict())

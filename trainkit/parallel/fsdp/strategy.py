@@ -102,9 +102,11 @@ class FSDP(Strategy):
         return result  # type: ignore[return-value]
 
     def in_hook(self) -> AbstractContextManager[Any]:
+        """Around a hook of the user's."""
         return self._serving.in_hook()
 
     def end_hooks(self) -> None:
+        """After those of one kind. Every rank must call it, even one that has none."""
         self._serving.end_hooks()
         for optimizer in self._program.optimizers:  # a hook may have given it parameters from before the sharding
             slots.follow(optimizer)
