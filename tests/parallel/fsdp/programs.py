@@ -84,6 +84,8 @@ def frozen():
     class Thaw:
         def on_step(self, run, metrics):
             if run.step == 3:
+                if run.is_main:  # so that rank thaws the weights that it has been lent
+                    run.model(torch.zeros(1, 2, dtype=torch.long))
                 run.model.blocks[1].requires_grad_(True)
 
     return language(model, callbacks=[Thaw()])

@@ -31,7 +31,7 @@ class Order:
         self._followers: defaultdict[tuple[str, int, Event | None], set[Event]] = defaultdict(set)
         self._place: tuple[str, int, Event | None] = "", 0, None
         self._answered: set[Event] = set()
-        self.writes = 0  # by callbacks, to sharded weights
+        self.writes = 0  # by callbacks, to sharded weights and their gradients
         self.always_asks, self.is_in_pass = True, False
         self.is_alone = False  # while this rank works by itself, and no collective is real
 

@@ -30,7 +30,6 @@ class Serving:
         self._sharded, self._order, self._lead, self._follow = sharded, order, lead, follow
         self._hook: ExitStack | None = None  # ends with the hook that is running
         self._is_inside = False  # a call that the ranks have agreed on
-        self._weights = {sharding.identity(parameter) for parameter in sharded.slots}
 
     @property
     def is_in_hook(self) -> bool:
@@ -39,7 +38,8 @@ class Serving:
     @contextmanager
     def in_hook(self) -> Iterator[None]:
         ask = partial(self._order.outside_a_step, "reads all of a sharded tensor")
-        with ExitStack() as stack, AsWhole(ask, self._note_write):
+        lent = {sharding.identity(each) for p in self._sharded.slots for each in (p, p.grad) if each is not None}
+        with ExitStack() as stack, AsWhole(ask, partial(self._note_write, lent)):
             # Hooks on these would come too late: a block's own are on their way, and state_dict's cannot be removed.
             for path, module in self._sharded.model.named_modules():
                 for method in ("state_dict", "_call_impl")[: 1 + (path in self._sharded.blocks)]:
@@ -74,5 +74,5 @@ class Serving:
         finally:
             self._is_inside = was_inside
 
-    def _note_write(self, tensor: Any) -> None:
-        self._order.writes += sharding.identity(tensor) in self._weights
+    def _note_write(self, lent: set[tuple[int, int]], tensor: Any) -> None:
+        self._order.writes += sharding.identity(tensor) in lent

@@ -197,8 +197,12 @@ class FSDP(Strategy):
 
     @contextmanager
     def _leading_a_hook(self, whole: bool) -> Iterator[None]:
+        model = self._program.model
         with self._leading(), self.solo(math.inf if whole else None):
             yield
+            trained = [parameter.requires_grad for parameter in model.parameters()]
+        for parameter, is_trained in zip(model.parameters(), trained, strict=True):
+            parameter.requires_grad_(is_trained)  # the rest of the hook has run on the other ranks too
         self._copy_to_replicas()
 
     def _following_a_hook(self, leader: int) -> None:
