@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from trainkit.data import fingerprint
 from trainkit.parallel import sharding
 from trainkit.parallel.fsdp import slots
 from trainkit.parallel.fsdp.borrowed import Borrowed, as_parameter
@@ -23,17 +24,17 @@ COPIED_BYTES = 16 << 20  # of the smallest weights, which are fetched once and f
 
 
 @contextmanager
-def lent(program: Program, sharded: ShardedModel, leader: Leader, writable: bool = False) -> Iterator[None]:
-    """Unless `writable`, the small weights are copies. Whoever changes the others must put them back, in a sandbox."""
+def lent(program: Program, sharded: ShardedModel, leader: Leader, room: float | None = None) -> Iterator[None]:
+    """The smallest weights are copies, up to `room` bytes. What is written to any weight goes to its shards."""
     tensors = sharding.sharded_tensors(program)
-    copied = _smallest(list(sharded.slots), 0 if writable else COPIED_BYTES)
+    copied = _smallest(list(sharded.slots), COPIED_BYTES if room is None else room)
     names = {tensor: name for name, tensor in tensors.items()}
 
     def stand_in(value: Tensor, owner: Tensor) -> Tensor:
         if value not in names:
             return value if sharding.is_sharded(value) else value.clone()
         borrowed = Borrowed.of(Ref(names[value]), value.shape)
-        return borrowed.fetched().clone() if owner in copied else borrowed
+        return borrowed.fetched().clone() if owner in copied and (room is None or value is owner) else borrowed
 
     with ExitStack() as stack:
         leader.lend()
@@ -51,10 +52,29 @@ def lent(program: Program, sharded: ShardedModel, leader: Leader, writable: bool
             stack.enter_context(slots.refilled(optimizer.state, state))
             stack.callback(slots.repoint, optimizer, {new: old for old, new in parameters.items()})
             slots.repoint(optimizer, parameters)
+        marks = {parameter: fingerprint(parameters[parameter]) for parameter in parameters if parameter in copied}
         yield
+        for parameter in (each for each, mark in marks.items() if fingerprint(parameters[each]) != mark):
+            leader.scatter(parameters[parameter].detach(), into=Ref(names[parameter]))
 
 
-def _smallest(parameters: list[Tensor], room: int) -> set[Tensor]:
+def for_a_user(model: nn.Module, work: Callable[[], Any]) -> Any:
+    """What it returns outlives the lending, and a state_dict may go to safetensors. So both get their values."""
+    with model.register_state_dict_post_hook(lambda _, state, *__: state.update(_with_values(dict(state)))):
+        return _with_values(work())
+
+
+def _with_values(tree: Any) -> Any:
+    wholes: dict[Any, Tensor] = {}  # so that tied weights stay tied
+
+    def fetch(tensor: Borrowed) -> Tensor:
+        key = tensor._shards, tensor.shape, tensor.stride(), tensor.storage_offset()
+        return wholes[key] if key in wholes else wholes.setdefault(key, tensor.fetched())
+
+    return tree_map_only(Borrowed, fetch, tree) if any(map(sharding.is_borrowed, tree_leaves(tree))) else tree
+
+
+def _smallest(parameters: list[Tensor], room: float) -> set[Tensor]:
     found = set()
     for parameter in sorted(parameters, key=lambda parameter: parameter.nbytes):
         if (room := room - parameter.nbytes) >= 0:

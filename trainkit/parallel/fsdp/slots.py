@@ -77,3 +77,12 @@ def current(tensor: Tensor) -> Tensor:
 def repoint(optimizer: torch.optim.Optimizer, new: Mapping[Tensor, Tensor]) -> None:
     for group in optimizer.param_groups:
         group["params"][:] = [new.get(parameter, parameter) for parameter in group["params"]]
+
+
+def follow(optimizer: torch.optim.Optimizer) -> None:
+    """Gives it the new parameter for each moved one."""
+    held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    new = {parameter: current(parameter) for parameter in held if current(parameter) is not parameter}
+    if new:
+        repoint(optimizer, new)
+        optimizer.state.update({new[old]: optimizer.state.pop(old) for old in new if old in optimizer.state})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +19,13 @@ from trainkit.parallel import collectives, meta, sharding
 from trainkit.parallel.batch_norm import synchronised_on_cpu
 from trainkit.parallel.blank_memory import ZeroedMemory
 from trainkit.parallel.buffers import SharedBuffers
-from trainkit.parallel.fsdp import errors, lending
+from trainkit.parallel.fsdp import errors, lending, refusals, slots
 from trainkit.parallel.fsdp.grid import Grid
 from trainkit.parallel.fsdp.model import ShardedModel
 from trainkit.parallel.fsdp.order import Order
 from trainkit.parallel.fsdp.passes import Passes
 from trainkit.parallel.fsdp.remote import Follower, Leader
+from trainkit.parallel.fsdp.serving import Serving
 from trainkit.parallel.norms import total_norm
 from trainkit.parallel.ranks import ProcessGroup
 from trainkit.parallel.strategy import Strategy, T
@@ -45,7 +46,9 @@ class FSDP(Strategy):
         self.shards = self._grid.shards
         self._sharded = ShardedModel(program, config.fsdp, self._grid)
         self.blocks = self._sharded.blocks
-        self._passes = Passes(self._sharded, Order(self._grid, config.stall_after), program)
+        self._order = Order(self._grid, config.stall_after)
+        self._serving = Serving(self._sharded, self._order, self._leading_a_hook, self._following_a_hook)
+        self._passes = Passes(self._sharded, self._order, self._serving, program)
         self._buffers = SharedBuffers(program.model, ranks)
         self._leader: Leader | None = None  # while the other ranks attend this one
         self._wrapped, self._between_passes = ExitStack(), ExitStack()
@@ -66,36 +69,49 @@ class FSDP(Strategy):
         self._wrapped.close()
 
     @contextmanager
-    def solo(self) -> Iterator[None]:
+    def solo(self, room: float | None = None) -> Iterator[None]:
         """The model has values only if the other ranks are attending."""
         leader, self._leader = self._leader, None
+        was_alone, self._order.is_alone = self._order.is_alone, True
         try:
             with (
                 collectives.mirrored(),
                 synchronised_on_cpu(self._program.model, alone=True),
-                lending.lent(self._program, self._sharded, leader) if leader else self._sharded.unhooked(),
+                lending.lent(self._program, self._sharded, leader, room) if leader else self._sharded.unhooked(),
                 ZeroedMemory(),
             ):
                 yield
         finally:
-            self._leader = leader
+            self._leader, self._order.is_alone = leader, was_alone
 
     def attended(self, work: Callable[[], T], leader: int = 0) -> T | None:
         if self.ranks.rank != leader:
             Follower(self._grid, leader, self._lendable).serve()
             return None
-        self._leader = own = Leader(self._grid, self._lendable)
-        try:
+        with self._leading():
             return work()
-        finally:
-            self._leader = None
-            own.finish()
 
     def with_whole_model(self, work: Callable[[], T]) -> T:
+        if self._serving.is_in_hook:
+            work = partial(lending.for_a_user, self._program.model, work)
         lead = partial(self.attended, self.solo()(work))
         if not self.ranks.is_main:
             lead()
-        return self.ranks.on_main(lead)  # type: ignore[return-value]
+        result = self.ranks.on_main(lead)
+        self._copy_to_replicas()  # only the first took part, and the work may have changed its weights
+        return result  # type: ignore[return-value]
+
+    def in_hook(self) -> AbstractContextManager[Any]:
+        """Around a hook of the user's."""
+        return self._serving.in_hook()
+
+    def end_hooks(self) -> None:
+        """After those of one kind. Every rank must call it, even one that has none."""
+        self._serving.end_hooks()
+        for optimizer in self._program.optimizers:  # a hook may have given it parameters from before the sharding
+            slots.follow(optimizer)
+        for parameter in filter(refusals.has_hooks, self._sharded.slots):
+            raise errors.hooked(self._sharded.names[parameter])
 
     def begin_step(self, batches: int, accumulate: int, ends_epoch: bool) -> bool:
         self._between_passes.close()
@@ -170,6 +186,29 @@ class FSDP(Strategy):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.gathers_samples, self.units = state["gathers_samples"], state.get("units", {})
 
+    @contextmanager
+    def _leading(self) -> Iterator[None]:
+        self._leader = own = Leader(self._grid, self._lendable)
+        try:
+            yield
+        finally:
+            self._leader = None
+            own.finish()
+
+    @contextmanager
+    def _leading_a_hook(self, whole: bool) -> Iterator[None]:
+        model = self._program.model
+        with self._leading(), self.solo(math.inf if whole else None):
+            yield
+            trained = [parameter.requires_grad for parameter in model.parameters()]
+        for parameter, is_trained in zip(model.parameters(), trained, strict=True):
+            parameter.requires_grad_(is_trained)  # the rest of the hook has run on the other ranks too
+        self._copy_to_replicas()
+
+    def _following_a_hook(self, leader: int) -> None:
+        Follower(self._grid, leader, self._lendable).serve()
+        self._copy_to_replicas()
+
     def _lendable(self) -> dict[str, Tensor]:
         return {name: sharding.local(each).detach() for name, each in sharding.sharded_tensors(self._program).items()}
 
@@ -178,7 +217,7 @@ class FSDP(Strategy):
 
         def draw() -> None:
             assert self._leader is not None
-            with lending.lent(self._program, self._sharded, self._leader, writable=True):
+            with lending.lent(self._program, self._sharded, self._leader, room=0):
                 meta.initialise(self._program.model, self._sharded.blank, seed)
 
         problem = None
@@ -188,6 +227,9 @@ class FSDP(Strategy):
             problem = error
         if problem := self.ranks.broadcast(problem):
             raise problem
+        self._copy_to_replicas()
+
+    def _copy_to_replicas(self) -> None:
         for parameter in self._program.model.parameters():
             if sharding.is_sharded(parameter):
                 self._grid.copy_to_replicas(sharding.local(parameter).detach())
