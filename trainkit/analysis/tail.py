@@ -70,7 +70,9 @@ class Tail:
 
     def loss_with(self, tensor: Tensor, values: Tensor) -> float:
         """The loss, had `tensor` held these values."""
-        return self.run_with(tensor, values)[self.loss].item()
+        if (loss := self.run_with(tensor, values).get(self.loss)) is None:
+            raise RuntimeError("the way to the loss cannot be run again")  # as when it leads through a view's base
+        return loss.item()
 
     @torch.no_grad()
     def run_with(self, tensor: Tensor, values: Tensor) -> dict[Tensor, Tensor]:

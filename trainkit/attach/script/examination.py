@@ -109,8 +109,7 @@ class Examination:
                 self._on_step(adapted.step)
         else:
             report = self._preflight_of_loop(fullest(self._rounds))
-        statuses = {stage.name: stage.status for stage in report.stages}
-        if report.ok and statuses.get("verify_step") in ("skipped", "inconclusive"):
+        if report.ok and not all(_ran_whole_step(stage) for stage in report.stages if stage.name == "verify_step"):
             self.refusal = "preflight could not run a whole step, as the line of verify_step says"
         return report
 
@@ -167,6 +166,12 @@ class Examination:
         summary += f"; {counted(len(self.unreached), 'check')} not reached" if self.unreached else ""
         status: StageStatus = "inconclusive" if _REST in self.unreached else "passed"
         return Stage(LOOP, status, summary, details={"not reached": self.unreached})
+
+
+def _ran_whole_step(stage: Stage) -> bool:
+    """The stage is inconclusive too if only one of its lesser checks is, which its line then says."""
+    parts = [part["status"] for part in stage.details.get("phases", {}).values()] or [stage.status]
+    return stage.status not in ("skipped", "inconclusive") or {"skipped", "inconclusive"}.isdisjoint(parts)
 
 
 def _proved(batches: int) -> str:
