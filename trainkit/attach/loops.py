@@ -19,9 +19,13 @@ def counts_epochs(loop: ast.For) -> bool:
 
 def has_limit(loop: ast.stmt) -> bool:
     """Whether a count of steps may end it early, as in `if step >= max_steps: break`."""
+    return bool(limits_of(loop))
+
+
+def limits_of(loop: ast.stmt) -> list[ast.Compare]:
     tests = (node.test for node in ast.walk(loop) if isinstance(node, ast.If) and any(map(_leaves, node.body)))
     comparisons = (part for test in tests for part in ast.walk(test) if isinstance(part, ast.Compare))
-    return any(_COUNTS_STEPS.search(ast.unparse(comparison)) for comparison in comparisons)
+    return [comparison for comparison in comparisons if _COUNTS_STEPS.search(ast.unparse(comparison))]
 
 
 def _leaves(statement: ast.stmt) -> bool:

@@ -256,6 +256,32 @@ WITHOUT_LOADER = {
             F.mse_loss(solve(field, start), end).backward()
             optimizer.step()
     """,
+    "rows that are picked from buffers which each epoch refills": """
+        import numpy as np
+        inputs, labels, order = torch.zeros(64, 8), torch.zeros(64, dtype=torch.long), np.arange(64)
+        for epoch in range(20):
+            drawn = torch.randperm(200)[:64]
+            inputs[:], labels[:] = X[drawn], Y[drawn]
+            np.random.shuffle(order)
+            for start in range(0, 64, 16):
+                rows = order[start:start + 16]
+                loss = F.cross_entropy(model(inputs[rows]), labels[rows])
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+    """,
+    "a second loader that is read after the first call": """
+        for epoch in range(5):
+            labelled, others = iter(loader), iter(val_loader)
+            for step in range(len(val_loader)):
+                x, y = next(labelled)
+                loss = F.cross_entropy(model(x), y)
+                other, _ = next(others)
+                loss = loss + model(other).pow(2).mean() / 100
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+    """,
     "LBFGS": """
         model[2].p = 0.0
         optimizer = torch.optim.LBFGS(model.parameters(), lr=0.5, max_iter=4)

@@ -52,7 +52,7 @@ def test_a_state_that_keeps_its_graph_is_named():
     checked = Checked("""
         cell, state = nn.RNNCell(8, 3), None
         optimizer = torch.optim.SGD(cell.parameters(), 0.1)
-        for x, y in loader:
+        for x, y in zip(X.split(20), Y.split(20)):
             state = cell(x, state)
             loss = F.cross_entropy(state, y)
             loss.backward()

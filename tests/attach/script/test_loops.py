@@ -141,6 +141,22 @@ def test_a_validation_of_the_model_inside_the_trained_wrapper_is_seen():
     assert checked.stages["script"]["details"]["source"] == "DataLoader"  # though a setting equals the batch's size
 
 
+def test_a_limit_on_steps_that_is_the_end_of_the_last_epoch_does_not_hide_the_length_of_the_run():
+    checked = Checked("""
+        max_steps, done = 6 * len(loader), 0
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=max_steps)
+        for epoch in range(6):
+            for x, y in loader:
+                optimizer.zero_grad()
+                F.cross_entropy(model(x), y).backward()
+                optimizer.step()
+                if (done := done + 1) >= max_steps:
+                    break
+            scheduler.step()
+    """)
+    assert checked.alarms == ["schedule-too-slow"], checked.output
+
+
 def test_an_error_that_a_shortened_epoch_causes_is_not_the_scripts():
     checked = Checked("""
         X = torch.randn(4000, 8)

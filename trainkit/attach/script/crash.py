@@ -1,5 +1,6 @@
 """Explains the script's crash: as a failed step if its lines can be run again, and else from its traceback."""
 
+import ast
 import os
 import traceback
 from collections.abc import Collection, Iterator
@@ -17,11 +18,12 @@ from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.attach.script import Refusal, parts, source
 from trainkit.attach.script.cuts import Cut, cuts_of
 from trainkit.attach.script.fetches import Fetch
-from trainkit.attach.script.frames import Spot, is_scripts, position_of
+from trainkit.attach.script.frames import Spot, is_scripts, position_of, site_of, users_place
 from trainkit.attach.script.rebuilding import Rebuilt
 from trainkit.attach.script.recording import Recording
 from trainkit.attach.script.replay import Replay
-from trainkit.attach.script.rounds import Round
+from trainkit.attach.script.rounds import Pass, Round
+from trainkit.attach.script.statements import read_first
 from trainkit.attach.script.trainers import FrameworkRun
 from trainkit.checks.optimization.verify import STATE_NOT_DETACHED
 from trainkit.config import Config
@@ -154,14 +156,14 @@ def _in_framework(error: Exception, recording: Recording, framework: FrameworkRu
 
 
 def _in_step(error: Exception, plain: Finding, recording: Recording, config: Config) -> list[Finding]:
+    if recording.passes and (kept := _kept_graph(error, recording.passes[-1], plain)):
+        return [kept]
     recording.first.find_objects()
     crashed = Round([recording.unfinished(list(_spots(error.__traceback__))[::-1])])
     for cut in cuts_of([crashed], recording):
         if recording.passes and not _is_training(cut, recording):
             continue
-        if recording.passes and (kept := _kept_graph(error, cut, plain)):
-            return [kept]
-        rebuilt, trial = Rebuilt(Replay(cut, recording.first), [crashed], recording, config), cut.trials[0]
+        rebuilt, trial = Rebuilt(Replay(cut, recording), [crashed], recording, config), cut.trials[0]
         if finding := _explain_batch(error, rebuilt.step, _as_batch(rebuilt.step, trial.batch, trial.indices)):
             causes = []
             with suppress(Refusal):  # this stage knows causes that no traceback shows, such as a cut in the graph
@@ -195,17 +197,33 @@ def _is_same(error: Exception, again: Exception) -> bool:
     return first_line(error).partition(": ")[2] == first_line(again).partition(": ")[2]
 
 
-def _kept_graph(error: Exception, cut: Cut, plain: Finding) -> Finding | None:
-    """Blames the variables that the step reads while they still have the last step's graph."""
-    variables = cut.trials[0].spot.variables
-    kept = [v.name for v in variables if v.has_graph and (v.namespace is not None or v.name in cut.body.inputs)]
+def _kept_graph(error: Exception, last: Pass, plain: Finding) -> Finding | None:
+    """Blames the variables that had the last step's graph, and that the next step reads before it assigns them."""
     signs = ("backward through the graph a second time", "modified by an inplace operation")
-    if not kept or not any(sign in str(error) for sign in signs):
+    is_next_step = site_of(list(_spots(error.__traceback__))[::-1]) == last.site
+    if not is_next_step or not any(sign in str(error) for sign in signs):
+        return None
+    kept: dict[str, None] = {}
+    for spot in last.spots:
+        loops = source.loops_at(spot.code, spot.line)
+        block = loops[-1].body if loops else source.statements_of(spot.code)
+        read, stored = read_first(block) if loops else set(), _attributes_stored_first(block)
+        with_graph = (variable for variable in spot.variables if variable.has_graph)
+        carried = (v for v in with_graph if (v.name in read if v.namespace is None else v.name not in stored))
+        kept |= dict.fromkeys(variable.name for variable in carried)
+    if not kept:
         return None
     return STATE_NOT_DETACHED.finding(
         f"{listed(kept)} is kept from one batch to the next without being detached, so the second backward pass runs "
         "into the graph of the first.",
-        [*kept, *cut.trials[0].spot.place.where(), *plain.where],
+        [*kept, *users_place(last.start.spots if last.start else ()).where(), *plain.where],
         evidence={"error": first_line(error).partition(". ")[0]},
         help="Store it as tensor.detach(), which keeps the values and drops their history.",
     )
+
+
+def _attributes_stored_first(block: list[ast.stmt]) -> set[str]:
+    """Such as `self.loss`, which has a graph, but takes it into no later step."""
+    nodes = [node for node in source.nodes_in(block) if isinstance(node, ast.Attribute)]
+    first = {node.attr: node for node in sorted(nodes, key=lambda n: (-n.lineno, isinstance(n.ctx, ast.Load)))}
+    return {name for name, node in first.items() if isinstance(node.ctx, ast.Store)}

@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -18,10 +18,11 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from trainkit.analysis.places import is_users
 from trainkit.attach.script.calls import Calls
 from trainkit.attach.script.frames import script_frames
-from trainkit.data import length
+from trainkit.data import batches, length
 
 # An epoch with no more than this left runs to its end, since the code after it may count on a whole one.
 _SHORT_SECONDS, _SHORT_BATCHES = 2.0, 300
+_MOST_REPEATS = 64  # in one step, so that a loop over what is left of a loader comes to an end
 
 
 @dataclass(eq=False)
@@ -29,6 +30,7 @@ class Reading:
     """One iteration over a loader."""
 
     loader: DataLoader[Any]
+    iterator: Callable[[], Any] = lambda: None  # a weak reference
     count: int = 0  # of the batches that it has handed out
     began: float = 0.0  # when it handed out the first
     has_ended: bool = False
@@ -79,6 +81,7 @@ def fetches_seen(listener: Listener) -> Iterator[None]:
             readings[iterator := real_iter(loader)] = reading
         finally:
             opening.pop()
+        reading.iterator = weakref.ref(iterator)
         listener.on_reading(reading)
         return iterator
 
@@ -116,6 +119,19 @@ def fetches_seen(listener: Listener) -> Iterator[None]:
         patch.object(_BaseDataLoaderIter, "__next__", fetch),
         patch.object(_BaseDataLoaderIter, "_next_index", next_index),
     ):
+        yield
+
+
+@contextmanager
+def fetches_repeated(readings: Iterable[Reading]) -> Iterator[None]:
+    """A step may fetch from a second loader by itself. It gets an old batch, so that the loader is not used up."""
+    real_next, left = _BaseDataLoaderIter.__next__, iter(range(_MOST_REPEATS))
+
+    def fetch(iterator: Any) -> Any:
+        kept = next((each.first_batches for each in readings if each.iterator() is iterator), None)
+        return batches.clone(kept[0]) if kept and next(left, None) is not None else real_next(iterator)
+
+    with patch.object(_BaseDataLoaderIter, "__next__", fetch):
         yield
 
 

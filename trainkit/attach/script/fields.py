@@ -46,9 +46,13 @@ def find_fields(rounds: Sequence[Round], spot: Spot, flow: Flow, weights: Iterab
         others = (each[use] for each in seen[1:] if use in each and each[use] is not base[use])
         return any(other.value is not None and not is_equal(other.value, base[use].value) for other in others)
 
+    rows = next(filter(None, (_rows(datum) for datum in base.values())), 0)
+    # What the rows are picked from is no field, though it changes when it is shuffled or refilled for each epoch.
+    picks = (datum for datum in base.values() if _rows(datum) == rows and datum.rows_of_whole >= 2 * rows > 0)
+    wholes = {parent for datum in picks for parent in datum.parents}
+    first_uses = _pick(base, start.tick, lambda use: base[use] not in wholes and varies(use))
     # Where nothing changes, as in training on all the data at once, it is what has a row for each sample.
-    rows = next(filter(None, (_rows(datum) for datum in base.values())), None)
-    first_uses = _pick(base, start.tick, varies) or _pick(base, start.tick, lambda use: _rows(base[use]) == rows)
+    first_uses = first_uses or _pick(base, start.tick, lambda use: _rows(base[use]) == rows > 0)
     held = {datum: name for name, value in spot.locals.items() if (datum := flow.known(value)) in first_uses}
     # A view of a variable that is a field follows it, as `x[:, :-1]` does.
     first_uses = {d: use for d, use in first_uses.items() if d in held or d.base not in held}

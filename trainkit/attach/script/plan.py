@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from trainkit.analysis.places import is_users
-from trainkit.attach.loops import counts_epochs, has_limit
+from trainkit.attach.loops import counts_epochs, limits_of
 from trainkit.attach.script import source
 from trainkit.attach.script.cuts import Cut
 from trainkit.attach.script.frames import Spot
@@ -61,26 +61,41 @@ def planned_steps(cut: Cut, accumulate: int) -> tuple[int | None, int | None]:
 def _loops_around(spots: Sequence[Spot]) -> list[Loop]:
     """The script's own, innermost first."""
     own = (spot for spot in spots if is_users(spot.code.co_filename))
-    return [_loop(loop, spot) for spot in own for loop in reversed(source.loops_at(spot.code, spot.line))]
+    loops = [(loop, spot) for spot in own for loop in reversed(source.loops_at(spot.code, spot.line))]
+    laps = [_laps(loop.iter, spot) if isinstance(loop, ast.For) else None for loop, spot in loops]
+    return [_loop(loop, spot, count, laps) for (loop, spot), count in zip(loops, laps, strict=True)]
 
 
-def _loop(loop: ast.For | ast.While, spot: Spot) -> Loop:
+def _loop(loop: ast.For | ast.While, spot: Spot, laps: int | None, all_laps: list[int | None]) -> Loop:
     if isinstance(loop, ast.While):
         return Loop(None, "epoch" in ast.unparse(loop.test).lower(), is_limited=True)
-    return Loop(_laps(loop.iter, spot), counts_epochs(loop), has_limit(loop))
+    return Loop(laps, counts_epochs(loop), not all(_is_the_end(each, spot, all_laps) for each in limits_of(loop)))
+
+
+def _is_the_end(limit: ast.Compare, spot: Spot, laps: list[int | None]) -> bool:
+    """Whether it ends the loops just where they would end anyway, as a `max_steps` of epochs times batches does."""
+    bound, innermost = limit.comparators[0], source.loops_at(spot.code, spot.line)[-1]
+    if not isinstance(limit.ops[0], ast.GtE | ast.Gt | ast.Eq) or not isinstance(bound, ast.Name | ast.Attribute):
+        return False
+    own = ast.walk(innermost.target) if isinstance(innermost, ast.For) else ()
+    is_index = any(isinstance(name, ast.Name) and name.id == ast.unparse(limit.left) for name in own)
+    with suppress(Exception):
+        return bool(_evaluated(bound, spot) == math.prod(each or 0 for each in (laps[:1] if is_index else laps)) > 0)
+    return False
+
+
+def _evaluated(node: ast.expr, spot: Spot) -> Any:
+    return eval(compile(ast.Expression(node), spot.code.co_filename, "eval"), spot.globals | spot.locals)
 
 
 def _laps(iterable: ast.expr, spot: Spot) -> int | None:
-    def evaluated(node: ast.expr) -> Any:
-        return eval(compile(ast.Expression(node), spot.code.co_filename, "eval"), spot.globals | spot.locals)
-
     with suppress(Exception):
         if isinstance(iterable, ast.Name | ast.Attribute):
-            return length(evaluated(iterable))
+            return length(_evaluated(iterable, spot))
         if isinstance(iterable, ast.Call):
             name = ast.unparse(iterable.func).rpartition(".")[2]
             if name in ("range", "trange"):
-                return len(range(*map(evaluated, iterable.args)))
+                return len(range(*(_evaluated(each, spot) for each in iterable.args)))
             if name in ("tqdm", "enumerate", "track"):
                 return _laps(iterable.args[0], spot)
     return None

@@ -33,7 +33,7 @@ def prove(rounds: Sequence[Round], recording: Recording) -> Proof:
     refusals, carrying = list[Refusal](), list[Proof]()
     for cut in cuts_of(rounds, recording):
         try:
-            proof = _prove(cut, Replay(cut, recording.first), recording)
+            proof = _prove(cut, Replay(cut, recording), recording)
         except Refusal as refusal:
             refusals.append(refusal)
             continue

@@ -15,8 +15,10 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from trainkit.attach.script.calls import Call, Calls, Site, backward_root
 from trainkit.attach.script.cuts import Cut, Trial
+from trainkit.attach.script.fetches import fetches_repeated
 from trainkit.attach.script.frames import Variable
-from trainkit.attach.script.weights import FirstState, parameters_of
+from trainkit.attach.script.recording import Recording
+from trainkit.attach.script.weights import parameters_of
 from trainkit.attach.taps import replaced
 
 
@@ -29,7 +31,8 @@ class _Reached(BaseException):
 
 
 class Replay:
-    def __init__(self, cut: Cut, first: FirstState) -> None:
+    def __init__(self, cut: Cut, recording: Recording) -> None:
+        first, self._readings = recording.first, recording.arrivals.readings
         self.cut, self._first, base = cut, first, cut.trials[0]
         self.unfaithful: Exception | None = None  # raised by lines that preflight's batch has no part in
         self._autocast = base.round.passes[0].autocast
@@ -130,6 +133,8 @@ class Replay:
                 exits.enter_context(replaced(optimizer, "step", _only_closure))
             for scheduler in self._first.schedulers:
                 exits.enter_context(replaced(scheduler, "step", _nothing))
+            if self.cut.first_call is not None:  # what it fetches is then replaced by the batch's fields
+                exits.enter_context(fetches_repeated(self._readings))
             for kind, dtype in self._autocast.items():
                 exits.enter_context(torch.autocast(kind, dtype))
             exits.enter_context(self._training_state_kept())

@@ -30,7 +30,7 @@ class Body:
         ]
         block = copy.deepcopy(around[-1].body if around else source.statements_of(spot.code))
         self.statements = _between(block, spot.line, last or max((each.lineno for each in block), default=0), ends)
-        self.inputs = _read_first(self.statements)
+        self.inputs = read_first(self.statements)
         if fixed_call and (call := call_at(self.statements, spot)):
             call.args = [ast.Starred(ast.Name(ARGUMENTS, ast.Load()), ast.Load())]
             call.keywords = [ast.keyword(None, ast.Name(KEYWORDS, ast.Load()))]
@@ -85,7 +85,7 @@ def call_at(statements: list[ast.stmt], spot: Spot) -> ast.Call | None:
     return next((call for call in calls if (call.end_lineno, call.end_col_offset) == spot.position[2:]), None)
 
 
-def _read_first(statements: list[ast.stmt]) -> set[str]:
+def read_first(statements: list[ast.stmt]) -> set[str]:
     """The variables that are read no later than the line that first assigns them."""
     nodes = list(source.nodes_in(statements))
     names = [node for node in nodes if isinstance(node, ast.Name)]
