@@ -18,6 +18,12 @@ def dice(shares, target):
     return 2 * (shares * target).sum() / (shares.sum() + target.sum())
 
 
+def through_a_buffer(out, y):
+    errors = torch.zeros_like(y)
+    errors[:].copy_((out - y).cosh())
+    return errors.log().mean()
+
+
 def tags():
     x, y = curve(6)
     return x, (y > 0).float()
@@ -31,6 +37,7 @@ def tags():
         (lambda: curve(6), lambda out, y: -(out - y).square().mean(), ["loss-maximised"]),
         (lambda: curve(6), lambda out, y: (out - y).mean().abs(), ["loss-prefers-constant"]),
         (lambda: curve(6), lambda out, y: (out - y).cosh().log().mean(), []),
+        (lambda: curve(6), through_a_buffer, []),
         (tags, lambda out, y: dice(out.sigmoid(), y), ["loss-maximised"]),
         (tags, lambda out, y: 1 - dice(out, y), ["not-probabilities"]),
         (tags, lambda out, y: 1 - dice(out.sigmoid(), y), []),
