@@ -123,6 +123,13 @@ def test_labels_shuffled_apart_from_their_inputs(make):
     assert only("no-signal", loader(x, y[torch.randperm(len(y))]), model=model)
 
 
+def test_a_weak_signal_in_loose_groups_is_no_mismatch(monkeypatch):
+    monkeypatch.setattr("trainkit.checks.data.signal._score", lambda *_: 5.7)
+    monkeypatch.setattr("trainkit.checks.data.signal._tightness", lambda *_: 0.73)
+    x, y = digits()
+    assert notes(loader(x, y), model=nn.Linear(x.shape[1], 10)) == []
+
+
 def parity():
     bits = torch.randint(2, (600, 12))
     return bits.float(), bits.sum(1) % 2

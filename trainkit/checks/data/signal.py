@@ -78,7 +78,8 @@ def no_signal(survey: Survey) -> Results:
     evidence = {"best probe's score": best, "threshold": _CLEAR_SIGNAL, "probed": len(targets)}
     evidence |= {} if counts is None else {"classes": len(counts)}
     inputs, field = listed(survey.inputs), survey.target.field
-    tightness, limit = 1.0, _TIGHT_FEW if counts is None or len(counts) <= 3 else _TIGHT_MANY
+    # A weak signal in loose groups is what a hard task looks like in few samples, so it takes tight ones.
+    tightness, limit = 1.0, _TIGHT_FEW if counts is None or len(counts) <= 3 or best > _WEAK_SIGNAL else _TIGHT_MANY
     if counts is not None and not _few_symbols(survey):
         tightness = min(_tightness(view, counts, rng) for view in views)
     if grouped := tightness < limit:
