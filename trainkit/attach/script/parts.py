@@ -59,7 +59,7 @@ def find_turns(base: Round, recording: Recording) -> list[Turn]:
         stepped = (optimizer for other in alike if not own.isdisjoint(other.weights) for optimizer in other.stepped)
         if optimizers := list(dict.fromkeys(stepped)):
             turns.append(Turn(turns[-1].last if turns else 0, number + 1, optimizers))
-    used = dict.fromkeys(weight for each in base.passes for module in each.called for weight in module.parameters())
+    used: dict[Tensor, None] = {w: None for each in base.passes for module in each.called for w in module.parameters()}
     used |= dict.fromkeys(weight for each in base.passes for weight in each.weights)
     by_hand = recording.first.by_hand
     if not turns:
