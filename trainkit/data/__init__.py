@@ -15,10 +15,11 @@ from trainkit.data.generators import (
     set_generator_state,
 )
 from trainkit.data.indexed import IndexedSource
+from trainkit.data.inspection import is_finite, non_finite, same_bits, tensors_in
 from trainkit.data.seeding import derive, reseed
 from trainkit.data.source import Batch, Position, Source, Window, length
 from trainkit.data.stream import StreamSource
-from trainkit.data.tensors import fingerprint, has_values, is_finite, non_finite, same_bits, tensors_in
+from trainkit.parallel.values import fingerprint, has_values
 
 __all__ = [
     "GENERATORS",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from trainkit.data.tensors import fingerprint
+from trainkit.parallel.values import fingerprint
 
 
 def named_parts(value: Any) -> dict[Any, Any] | None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.data.tensors import fingerprint, has_values
+from trainkit.parallel.values import fingerprint, has_values
 
 _MAX_DEPTH = 16
 _GLANCE = 32  # entries along each axis

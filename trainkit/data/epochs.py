@@ -11,7 +11,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, Dataset, Sampler, Stac
 
 from trainkit.data.generators import generator_state, generators_kept, is_seedable, set_generator_state
 from trainkit.data.seeding import reseed
-from trainkit.data.tensors import has_values
+from trainkit.parallel.values import has_values
 
 _CPU = torch.device("cpu")
 _MAX_ORDER = 10_000_000  # items; a longer array is data

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from trainkit.data.batches import leaves, map_leaves
 from trainkit.data.contents import checksum
 from trainkit.data.reading import Read
-from trainkit.data.tensors import has_values
+from trainkit.parallel.values import has_values
 
 _WATCHED = 8  # reads, and so the longest ring of buffers that is noticed
 _MAX_BYTES = 256 << 20  # anything larger is taken for data that all batches share

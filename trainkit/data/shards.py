@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from trainkit.data.batches import leaves, tensors
 from trainkit.data.contents import checksum
 from trainkit.data.source import Batch
-from trainkit.data.tensors import has_values
 from trainkit.parallel.ranks import Ranks
+from trainkit.parallel.values import has_values
 
 _FULLY_COMPARED = 64  # batches in each epoch; after them, one in each window
 

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from trainkit.data import Batch
-from trainkit.data.tensors import spoiled
+from trainkit.data.inspection import spoiled
 from trainkit.engine import LoadError, NonFiniteError, Step, evaluate, evaluating
 from trainkit.findings import first_line
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from trainkit.data import same_bits
-from trainkit.data.tensors import is_dense
+from trainkit.parallel.values import is_dense
 from trainkit.storage.buffers import is_writable, outline
 
 _shape = attrgetter("shape")

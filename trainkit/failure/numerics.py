@@ -6,7 +6,7 @@ from torch import Tensor
 from trainkit.analysis import cures
 from trainkit.analysis.alignment import LENGTHEN_HINT, too_short
 from trainkit.data import tensors
-from trainkit.data.tensors import spoiled
+from trainkit.data.inspection import spoiled
 from trainkit.failure import blame
 from trainkit.failure.differences import climb
 from trainkit.failure.domains import reason

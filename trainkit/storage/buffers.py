@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from trainkit.data.tensors import fingerprint, is_dense, tensors_in
+from trainkit.data.inspection import tensors_in
+from trainkit.parallel.values import fingerprint, is_dense
 from trainkit.storage import tensor_kinds
 
 PLAIN = (bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device)

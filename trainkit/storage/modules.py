@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from trainkit.data.tensors import is_dense
 from trainkit.findings import SettingsError
 from trainkit.parallel.sharding import identity, is_sharded
+from trainkit.parallel.values import is_dense
 from trainkit.storage import blueprints
 from trainkit.storage.buffers import BufferChanges, is_writable, owner
 

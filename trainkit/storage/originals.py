@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from trainkit.analysis import objects
 from trainkit.data.contents import checksum
-from trainkit.data.tensors import is_dense
+from trainkit.parallel.values import is_dense
 from trainkit.storage import classes
 from trainkit.storage.buffers import foreign_types
 

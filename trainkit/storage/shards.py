@@ -14,8 +14,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trainkit.data.tensors import memory_of
 from trainkit.parallel import sharding
+from trainkit.parallel.values import memory_of
 from trainkit.storage import mounts
 from trainkit.storage.tensor_kinds import PLAIN_DTYPES
 

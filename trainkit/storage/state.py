@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from trainkit.analysis.sandbox import step_objects
 from trainkit.data import Position
-from trainkit.data.tensors import spoiled
+from trainkit.data.inspection import spoiled
 from trainkit.engine import Step, numbered, plateau_in
 from trainkit.storage import as_built, by_rank, callback_names, inner_optimizers, optimizers, structure
 from trainkit.storage.aliases import LinkingEncoder

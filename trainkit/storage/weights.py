@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from trainkit.data.tensors import is_dense
 from trainkit.parallel.sharding import is_sharded
+from trainkit.parallel.values import is_dense
 from trainkit.storage import codec, shards, store
 from trainkit.storage.encoder import with_keys
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trainkit.data import fingerprint
 from trainkit.parallel import sharding
 from trainkit.parallel.fsdp import slots
 from trainkit.parallel.fsdp.borrowed import Borrowed, as_parameter
 from trainkit.parallel.fsdp.model import ShardedModel
 from trainkit.parallel.fsdp.remote import Leader, Ref
+from trainkit.parallel.values import fingerprint
 
 if TYPE_CHECKING:
     from trainkit.engine import Program

@@ -1,7 +1,5 @@
 """Small tests on tensors that also accept sparse, nested, quantized, lazy and meta ones."""
 
-import ctypes
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,32 +8,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
-from trainkit.parallel.sharding import is_borrowed, local, whole
-
-
-def is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-
-
-def has_values(tensor: Tensor) -> bool:
-    return is_dense(tensor) and not (is_lazy(tensor) or tensor.is_meta) and tensor.numel() > 0
-
-
-def memory_of(tensor: Tensor) -> memoryview:
-    """The bytes of a contiguous CPU tensor, valid while it lives. After `numpy()` it could never be resized."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
-
-
-def fingerprint(tensor: Tensor) -> int:
-    """A checksum of the values, to tell whether a tensor has changed without keeping a copy.
-
-    Of a sharded tensor, it covers this rank's rows.
-    """
-    tensor = whole(tensor) if is_borrowed(tensor) else local(tensor)
-    if not has_values(tensor) or not tensor.data_ptr():  # a subclass that wraps other tensors has no memory
-        return 0
-    values = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return zlib.crc32(memory_of(values))
+from trainkit.parallel.sharding import local
+from trainkit.parallel.values import has_values
 
 
 def is_finite(value: Any) -> bool:
