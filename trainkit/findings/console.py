@@ -22,7 +22,9 @@ class Handler(logging.Handler):
         console = self.console if stream is not sys.stderr else None
         try:
             (console or Console(file=stream)).print(text, soft_wrap=True)
-        except (OSError, UnicodeError, SystemExit):  # a closed pipe must not end a run
+        except SystemExit:  # rich's answer to a closed pipe, as after `| head`, which must not end a run
+            pass
+        except (OSError, UnicodeError):
             self.handleError(record)
 
 
