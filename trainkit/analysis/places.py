@@ -81,6 +81,16 @@ def is_users(file: str) -> bool:
     return file.startswith(f"{_OURS}recipes") or not is_foreign
 
 
+@cache
+def is_scripts(file: str) -> bool:
+    """Whether it is the user's, or of a library other than torch."""
+    return not file.startswith((_OURS, _TORCH)) and (is_installed(file) or not file.startswith(_STANDARD))
+
+
+def is_torchs(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
 def is_installed(file: str) -> bool:
     """Not only in this environment: a library may also come from `pip install --user`, or from the system's Python."""
     return any(folder in file for folder in _INSTALLED)

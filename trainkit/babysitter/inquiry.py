@@ -4,8 +4,7 @@ The experiments get copies of the batches that training has just used, so they n
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -34,12 +33,13 @@ from trainkit.babysitter.validation import ValidationGap
 from trainkit.callbacks import Run
 from trainkit.data import Batch, batches
 from trainkit.engine import stop_requested
-from trainkit.findings import CODES, Finding, logger
+from trainkit.findings import CODES, Finding, best_effort
 
 _BATCHES = {STALL: 48, VALIDATION: 8, ONE_CLASS: 48, SETBACK: 48}
 _MAX_BYTES = 64 << 20  # of the batches that are kept
 _HEADROOM = 8  # times the weights: the sandbox copies them, their gradients and the optimizer's state
 _MIN_STEPS = 50  # before this, validation may lag behind training
+_BROKEN = "The Babysitter's experiments could not run"  # an odd program is no reason for other alerts to stand down
 # Some tasks stay at chance for long. So without proof, a symptom must last for this share of the run.
 _LASTING_SHARE = 0.75
 _LASTING_STEPS = 150, 2000  # at least, and at most
@@ -104,7 +104,7 @@ class Inquiry:
 
     def gather(self, run: Run, curve: Curve) -> None:
         """Keeps this step's batches, and examines the symptom once there are enough, or the run is ending."""
-        with _unless_broken():
+        with best_effort(_BROKEN):
             for batch in run.batches if run.step > self._step else ():
                 self._batches.append(batch._replace(data=batches.to_device(batch.copy().data, torch.device("cpu"))))
                 self._bytes += sum(t.numel() * t.element_size() for t in batches.tensors(batch.data).values())
@@ -135,7 +135,7 @@ class Inquiry:
 
         suspects = self._earlier.suspects(symptom)
         verdict = Verdict(at_chance=symptom == STALL and self._earlier.is_at_chance(curve.level))
-        with _unless_broken():
+        with best_effort(_BROKEN):
             examine(run, curve, symptom, kept, suspects, verdict)
         if stop_requested():  # it was cut short, so the resumed run tries again
             self._notices.given.remove(f"examined {symptom}")
@@ -213,12 +213,3 @@ def _lasting(run: Run, epochs: int = 0) -> float:
     least, most = _LASTING_STEPS
     most = max(most, epochs * (run.steps_per_epoch or 0))
     return min(max(_LASTING_SHARE * (run.total_steps or math.inf), least), most)
-
-
-@contextmanager
-def _unless_broken() -> Iterator[None]:
-    """An odd program is no reason for the other alerts to stand down."""
-    try:
-        yield
-    except Exception:
-        logger.debug("The Babysitter's experiments could not run", exc_info=True)

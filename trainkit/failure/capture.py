@@ -9,7 +9,7 @@ from trainkit.analysis.places import short_path
 from trainkit.analysis.sandbox import sandbox
 from trainkit.data import Batch, IndexedSource, Source, tensors
 from trainkit.failure import bundle, commands, devices, explain
-from trainkit.findings import Finding, first_line, logger
+from trainkit.findings import Finding, best_effort, first_line
 from trainkit.storage.session import Session
 
 
@@ -66,10 +66,8 @@ def _as_loaded(batches: Sequence[Batch], source: Source) -> Sequence[Batch]:
 
 
 def _add_explanation(folder: Path, finding: Finding, incident: bundle.Incident, source: Source) -> None:
-    try:
+    with best_effort("The failure's folder could not be completed"):
         from trainkit.report.samples import save_samples
 
         bundle.add_finding(folder, finding)
         save_samples(folder, incident.batches, source.dataset, finding.samples, source.loader)
-    except Exception:
-        logger.debug("The failure's folder could not be completed", exc_info=True)

@@ -32,10 +32,8 @@ def explain(
 def investigate(step: Step, incident: Incident, source: Source) -> tuple[Finding, BaseException]:
     """The cause of a failure that has already happened, and an exception to open a debugger on."""
     if isinstance(incident.failure.error, ShardingError):
-        finding, place = (
-            incident.failure.error.finding,
-            Locator(step.program.model).place(incident.failure.frames[::-1]),
-        )
+        finding = incident.failure.error.finding
+        place = Locator(step.program.model).place(incident.failure.frames[::-1])
         return replace(finding, where=finding.where or place.where()), incident.failure.error
     weightless = step.weightless
     step, failure = step.alone(phases=[step.phase]), incident.failure

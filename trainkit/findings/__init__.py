@@ -1,7 +1,7 @@
 """What trainkit has to say about a run: findings, the registry of their codes, and where they go."""
 
 from trainkit.findings.causes import can_explain, explain_away, share_samples
-from trainkit.findings.console import Handler, logger
+from trainkit.findings.console import Handler, best_effort, logger
 from trainkit.findings.finding import (
     Finding,
     Interrupted,
@@ -49,6 +49,7 @@ __all__ = [
     "StageStatus",
     "TrainingFailure",
     "apply_policy",
+    "best_effort",
     "can_explain",
     "check",
     "counted",

@@ -33,6 +33,15 @@ def show(text: Text, level: int = logging.INFO) -> None:
 
 
 @contextmanager
+def best_effort(problem: str) -> Iterator[None]:
+    """Around work of ours that a run can do without. An exception ends that work, and shows only with `verbose=2`."""
+    try:
+        yield
+    except Exception:
+        logger.debug(problem, exc_info=True)
+
+
+@contextmanager
 def verbosity(verbose: int, is_main: bool = True) -> Iterator[None]:
     """Sets the logger's level. Other ranks than the first show only their own warnings and errors."""
     handler, level = Handler(), logger.level

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trainkit.analysis.operations import name_of
-from trainkit.attach.script.frames import Position, caller, is_scripts, position_of
+from trainkit.analysis.places import is_scripts
+from trainkit.attach.script.frames import Position, caller, position_of
 from trainkit.findings import logger
 
 _P = ParamSpec("_P")

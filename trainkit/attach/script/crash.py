@@ -4,7 +4,7 @@ import ast
 import os
 import traceback
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from types import FrameType, TracebackType
 from typing import Any
@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 from trainkit.analysis.fields import describe
-from trainkit.analysis.places import Locator, Place
+from trainkit.analysis.places import Locator, Place, is_scripts
 from trainkit.analysis.sandbox import sandbox, step_objects
 from trainkit.attach.script import Refusal, parts, source
 from trainkit.attach.script.cuts import Cut, cuts_of
 from trainkit.attach.script.fetches import Fetch
-from trainkit.attach.script.frames import Spot, is_scripts, position_of, site_of, users_place
+from trainkit.attach.script.frames import Spot, position_of, site_of, users_place
 from trainkit.attach.script.rebuilding import Rebuilt
 from trainkit.attach.script.recording import Recording
 from trainkit.attach.script.replay import Replay
@@ -32,7 +32,7 @@ from trainkit.engine import Objective, Phase, Program, Step, open_source
 from trainkit.failure.attempt import Attempt
 from trainkit.failure.exceptions import EXCEPTION, OUT_OF_MEMORY, is_out_of_memory
 from trainkit.failure.explain import explain
-from trainkit.findings import FAILED_STEP, Finding, first_line, listed, logger, share_samples
+from trainkit.findings import FAILED_STEP, Finding, best_effort, first_line, listed, share_samples
 from trainkit.parallel.ranks import Ranks
 from trainkit.parallel.strategy import Strategy
 
@@ -60,14 +60,14 @@ def explain_crash(
 ) -> list[Finding]:
     plain, found = _from_traceback(error, recording), []
     fetch = next((fetch for fetch in recording.arrivals.fetches if fetch.error is error), None)
-    with _if_possible():
+    with best_effort("The crash could not be run again"):
         if fetch is not None:
             found = _in_loader(error, fetch, config)
         elif framework is not None:
             found = _in_framework(error, recording, framework, config)
         elif not is_out_of_memory(error):
             found = _in_step(error, plain, recording, config)
-    with _if_possible():
+    with best_effort("The operation that raised could not be run again"):
         found = found or _in_operation(error, plain, recording, config)
     return [replace(each, where=each.where or plain.where) for each in found or [plain]]
 
@@ -89,14 +89,6 @@ def merged(crashes: list[Finding], others: list[Finding]) -> tuple[list[Finding]
 def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
     """Outermost first."""
     return list(traceback.walk_tb(error.__traceback__))
-
-
-@contextmanager
-def _if_possible() -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        logger.debug("The crash could not be run again", exc_info=True)
 
 
 def _explain_batch(error: Exception, step: Step, batch: Batch, validating: bool = False) -> Finding | None:

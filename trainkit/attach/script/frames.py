@@ -2,9 +2,7 @@
 
 import argparse
 import itertools
-import os
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
@@ -15,15 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import trainkit
 from trainkit.analysis.objects import attributes
-from trainkit.analysis.places import Place, is_installed, is_users
+from trainkit.analysis.places import Place, is_scripts, is_torchs, is_users
 from trainkit.attach.script.launch import Script
 from trainkit.data import has_values
 from trainkit.data.batches import clone
 
-_OURS, _TORCH = (os.path.dirname(str(package.__file__)) + os.sep for package in (trainkit, torch))
-_STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _NUMBERS = (int, float, np.number)
 _MAX_STATE_BYTES = 16 << 20  # a larger result of the last step is its output, which the next does not read
 _MAX_PARTS = 16  # of a tuple that may be a recurrent state
@@ -72,14 +67,9 @@ def script_frames() -> list[FrameType]:
     return [frame for frame in inside if is_scripts(frame.f_code.co_filename)]
 
 
-@cache
-def is_scripts(file: str) -> bool:
-    return not file.startswith((_OURS, _TORCH)) and (is_installed(file) or not file.startswith(_STANDARD))
-
-
 def caller(frame: FrameType | None) -> FrameType | None:
     """The first frame from here on that is not torch's."""
-    while frame is not None and frame.f_code.co_filename.startswith(_TORCH):
+    while frame is not None and is_torchs(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 

@@ -171,7 +171,7 @@ def _require_free_batch(round: Round, carries_state: bool) -> None:
 
 
 def _require_no_actions(round: Round) -> None:
-    """Nor may it answer what the model did."""
+    """Recorded data makes no batch if it answers what the model did."""
     assert round.start is not None
     events = (event for each in round.passes for event in each.events if event.tick >= round.start.tick)
     if any(event.takes_derived and event.site[1] in _SAMPLING for event in events):

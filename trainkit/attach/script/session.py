@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 
 import torch
 
+from trainkit.analysis.places import is_scripts
 from trainkit.attach.frameworks import find_trainer
 from trainkit.attach.observer import Observer
 from trainkit.attach.script import plan, processes
 from trainkit.attach.script.examination import Ending, Examination
 from trainkit.attach.script.files import FileGuard
-from trainkit.attach.script.frames import is_scripts
 from trainkit.attach.script.launch import Script
 from trainkit.attach.script.output import Output
 from trainkit.attach.script.overlay import Overlay

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trainkit.parallel.fsdp.operations import is_elementwise, written_by
+from trainkit.parallel.fsdp.operations import is_elementwise, one_at_a_time, written_by
 from trainkit.parallel.sharding import is_alike_everywhere, local
 
 aten = torch.ops.aten
@@ -41,18 +41,17 @@ class AsWhole(TorchDispatchMode):
             self._note(tensor)
         if has_sharded and not _needs_whole(op, written) and any(map(_is_split, tree_leaves((args, kwargs)))):
             return NotImplemented  # so DTensor runs it, and its collectives come back here
-        result = self._on_whole(op, args, kwargs) if has_sharded else op(*args, **kwargs)
+        result = self._on_whole(op, args, kwargs, written) if has_sharded else op(*args, **kwargs)
         for tensor in map(local, written):
             if tensor.layout == torch.strided and (origin := self._origins.get(tensor.untyped_storage())) is not None:
                 _take_rows(origin, tensor.as_strided([origin.numel()], [1], 0).view(origin.shape))
         return result
 
-    def _on_whole(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _on_whole(self, op: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
         sharded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, DTensor)]
-        written, mesh = written_by(op, args, kwargs), sharded[0].device_mesh
+        mesh = sharded[0].device_mesh
         if op.__name__.startswith("_foreach_") and written and len(args[0]) > 1:  # so that few are whole at a time
-            for at in range(len(args[0])):
-                own = [each[at : at + 1] if isinstance(each, list | tuple) else each for each in args]
+            for own in one_at_a_time(args):
                 with self:
                     op(*own, **kwargs)
             return None

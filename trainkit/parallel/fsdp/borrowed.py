@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trainkit.parallel.fsdp.operations import ON_LISTS, is_elementwise, written_by
+from trainkit.parallel.fsdp.operations import ON_LISTS, is_elementwise, one_at_a_time, written_by
 from trainkit.parallel.fsdp.remote import Leader, Ref
 
 aten = torch.ops.aten
@@ -164,7 +164,6 @@ def _on_whole(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _one_by_one(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """An optimizer's operation on lists, which would otherwise fetch all of a list together."""
     results: list[Tensor] = []
-    for at in range(len(args[0])):
-        own = [argument[at : at + 1] if isinstance(argument, list | tuple) else argument for argument in args]
+    for own in one_at_a_time(args):
         results += _run(op, own, kwargs) or []
     return results if op._schema.returns else None

@@ -1,5 +1,6 @@
 """What one of torch's operations does to its arguments, as far as sharding goes."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,6 +20,12 @@ def is_elementwise(op: Any) -> bool:
         return not name.startswith(_ACROSS_ELEMENTS)
     is_simple = len(op._schema.returns) == 1 and torch.Tag.nondeterministic_seeded not in op.tags
     return is_simple and (torch.Tag.pointwise in op.tags or op.overloadpacket in _ALSO_ELEMENTWISE)
+
+
+def one_at_a_time(args: Any) -> Iterator[list[Any]]:
+    """The arguments of an operation on lists, for each item of the lists in turn."""
+    for at in range(len(args[0])):
+        yield [argument[at : at + 1] if isinstance(argument, list | tuple) else argument for argument in args]
 
 
 def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

@@ -35,6 +35,11 @@ class Order:
         self.always_asks, self.is_in_pass = True, False
         self.is_alone = False  # while this rank works by itself, and no collective is real
 
+    @property
+    def is_between_passes(self) -> bool:
+        """A backward pass counts as one, since checkpointing calls blocks again there."""
+        return not self.is_in_pass and torch._C._current_graph_task_id() < 0
+
     def begin(self, kind: str) -> None:
         """A new pass."""
         self._place = kind, 0, None

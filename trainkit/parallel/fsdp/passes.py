@@ -150,7 +150,7 @@ class Passes:
         """A callback, or the user after `fit`, calls the model as if it were whole."""
         if self._order.is_in_pass and not self._outside:
             return
-        is_new = not self._order.is_in_pass and torch._C._current_graph_task_id() < 0  # or checkpointing runs it again
+        is_new = self._order.is_between_passes
         if is_new and self._serving.leads("calls", path or "the model"):
             return
         self._outside.append(stack := ExitStack())

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
 from trainkit.parallel import sharding
@@ -66,7 +65,7 @@ class Serving:
 
     def _run(self, module: nn.Module, method: str, path: str, *args: Any, **kwargs: Any) -> Any:
         saves, was_inside = method == "state_dict", self._is_inside
-        if not (was_inside or self._order.is_in_pass) and torch._C._current_graph_task_id() < 0:
+        if not was_inside and self._order.is_between_passes:
             self.leads("takes the weights of" if saves else "calls", path, whole=saves)
         self._is_inside = True
         try:
