@@ -14,13 +14,13 @@ def specs(ranks):
     )
 
 
-@settings(max_examples=20)
+@settings(max_examples=30)
 @given(specs(ranks=1))
 def test_programs_in_one_process(spec):
     check(spec)
 
 
-@settings(max_examples=7)
+@settings(max_examples=10)
 @given(specs(ranks=2))
 def test_programs_on_two_ranks(spec):
     check(spec)
