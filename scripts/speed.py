@@ -1,8 +1,9 @@
 """Time per step as a multiple of a bare PyTorch loop, beside other trainers. See docs/benchmarks.md.
 
-    python scripts/speed.py [--models mlp cnn] [--rounds 9] [--only Trainer ...] [--parts] [--ranks 2]
+    python scripts/speed.py [--models mlp cnn] [--rounds 9] [--only Trainer ...] [--parts] [--ranks 2 [--fsdp]]
 
-On several ranks, the bare loop is plain DDP. With a GPU, `--models resnet18 gpt2` measures those in bf16.
+On several ranks, the bare loop is plain DDP, or with `--fsdp` a loop on torch's `fully_shard`. With a GPU,
+`--models resnet18 gpt2` measures those in bf16.
 """
 
 import argparse
@@ -28,9 +29,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import trainkit
+from trainkit.config import FsdpConfig
+from trainkit.parallel.fsdp import blocks
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
@@ -55,9 +59,12 @@ def make(name: str) -> tuple[nn.Module, Tensor, Tensor]:
     if name.startswith("mlp"):
         return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10)), torch.randn(1024, 32), labels
     if name == "cnn":
-        blocks = [(nn.Conv2d(i, o, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for i, o in ((1, 16), (16, 32))]
-        model = nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
+        stages = [(nn.Conv2d(i, o, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for i, o in ((1, 16), (16, 32))]
+        model = nn.Sequential(*stages[0], *stages[1], nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
         return model, torch.randn(1024, 1, 28, 28), labels
+    if name == "encoder":
+        layers = [nn.TransformerEncoderLayer(128, 4, 512, dropout=0, batch_first=True) for _ in range(4)]
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(8 * 128, 10)), torch.randn(1024, 8, 128), labels
     import transformers as hf
 
     if name == "resnet18":
@@ -83,6 +90,7 @@ class Job:
     name: str
     steps: int
     folder: str
+    sharded: bool
     rival: "Job | None" = None  # the bare loop, which takes turns with it, since a machine's speed drifts
     done: int = 0
     turns: list[float] = field(default_factory=list)
@@ -100,9 +108,16 @@ class Job:
         self.batches = itertools.chain.from_iterable(itertools.repeat(self.loader))
 
     def spread(self) -> None:
-        """Makes `update` and `batches` those of a plain DDP loop. The trainers do this in their own ways."""
+        """Makes `update` and `batches` those of a plain loop on several ranks. The trainers have their own ways."""
+        if self.sharded:
+            for block in blocks.choose(self.model, FsdpConfig()).values():
+                fully_shard(block)
+            fully_shard(self.model)
+            self.optimizer = torch.optim.Adam(self.model.parameters(), lr=1e-3)
+        elif RANKS > 1:
+            self.model = nn.parallel.DistributedDataParallel(self.model)
         if RANKS > 1:
-            self.model, dataset = nn.parallel.DistributedDataParallel(self.model), self.loader.dataset
+            dataset = self.loader.dataset
             loader = DataLoader(dataset, BATCH, sampler=DistributedSampler(dataset))
             self.batches = itertools.chain.from_iterable(itertools.repeat(loader))
 
@@ -235,6 +250,7 @@ def ours(job: Job, kind: Any, by_callback: bool = RANKS == 1) -> None:
     # The labels are random, so preflight has much to say. Its time and the report's are outside the ticks.
     config = {"max_steps": job.steps, "run_dir": job.folder, "report": False, "checks": {"budget": 2}}
     config["precision"] = "bf16" if job.bf16 else "no"
+    config["parallel"] = "fsdp" if job.sharded else "ddp"
     callbacks = [Tick() if by_callback else TickInOptimizer()]
     kind(job.model, job.optimizer, job.loader, F.cross_entropy, callbacks=callbacks, config=config).fit()
 
@@ -255,6 +271,11 @@ ON_RANKS: dict[str, Callable[[Job], None]] = {
     **{name: CONTENDERS[name] for name in ("Trainer", "DebugTrainer")},
     "Trainer with a callback": partial(ours, kind=trainkit.Trainer, by_callback=True),
     **{name: CONTENDERS[name] for name in ("plain Accelerate loop", "Lightning")},
+}
+# No callback here: the bare loop would take its turns inside the hook, where trainkit watches every operation.
+SHARDED: dict[str, Callable[[Job], None]] = {
+    "plain FSDP again (noise)": bare,
+    **{name: CONTENDERS[name] for name in ("Trainer", "DebugTrainer")},
 }
 
 
@@ -282,16 +303,20 @@ class Terminal(io.StringIO):
         return True
 
 
-def measure(contender: Callable[[Job], None], model: str) -> tuple[float, float]:
+def contenders(options: argparse.Namespace) -> dict[str, Callable[[Job], None]]:
+    return CONTENDERS if options.ranks == 1 else SHARDED if options.fsdp else ON_RANKS
+
+
+def measure(contender: Callable[[Job], None], model: str, sharded: bool) -> tuple[float, float]:
     """The seconds per step of the contender, and of the bare loop."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         steps = (EPOCH if model.startswith("mlp") else 200) // min(RANKS, 2)
         if RANKS > 1:  # the ranks share the first one's folder
             dist.broadcast_object_list(shared := [folder])
             folder = shared[0]
-        rival = Job(model, steps, folder)
+        rival = Job(model, steps, folder, sharded)
         rival.spread()
-        job = Job(model, steps, folder, rival)
+        job = Job(model, steps, folder, sharded, rival)
         with contextlib.redirect_stdout(Terminal()), contextlib.redirect_stderr(Terminal()):
             contender(job)
         if RANKS > 1:
@@ -301,14 +326,15 @@ def measure(contender: Callable[[Job], None], model: str) -> tuple[float, float]
 
 def compare(options: argparse.Namespace) -> None:
     torch.set_num_threads(1)
-    known = CONTENDERS if RANKS == 1 else ON_RANKS
+    known = contenders(options)
     chosen = {name: known[name] for name in options.only or known}
     if options.parts:
         chosen |= {f"Trainer without {name}": partial(without, functions=part) for name, part in PARTS.items()}
-    for model in options.models or (["mlp", "mlp-tensors", "cnn"] if RANKS == 1 else ["mlp", "cnn"]):
-        rounds = [[measure(contender, model) for contender in chosen.values()] for _ in range(options.rounds)]
+    usual = ["mlp", "mlp-tensors", "cnn"] if RANKS == 1 else ["mlp", "encoder" if options.fsdp else "cnn"]
+    for model in options.models or usual:
+        rounds = [[measure(each, model, options.fsdp) for each in chosen.values()] for _ in range(options.rounds)]
         baseline = statistics.median(bare for _, bare in itertools.chain(*rounds))
-        loop = "bare" if RANKS == 1 else f"plain DDP on {RANKS} ranks"
+        loop = "bare" if RANKS == 1 else f"plain {'FSDP' if options.fsdp else 'DDP'} on {RANKS} ranks"
         lines = [f"\n{model} on {DEVICE}, {loop} {baseline * 1e3:.2f} ms a step: median (quartiles)"]
         for name, pairs in zip(chosen, zip(*rounds, strict=True), strict=True):
             low, median, high = statistics.quantiles([own / bare for own, bare in pairs], method="inclusive")
@@ -338,14 +364,17 @@ def launch(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=["mlp", "mlp-tensors", "cnn", "resnet18", "gpt2"])
+    parser.add_argument("--models", nargs="+", choices=["mlp", "mlp-tensors", "cnn", "encoder", "resnet18", "gpt2"])
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--only", nargs="+", choices=list(CONTENDERS | ON_RANKS))
+    parser.add_argument("--only", nargs="+", choices=list(CONTENDERS | ON_RANKS | SHARDED))
     parser.add_argument("--parts", action="store_true", help="also time the Trainer without each of its parts")
     parser.add_argument("--ranks", type=int, default=1, help="start this many processes, and compare with plain DDP")
+    parser.add_argument("--fsdp", action="store_true", help="shard the model, and compare with plain fully_shard")
     options = parser.parse_args()
-    if strays := set(options.only or ()) - set(CONTENDERS if options.ranks == 1 else ON_RANKS):
-        parser.error(f"{', '.join(sorted(strays))} cannot be timed with --ranks {options.ranks}")
+    if options.fsdp and options.ranks == 1:
+        parser.error("--fsdp needs --ranks 2 or more")
+    if strays := set(options.only or ()) - set(contenders(options)):
+        parser.error(f"{', '.join(sorted(strays))} is not among these contenders: {', '.join(contenders(options))}")
     (compare if options.ranks == 1 else launch)(options)
 
 
