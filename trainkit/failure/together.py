@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from trainkit.failure import devices, peers
-from trainkit.findings import logger
+from trainkit.findings import best_effort, logger
 from trainkit.storage.session import Session
 
 
@@ -27,10 +27,8 @@ def shards_saved(session: Session) -> Iterator[dict[str, Any]]:
     """The rest of the state, for a bundle. Every rank must enter it. It is empty if the shards make no sound whole."""
     progress, state = session.state.progress, {}
     with ExitStack() as stack:
-        try:
+        with best_effort("The state could not be read"):  # a user's state_dict may be the very failure
             state = {} if session.state.newly_non_finite_weights() else session.state_dict()
-        except Exception:  # a user's state_dict may be the very failure
-            logger.debug("The state could not be read", exc_info=True)
         # One rank may have failed just before an update that the others then made.
         are_apart = session.ranks.differ(lambda: (progress.step, *progress.unfinished))
         is_sound = not are_apart and not session.ranks.anywhere(not state)

@@ -37,7 +37,7 @@ class Order:
 
     @property
     def is_between_passes(self) -> bool:
-        """A backward pass counts as one, since checkpointing calls blocks again there."""
+        """False during a backward pass too, since checkpointing calls blocks again there."""
         return not self.is_in_pass and torch._C._current_graph_task_id() < 0
 
     def begin(self, kind: str) -> None:
