@@ -296,6 +296,24 @@ def test_a_dataset_with_state_out_of_reach_is_reported():
     assert finding.where == ["dataset"]
 
 
+@pytest.mark.parametrize("unseeded", [False, True])
+def test_an_augmentation_that_is_out_of_reach_is_not_blamed_on_preflight(unseeded):
+    """The worst luck: it is left out before preflight, and then made at all fetches but one in four, or at all."""
+
+    def collate(rows):
+        x, y = torch.utils.data.default_collate(rows)
+        if unseeded:
+            np.random.default_rng()
+        with Path("count").open("ab") as file:
+            file.write(b".")
+            return x + (file.tell() > 20 and (unseeded or file.tell() % 4 != 0)), y
+
+    assert (
+        traces(fit(lambda: {"train_loader": DataLoader(TensorDataset(X, Y), 4, collate_fn=collate)}, DebugTrainer))
+        == []
+    )
+
+
 @torch.library.custom_op("trainkit_tests::racing_sum", mutates_args=())
 def racing_sum(values: torch.Tensor) -> torch.Tensor:
     """Adds in another order each time, as threads on a GPU do. Nothing that a profiler sees says so."""

@@ -24,6 +24,7 @@ _BATCHES, _BATCHES_FOR_TAPES = 2, 4
 _QUICK_SHARE = 1 / 400  # of the budget; with a slower forward pass, whole steps are not compared
 _SLOW_SHARE = 1 / 10  # and with one that is slower than this, nothing is
 _CONFIRMATIONS = 3  # a kernel that is not deterministic may well give the same bits twice
+_REFETCHES = 8  # an unseeded augmentation may well be left out several times in a row
 _MAX_FINGERPRINTED = 1 << 22  # elements
 _ENTROPY, _CLOCKS = ("urandom", "getrandom"), ("time", "perf_counter", "monotonic", "process_time", "now", "seed")
 
@@ -89,7 +90,7 @@ class Witness:
         self._snapshot.restore(thorough=True)
         if changed := self._snapshot.unrestored():
             return _finding(f"Preflight changed {listed(changed)}, and cannot put it back", changed)
-        if len(set(self._fetched)) == 1 and self._fetch() != self._fetched[0]:
+        if self._dataset_has_changed():
             return _finding("The dataset gives other values for its first batch than before preflight", ["dataset"])
         if not self._results:
             return None
@@ -116,6 +117,14 @@ class Witness:
         if any(self._run() != now for _ in range(_CONFIRMATIONS if self._is_quick else 1)):
             return None
         return _finding("The first steps give other results than before preflight", suspects, evidence)
+
+    def _dataset_has_changed(self) -> bool:
+        """Whether a first batch that used to repeat no longer comes, and not because it is random by design."""
+        if len(set(self._fetched)) != 1 or any(self._fetch() == self._fetched[0] for _ in range(_REFETCHES)):
+            return False
+        with _entropy_noted() as entropy:
+            self._fetch()
+        return not entropy
 
     def _first_batches(self) -> list[Batch]:
         """Those that this rank will train on first, as far as they were sampled."""

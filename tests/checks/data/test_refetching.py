@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,12 +11,14 @@ import torch.nn.functional as F
 from checks.data.pictures import classifier, crop, erase, flip, noise, photographs, scenes, tint, turn
 from checks.data.programs import Made, alarms, blobs, loader, notes, only
 from torch import nn
+from torch.utils.data import default_collate
 
 
 @pytest.mark.parametrize(
     "change",
     [
         lambda row: row.mul_(1.1),
+        lambda row: row.neg_(),
         lambda row: row.add_(0.1 * torch.randn(12)),
         lambda row: row.index_fill_(0, torch.randint(12, (1,)), 0),
         lambda row: torch.from_numpy(np.subtract(row.numpy(), 0.1, out=row.numpy())),
@@ -59,6 +62,20 @@ def test_state_that_is_not_the_samples():
         lambda i: x[i].div_(x[i].norm() + 1e-6),
     ):
         assert notes(loader(Made(64, lambda i, read=read: (read(i), y[i])))) == []
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_coin_that_is_out_of_reach(seed):
+    """Its tosses are seeded, and counted in a file, where nothing can rewind them."""
+    tosses = np.random.default_rng(seed).random(4096) < 0.5
+
+    def collate(rows):
+        x, y = default_collate(rows)
+        with Path("count").open("ab") as file:
+            file.write(b".")
+            return x + 0.1 * tosses[file.tell()], y
+
+    assert notes(loader(*blobs(64), collate_fn=collate)) == []
 
 
 def validated(read):

@@ -1,7 +1,6 @@
 """A dataset that changes its own samples by reading them."""
 
-import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,8 @@ from trainkit.analysis.sandbox import sandbox
 from trainkit.findings import Code, check, listed
 from trainkit.preflight import Results, Survey, can_refetch, refetch, split_name
 
-_SAMPLES, _READS = 4, 16  # at most so many reads of so many samples
+_SAMPLES, _READS = 4, 16  # so many reads of so many samples clear a sound dataset, as a rule
+_ROUNDS = 8  # an unseeded coin passes for a change in one round of four
 _ROUNDING = 1e-3  # of a field's range; scaling to a maximum of 1 a second time changes less
 
 
@@ -42,27 +42,28 @@ def changed_by_reading(survey: Survey) -> Results:
     ours, others = indices[:_SAMPLES], indices[_SAMPLES:]
     roots = {"dataset": survey.source.dataset, "collate_fn": survey.source.loader.collate_fn}
     generators = [RandomState(generator) for generator in own_generators(roots).values()]
-    seeds = itertools.count(1)
 
-    def read(after: list[Any] | None = None) -> Fields:
+    def read(after: list[Any] | None = None, seeds: Sequence[int] = (1, 2)) -> Fields:
         """Always with the same seeds. The reads before it have new ones, since an erasure made twice does no more."""
-        for seed in itertools.islice(seeds, 2 if after else 0):
+        for seed in seeds if after else ():
             refetch(survey, after or [], seed)
         for generator in generators:
             generator.restore()
         return refetch(survey, ours, 0)
 
-    if not _changed(read(), read(after=ours)):
+    if not _changed(read(), read(after=ours, seeds=(3, 4))):
         return
     with sandbox(roots) as snapshot:
         first = read()
-        snapshot.restore(thorough=True)
-        # A count of all calls, or a generator that is out of reach, moves whichever sample is read.
-        if _changed(first, read(after=others)) or _counts_reads(roots, read):
+        for _ in range(_ROUNDS):
+            snapshot.restore(thorough=True)
+            # A count of all calls, or a generator that is out of reach, moves whichever sample is read.
+            if _changed(first, read(after=others)):
+                return
+            if not (changed := _changed(first, read(after=ours))):
+                return
+        if _counts_reads(roots, read):
             return
-        changed = _changed(first, read(after=ours))
-    if not changed:
-        return
     loader = survey.source.loader
     is_lost = loader.num_workers > 0 and not loader.persistent_workers
     yield DATASET_CHANGED_IN_PLACE.finding(
