@@ -3,6 +3,7 @@
 import itertools
 import os
 import queue
+import random
 import sqlite3
 from pathlib import Path
 
@@ -344,7 +345,17 @@ def unseeded_noise():
     return with_extra(lambda: torch.from_numpy(np.random.default_rng().normal(size=(4, 4))).float())
 
 
-@pytest.mark.parametrize("program", [racing_kernel, noisy_gradients, unseeded_noise])
+def unseeded_python_noise():
+    return with_extra(lambda: X[:4] + random.Random().random())
+
+
+def reseeded_noise():
+    return with_extra(lambda: X[:4] + torch.seed() % 1000003 / 1e6)
+
+
+@pytest.mark.parametrize(
+    "program", [racing_kernel, noisy_gradients, unseeded_noise, unseeded_python_noise, reseeded_noise]
+)
 def test_a_step_that_never_repeats_is_not_blamed_on_preflight(program):
     first, second = (fit(program, Trainer) for _ in range(2))
     assert first.history["loss"] != second.history["loss"]

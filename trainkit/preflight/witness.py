@@ -238,7 +238,8 @@ def _entropy_noted() -> Iterator[list[str]]:
 
     def note(frame: FrameType, event: str, function: Any) -> None:
         name = getattr(function, "__name__", "") if event == "c_call" else ""
-        if name in _ENTROPY or (name.removesuffix("_ns") in _CLOCKS and is_users(frame.f_code.co_filename)):
+        reads_clock = name.removesuffix("_ns") in _CLOCKS and is_users(frame.f_code.co_filename)
+        if name in _ENTROPY or reads_clock or (name == "seed" and _has_no_seed(frame)):
             calls.append(name)
 
     earlier = sys.getprofile()
@@ -249,6 +250,11 @@ def _entropy_noted() -> Iterator[list[str]]:
     finally:
         if earlier is None:
             sys.setprofile(None)
+
+
+def _has_no_seed(frame: FrameType) -> bool:
+    """Whether this is `torch.seed()`, or `random.seed(a=None)`. They ask the system from C, which no profiler sees."""
+    return frame.f_globals.get("__name__") in ("random", "torch.random") and frame.f_locals.get("a") is None
 
 
 def _far_apart(one: str, other: str) -> bool:
