@@ -2,9 +2,11 @@
 
 import importlib.util
 import json
+import random
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
@@ -78,3 +80,9 @@ def assert_same_run(left, right):
     assert_identical(*states)
     logs = [[(r["step"], r["loss"], r["lr"]) for r in lines(run, "metrics.jsonl")] for run in (left, right)]
     assert logs[0] == logs[1]
+
+
+def sampled(cases, count):
+    """Parameters for a long sweep. A seeded `count` of them always run, and the rest with `-m exhaustive`."""
+    chosen = random.Random(0).sample(cases, count)
+    return [pytest.param(case, marks=() if case in chosen else pytest.mark.exhaustive) for case in cases]

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from checks import scoring
+from helpers import sampled
 
 from trainkit import Trainer
 
@@ -19,7 +20,7 @@ FIRST = [name for name in scoring.PATHS if scoring.set_of(name) == "first"]
 OTHERS = random.Random(0).sample([name for name in scoring.PATHS if name not in {*FIRST, *NOT_NAMED}], 12)
 
 
-@pytest.mark.parametrize("name", [name for name in FIRST if name in scoring.FAULTS])
+@pytest.mark.parametrize("name", sampled([name for name in FIRST if name in scoring.FAULTS], 10))
 def test_a_fault_is_named_with_its_place(name, tmp_path):
     outcome = scoring.run(name, True, 0, tmp_path, train=name in IN_TRAINING)
     assert outcome.when_named() == ("training" if name in IN_TRAINING else "preflight"), outcome.text()
@@ -32,7 +33,7 @@ def test_a_fault_of_another_set_is_named(name, tmp_path):
     assert outcome.when_named(), outcome.text()
 
 
-@pytest.mark.parametrize("name", FIRST + OTHERS)
+@pytest.mark.parametrize("name", sampled(FIRST + OTHERS, 12))
 def test_a_correct_program_gets_no_warning(name, tmp_path):
     outcome = scoring.run(name, False, 0, tmp_path)
     assert not outcome.alarms, outcome.text()

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks.programs import Net, alarms, blobs, loader, preflight, program, stage, trainer
-from helpers import assert_identical
+from helpers import assert_identical, sampled
 from torch import nn
 
 from trainkit import DebugTrainer, Trainer
@@ -109,7 +109,7 @@ def test_one_bug_gives_one_finding(bug):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pair", PAIRS, ids="+".join)
+@pytest.mark.parametrize("pair", sampled(PAIRS, 24), ids="+".join)
 def test_two_bugs_give_two_findings(pair):
     assert codes(*pair) == sorted(BUGS[bug] for bug in pair)
 
