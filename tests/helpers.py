@@ -82,6 +82,13 @@ def assert_same_run(left, right):
     assert logs[0] == logs[1]
 
 
+def count_call():
+    """The number of calls so far. It is kept in a file, where no snapshot can rewind it."""
+    with Path("count").open("ab") as file:
+        file.write(b".")
+        return file.tell()
+
+
 def sampled(cases, count):
     """Parameters for a long sweep. A seeded `count` of them always run, and the rest with `-m exhaustive`."""
     chosen = random.Random(0).sample(cases, count)

@@ -5,13 +5,12 @@ import os
 import queue
 import random
 import sqlite3
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_identical, linear
+from helpers import assert_identical, count_call, linear
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
@@ -254,9 +253,7 @@ def queue_of_inputs():
 
 def count_in_a_file():
     def draw():
-        with Path("count").open("ab") as file:
-            file.write(b".")
-            return X[:4] + file.tell() / 1e4
+        return X[:4] + count_call() / 1e4
 
     return with_extra(draw)
 
@@ -265,9 +262,7 @@ def flag_in_a_file():
     """It changes once, so the steps repeat both before preflight and after it."""
 
     def draw():
-        with Path("count").open("ab") as file:
-            file.write(b".")
-            return X[:4] * (file.tell() > 20)
+        return X[:4] * (count_call() > 20)
 
     return with_extra(draw)
 
@@ -289,9 +284,7 @@ def test_what_cannot_be_undone_is_reported(program, named):
 def test_a_dataset_with_state_out_of_reach_is_reported():
     class Ageing(TensorDataset):
         def __getitem__(self, index):
-            with Path("count").open("ab") as file:
-                file.write(b".")
-                return X[index] + (file.tell() > 60), Y[index]
+            return X[index] + (count_call() > 60), Y[index]
 
     [finding] = traces(fit(lambda: {"train_loader": DataLoader(Ageing(X), 4)}, DebugTrainer))
     assert finding.where == ["dataset"]
@@ -305,14 +298,13 @@ def test_an_augmentation_that_is_out_of_reach_is_not_blamed_on_preflight(unseede
         x, y = torch.utils.data.default_collate(rows)
         if unseeded:
             np.random.default_rng()
-        with Path("count").open("ab") as file:
-            file.write(b".")
-            return x + (file.tell() > 20 and (unseeded or file.tell() % 4 != 0)), y
+        calls = count_call()
+        return x + (calls > 20 and (unseeded or calls % 4 != 0)), y
 
-    assert (
-        traces(fit(lambda: {"train_loader": DataLoader(TensorDataset(X, Y), 4, collate_fn=collate)}, DebugTrainer))
-        == []
-    )
+    def program():
+        return {"train_loader": DataLoader(TensorDataset(X, Y), 4, collate_fn=collate)}
+
+    assert traces(fit(program, DebugTrainer)) == []
 
 
 @torch.library.custom_op("trainkit_tests::racing_sum", mutates_args=())

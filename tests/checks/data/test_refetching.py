@@ -2,7 +2,6 @@
 
 import itertools
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from checks.data.pictures import classifier, crop, erase, flip, noise, photographs, scenes, tint, turn
 from checks.data.programs import Made, alarms, blobs, loader, notes, only
+from helpers import count_call
 from torch import nn
 from torch.utils.data import default_collate
 
@@ -71,9 +71,7 @@ def test_a_coin_that_is_out_of_reach(seed):
 
     def collate(rows):
         x, y = default_collate(rows)
-        with Path("count").open("ab") as file:
-            file.write(b".")
-            return x + 0.1 * tosses[file.tell()], y
+        return x + 0.1 * tosses[count_call()], y
 
     assert notes(loader(*blobs(64), collate_fn=collate)) == []
 

@@ -43,10 +43,10 @@ def changed_by_reading(survey: Survey) -> Results:
     roots = {"dataset": survey.source.dataset, "collate_fn": survey.source.loader.collate_fn}
     generators = [RandomState(generator) for generator in own_generators(roots).values()]
 
-    def read(after: list[Any] | None = None, seeds: Sequence[int] = (1, 2)) -> Fields:
+    def read(after: Sequence[Any] = (), seeds: Sequence[int] = (1, 2)) -> Fields:
         """Always with the same seeds. The reads before it have new ones, since an erasure made twice does no more."""
         for seed in seeds if after else ():
-            refetch(survey, after or [], seed)
+            refetch(survey, list(after), seed)
         for generator in generators:
             generator.restore()
         return refetch(survey, ours, 0)
