@@ -42,7 +42,8 @@ PREFLIGHT_LEFT_TRACE = Code(
     fix="run `debug=only` first, and train in a fresh process without it. Or keep that state in an attribute, a "
     "closure or a global, where preflight finds it.",
     limits="a step whose input comes from outside, such as another process, differs each time with or without "
-    "preflight. State that first matters in a later step is missed.",
+    "preflight. State that first matters in a later step is missed, and so is a change in a dataset that also reads "
+    "the clock or draws unseeded numbers.",
     about_learning=False,
 )
 
